@@ -1,0 +1,21 @@
+"""Errors that the user can mend."""
+
+
+class UserError(Exception):
+    """A mistake in what the user gave us. The message names the place and the fix; the command exits 2."""
+
+
+class ConfigError(UserError):
+    """A config file, key or value is wrong."""
+
+
+class DataError(UserError):
+    """A corpus, token file or tokenizer is wrong."""
+
+
+class CheckpointError(UserError):
+    """A checkpoint cannot be read, or must not be written."""
+
+
+class TrainingError(Exception):
+    """The run cannot go on, for a reason that the message explains in full; the command exits 1."""
