@@ -1,0 +1,24 @@
+"""Masks for one block of queries at a time, so that no length-by-length mask ever exists."""
+
+import torch
+from torch import Tensor
+
+
+def block_mask(
+    queries: slice, keys: slice, like: Tensor, window: int | None, alibi_slopes: Tensor | None, documents: Tensor | None
+) -> Tensor:
+    """What to add to the scores between two ranges of positions: [batch or 1, heads or 1, queries, keys]."""
+    query_positions = torch.arange(queries.start, queries.stop, device=like.device, dtype=torch.int32)
+    key_positions = torch.arange(keys.start, keys.stop, device=like.device, dtype=torch.int32)
+    distance = (query_positions[:, None] - key_positions)[None, None]
+    hidden = distance < 0
+    if window is not None:
+        hidden = hidden | (distance > window)
+    if documents is not None:
+        hidden = hidden | (documents[:, None, queries, None] != documents[:, None, None, keys])
+    bias = like.new_zeros(()) if alibi_slopes is None else (-alibi_slopes[:, None, None] * distance).to(like.dtype)
+    return torch.where(hidden, -torch.inf, bias)
+
+
+def first_visible_key(query: int, window: int | None) -> int:
+    return 0 if window is None else max(0, query - window)

@@ -1,0 +1,130 @@
+"""How an operation and its back ends describe themselves to the selector."""
+
+import functools
+import importlib
+import importlib.util
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+Kernel = Callable[..., Any]
+
+
+@dataclass(frozen=True)
+class Request:
+    """The job that a kernel is wanted for. `needs` holds what only some operations have, such as `head_size`."""
+
+    device: torch.device
+    dtype: torch.dtype
+    documents: bool = False
+    needs: Mapping[str, Any] = field(default_factory=dict)
+
+    def need(self, name: str, default: Any = None) -> Any:
+        return self.needs.get(name, default)
+
+
+Limit = Callable[[Request], str | None]
+"""Gives the reason why a back end cannot serve a request, or None if it sees none."""
+
+
+@dataclass(frozen=True)
+class Backend:
+    name: str
+    load: Callable[[], Kernel]
+    """Imports the implementation. Called only once the limits are met, so unused back ends cost nothing."""
+    device: str | None = None
+    """The device type that it runs on; None for any."""
+    limits: tuple[Limit, ...] = ()
+    plain: bool = False
+    """Made of PyTorch's own operators, so a candidate even when no fused kernel is asked for."""
+    parts: tuple[str, ...] = ()
+    """Operations that it is built from. The back end chosen for each is passed to it by keyword."""
+
+    def refusal(self, request: Request) -> str | None:
+        if self.device not in (None, request.device.type):
+            return f"runs only on {self.device}"
+        return next((reason for limit in self.limits if (reason := limit(request))), None)
+
+
+@dataclass(frozen=True)
+class Operation:
+    name: str
+    reference: Kernel
+    """The definition of the operation: plain PyTorch that also works in float64."""
+    fast_backends: tuple[Backend, ...]
+    """Best first."""
+    example: Callable[["Example"], dict[str, Any]]
+    """Makes small keyword arguments on which a back end is compared with the reference."""
+
+    @property
+    def backends(self) -> tuple[Backend, ...]:
+        return (*self.fast_backends, Backend("reference", lambda: self.reference, plain=True))
+
+
+class Example:
+    """Draws inputs that suit a request, without touching the random state that training depends on."""
+
+    def __init__(self, request: Request) -> None:
+        self.request = request
+        self.need = request.need
+        self.batch = request.need("batch", 2)
+        self.length = request.need("length", 72)
+        self._generator = torch.Generator().manual_seed(0)
+
+    def constant(self, *shape: int) -> Tensor:
+        """Standard normal fp32 values, with no gradient."""
+        return torch.randn(shape, generator=self._generator, device="cpu").to(self.request.device)
+
+    def normal(self, *shape: int, std: float = 1.0, mean: float = 0.0, fp32: bool = False) -> Tensor:
+        values = self.constant(*shape) * std + mean
+        return values.to(torch.float32 if fp32 else self.request.dtype).requires_grad_()
+
+    def decay_rates(self, *shape: int) -> Tensor:
+        return (-self.constant(*shape).exp()).requires_grad_()
+
+    def integers(self, high: int, *shape: int) -> Tensor:
+        return torch.randint(high, shape, generator=self._generator, device="cpu").to(self.request.device)
+
+    def documents(self, length: int | None = None) -> Tensor | None:
+        if not self.request.documents:
+            return None
+        starts = self.integers(24, self.batch, length or self.length) == 0
+        # Documents of one token, and a boundary on the edge of a kernel's chunk.
+        starts[0, 1:3] = starts[0, 32:33] = True
+        return starts.cumsum(1).int()
+
+
+def late(module: str, function: str, **bound: Any) -> Callable[[], Kernel]:
+    """A loader for `function` of `module`, which is named relative to this package."""
+    return lambda: functools.partial(getattr(importlib.import_module(f"{__package__}.{module}"), function), **bound)
+
+
+def installed(module: str, distribution: str) -> Limit:
+    return lambda request: None if importlib.util.find_spec(module) else f"{distribution} is not installed"
+
+
+def at_most_32_bits(request: Request) -> str | None:
+    return "computes in fp32, not float64" if request.dtype == torch.float64 else None
+
+
+def only_16_bits(request: Request) -> str | None:
+    return None if request.dtype in (torch.float16, torch.bfloat16) else "takes only fp16 and bf16"
+
+
+def no_documents(request: Request) -> str | None:
+    return "cannot stop at document boundaries" if request.documents else None
+
+
+def without(need: str, description: str) -> Limit:
+    return lambda request: f"does not support {description}" if request.need(need) else None
+
+
+def numba_backend(load: Callable[[], Kernel]) -> Backend:
+    return Backend("numba", load, "cpu", (at_most_32_bits, installed("numba", "numba")))
+
+
+def triton_backend(load: Callable[[], Kernel], *limits: Limit) -> Backend:
+    return Backend("triton", load, "cuda", (at_most_32_bits, installed("triton", "triton"), *limits))

@@ -1,0 +1,19 @@
+"""Mamba's short depthwise convolution, with its SiLU."""
+
+from typing import Any
+
+from megatron_lite.kernels.backend import Backend, Example, Operation, late
+from megatron_lite.kernels.causal_conv import reference
+
+
+def _example(draw: Example) -> dict[str, Any]:
+    channels = draw.need("example_channels", 32)
+    return {
+        "x": draw.normal(draw.batch, draw.length, 2 * channels)[..., :channels],
+        "weight": draw.normal(channels, draw.need("width", 4), std=0.5),
+        "bias": draw.normal(channels) if draw.need("bias", True) else None,
+        "documents": draw.documents(),
+    }
+
+
+OPERATION = Operation("causal_conv", reference.causal_conv, (), _example)

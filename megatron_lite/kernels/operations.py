@@ -1,0 +1,29 @@
+"""Every operation, by name."""
+
+from megatron_lite.kernels import (
+    attention,
+    causal_conv,
+    linear_cross_entropy,
+    mamba_inner,
+    rms_norm,
+    rotary,
+    selective_scan,
+    ssd,
+    swiglu,
+)
+from megatron_lite.kernels.backend import Operation
+
+OPERATIONS: dict[str, Operation] = {
+    operation.name: operation
+    for operation in (
+        causal_conv.OPERATION,
+        selective_scan.OPERATION,
+        mamba_inner.OPERATION,
+        ssd.OPERATION,
+        attention.OPERATION,
+        linear_cross_entropy.OPERATION,
+        rms_norm.OPERATION,
+        swiglu.OPERATION,
+        rotary.OPERATION,
+    )
+}

@@ -1,0 +1,20 @@
+"""Rotary position embedding."""
+
+from typing import Any
+
+from megatron_lite.kernels.backend import Backend, Example, Operation, late
+from megatron_lite.kernels.rotary import reference
+
+
+def _example(draw: Example) -> dict[str, Any]:
+    head_size = draw.need("head_size", 32)
+    angles = draw.constant(draw.length, draw.need("rotated_size", head_size // 2) // 2)
+    return {
+        "x": draw.normal(draw.batch, draw.length, 3, 2 * head_size)[..., :head_size],
+        "cos": angles.cos(),
+        "sin": angles.sin(),
+        "adjacent": draw.need("adjacent", False),
+    }
+
+
+OPERATION = Operation("rotary", reference.rotary, (), _example)

@@ -1,0 +1,26 @@
+"""Mamba's selective scan, with its softplus, skip connection and gate."""
+
+from typing import Any
+
+from megatron_lite.kernels.backend import Backend, Example, Operation, late
+from megatron_lite.kernels.selective_scan import reference
+
+
+def _example(draw: Example) -> dict[str, Any]:
+    channels, state_size = draw.need("example_channels", 32), draw.need("state_size", 16)
+    tokens = (draw.batch, draw.length)
+    B, C = draw.normal(*tokens, 2 * state_size).chunk(2, dim=-1)
+    return {
+        "u": draw.normal(*tokens, channels),
+        "delta": draw.normal(*tokens, channels),
+        "A": draw.decay_rates(channels, state_size),
+        "B": B,
+        "C": C,
+        "D": draw.normal(channels, fp32=True),
+        "z": draw.normal(*tokens, 2 * channels)[..., channels:],
+        "delta_bias": draw.normal(channels, mean=-3.0, fp32=True),
+        "documents": draw.documents(),
+    }
+
+
+OPERATION = Operation("selective_scan", reference.selective_scan, (), _example)

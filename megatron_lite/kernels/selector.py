@@ -1,0 +1,149 @@
+"""Choose a back end for each operation, and keep the reasons."""
+
+import functools
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from difflib import get_close_matches
+from typing import Any
+
+import torch
+
+from megatron_lite.errors import ConfigError
+from megatron_lite.kernels.backend import Backend, Example, Kernel, Operation, Request
+from megatron_lite.kernels.comparison import TOLERANCES, errors_against_reference
+from megatron_lite.kernels.operations import OPERATIONS
+
+# GPUs may round the inputs of an fp32 matrix product to TF32, which is as coarse as fp16.
+_SMALLEST_GPU_TOLERANCE = TOLERANCES[torch.float16]
+
+
+@dataclass(frozen=True)
+class Choice:
+    operation: str
+    backend: str
+    passed_over: dict[str, str]
+    """Back ends for this device that would have been preferred, each with the reason why it was not used."""
+
+    def __str__(self) -> str:
+        reasons = "; ".join(f"not {name}: {reason}" for name, reason in self.passed_over.items())
+        return f"{self.operation}: {self.backend}" + (f" ({reasons})" if reasons else "")
+
+
+@dataclass(frozen=True)
+class SelfTestResult:
+    operation: str
+    backend: str
+    reason: str | None
+    """Why the back end cannot be used; None if it can."""
+    error: float | None = None
+    """The largest relative error of its results and gradients; None if it did not run."""
+    broken: bool = False
+    """It claims to serve the request, yet raised or gave wrong values."""
+
+    @property
+    def usable(self) -> bool:
+        return self.reason is None
+
+    def __str__(self) -> str:
+        verdict = f"ok, relative error {self.error:.1e}" if self.usable else self.reason
+        return f"{self.operation}/{self.backend}: {verdict}"
+
+
+class KernelSelector:
+    """Hands out the best kernel that can do each job. `forced` maps an operation's name to a back end's name."""
+
+    def __init__(
+        self,
+        device: torch.device,
+        dtype: torch.dtype,
+        documents: bool = False,
+        forced: Mapping[str, str] | None = None,
+    ) -> None:
+        self.choices: list[Choice] = []
+        self._request = Request(torch.device(device), dtype, documents)
+        self._forced = dict(forced or {})
+        self._selected: dict[tuple[Any, ...], tuple[Backend, Kernel]] = {}
+        for operation, backend in self._forced.items():
+            _check_name("operation", operation, OPERATIONS)
+            _check_name(f"{operation} back end", backend, [known.name for known in OPERATIONS[operation].backends])
+
+    def select(self, operation_name: str, fused: bool = True, **needs: Any) -> Kernel:
+        """The kernel for an operation. Without `fused`, only PyTorch's own operators are used, unless forced."""
+        return self._select(operation_name, fused, needs)[1]
+
+    def _select(self, operation_name: str, fused: bool, needs: Mapping[str, Any]) -> tuple[Backend, Kernel]:
+        key = (operation_name, fused, *sorted(needs.items()))
+        if key not in self._selected:
+            self._selected[key] = self._choose(OPERATIONS[operation_name], fused, replace(self._request, needs=needs))
+        return self._selected[key]
+
+    def _choose(self, operation: Operation, fused: bool, request: Request) -> tuple[Backend, Kernel]:
+        if forced := self._forced.get(operation.name):
+            candidates = [backend for backend in operation.backends if backend.name == forced]
+        else:
+            here = (None, request.device.type)
+            candidates = [each for each in operation.backends if each.device in here and (fused or each.plain)]
+
+        passed_over = {}
+        for backend in candidates:
+            # An import proves nothing on a GPU: a package built for another PyTorch or card fails only when called.
+            must_run = request.device.type == "cuda" and backend.name != "reference"
+            reason = self._test(operation, backend, request).reason if must_run else backend.refusal(request)
+            if reason is None:
+                kernel = self._load(backend, request)
+                if (choice := Choice(operation.name, backend.name, passed_over)) not in self.choices:
+                    self.choices.append(choice)
+                return backend, kernel
+            passed_over[backend.name] = reason
+        raise ConfigError(
+            f"kernel_backends asks for '{forced}' to do {operation.name}, which it cannot: {reason}. "
+            "Remove that entry to have a back end chosen for you."
+        )
+
+    def _load(self, backend: Backend, request: Request) -> Kernel:
+        parts = {}
+        for name in backend.parts:
+            part_backend, part_kernel = self._select(name, True, request.needs)
+            parts[name] = (part_backend.name, part_kernel)
+        return functools.partial(backend.load(), **parts) if parts else backend.load()
+
+    def _test(self, operation: Operation, backend: Backend, request: Request) -> SelfTestResult:
+        result = functools.partial(SelfTestResult, operation.name, backend.name)
+        if reason := backend.refusal(request):
+            return result(reason)
+        try:
+            kernel = self._load(backend, request)
+            # Selection must not depend on its caller's mode, nor move the random state that dropout uses.
+            gpus = [request.device] if request.device.type == "cuda" else []
+            with torch.inference_mode(False), torch.enable_grad(), torch.device("cpu"), torch.random.fork_rng(gpus):
+                errors = errors_against_reference(kernel, operation.reference, operation.example(Example(request)))
+        except ConfigError:
+            raise
+        except Exception as failure:  # Whatever a broken install raises, the next back end must get its turn.
+            first_line = next(iter(str(failure).strip().splitlines()), "")
+            return result(f"its self-test raised {type(failure).__name__}: {first_line}", broken=True)
+        worst = max(errors, key=errors.__getitem__)
+        tolerance = max(TOLERANCES[request.dtype], _SMALLEST_GPU_TOLERANCE if gpus else 0.0)
+        if errors[worst] > tolerance:
+            return result(f"its self-test gave a wrong {worst} (off by {errors[worst]:.1e})", errors[worst], True)
+        return result(None, errors[worst])
+
+
+def self_test(device: torch.device, dtype: torch.dtype | None = None) -> list[SelfTestResult]:
+    """Run every back end of every operation on a small input. The dtype defaults to 16 bits on a GPU, else fp32."""
+    device = torch.device(device)
+    if dtype is None and device.type == "cuda":
+        dtype = torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
+    selector = KernelSelector(device, dtype or torch.float32)
+    return [
+        selector._test(operation, backend, selector._request)
+        for operation in OPERATIONS.values()
+        for backend in operation.backends
+    ]
+
+
+def _check_name(kind: str, name: str, known: Iterable[str]) -> None:
+    if name not in known:
+        nearest = get_close_matches(str(name), known, n=1)
+        hint = f" Did you mean '{nearest[0]}'?" if nearest else ""
+        raise ConfigError(f"kernel_backends: there is no {kind} '{name}'.{hint} The choices are: {', '.join(known)}.")

@@ -1,0 +1,13 @@
+"""The gate of a SwiGLU feed-forward layer."""
+
+from typing import Any
+
+from megatron_lite.kernels.backend import Backend, Example, Operation, late
+from megatron_lite.kernels.swiglu import reference
+
+
+def _example(draw: Example) -> dict[str, Any]:
+    return {"x": draw.normal(draw.batch, draw.length, 2 * draw.need("example_channels", 64), std=2.0)}
+
+
+OPERATION = Operation("swiglu", reference.swiglu, (), _example)
