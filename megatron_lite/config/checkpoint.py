@@ -1,0 +1,119 @@
+"""When checkpoints are written, where they are kept, and which one a run starts from."""
+
+import math
+import re
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, model_validator
+
+from megatron_lite.config.section import ONE_OR_MANY, Count, FilePath, KeyProblem, NonNegative, Positive, Section
+
+MEBIBYTE = 1 << 20
+
+_CREDENTIAL_IN_URL = re.compile(r"://[^/]*:[^/]*@|\?")
+_CREDENTIAL_OPTION = re.compile(r"(^|_)key(_id)?$|secret|token|passw|credential|authorization|connection_string", re.I)
+
+
+class CheckpointConfig(Section):
+    save: FilePath | None = None
+    """Folder for checkpoints, on a file system that all ranks share. The last step is always saved."""
+
+    load: FilePath | None = None
+    """Where to start from: a `save` folder (its newest good step), one step's folder, or an imported model.
+    If it holds nothing yet the run starts afresh, so it may equal `save` from the first launch."""
+
+    iteration: Count | None = None
+    """Start from this step of `load` instead of its newest."""
+
+    finetune: bool = False
+    """Take only the weights from `load`, and start the optimizer, schedule and data at step 0.
+    When such a run is restarted it resumes its own newest checkpoint in `save`."""
+
+    checkpoint_factor: Annotated[float, Field(gt=0)] | None = None
+    """Save at multiples of this number (`checkpoint_scale: linear`) or at its powers (`log`)."""
+
+    checkpoint_scale: Literal["linear", "log"] = "linear"
+    """How `checkpoint_factor` spaces the saves."""
+
+    extra_save_iters: Annotated[tuple[Count, ...] | None, ONE_OR_MANY] = None
+    """More steps to save; 0 is the state before the first update. These are never pruned."""
+
+    keep_last_n_checkpoints: Positive | None = None
+    """After each save, delete all but this many of the newest checkpoints in `save`. By default all are kept."""
+
+    no_load_optim: bool = False
+    """Leave out the optimizer's moments when starting from `load`. The step and the data position are kept."""
+
+    no_save_optim: bool = False
+    """Leave the optimizer's moments out of checkpoints. A run resumed from one starts them anew."""
+
+    background_save: bool = True
+    """Pause only to copy the state to host memory, and write it while training goes on.
+    Turn this off if the hosts have no room for that copy."""
+
+    s3_path: FilePath | None = None
+    """Any fsspec URL, such as `s3://bucket/runs`. Checkpoints are also uploaded to `<s3_path>/<last part of save>/`,
+    and fetched from there when that copy is the newer one. Credentials come from the environment."""
+
+    s3_chunk_size: Annotated[int, Field(ge=5 * MEBIBYTE, le=5120 * MEBIBYTE)] = 100 * MEBIBYTE
+    """Bytes in each part of an upload to S3, which accepts 5 MiB to 5 GiB."""
+
+    s3_options: dict[str, Any] | None = None
+    """Options for the fsspec file system, such as `{"endpoint_url": "https://..."}`. Credentials are refused here."""
+
+    s3_exit_timeout: NonNegative = 600
+    """Seconds that a run waits for unfinished uploads when it ends. The next start uploads what is left."""
+
+    @model_validator(mode="after")
+    def _check_save_steps(self) -> Self:
+        factor = self.checkpoint_factor
+        if factor is not None and self.checkpoint_scale == "linear" and factor != int(factor):
+            raise KeyProblem(
+                f"checkpoint_factor must be a whole number of steps, not {factor}. "
+                "For saves at its powers, set checkpoint_scale: log",
+                "checkpoint_factor",
+                "checkpoint_scale",
+            )
+        if factor is not None and self.checkpoint_scale == "log" and factor <= 1:
+            raise KeyProblem(
+                "checkpoint_scale: log saves at the powers of checkpoint_factor, so that must be above 1",
+                "checkpoint_factor",
+                "checkpoint_scale",
+            )
+        return self
+
+    @model_validator(mode="after")
+    def _check_places(self) -> Self:
+        for key, folder in (("save", self.save), ("load", self.load)):
+            if folder is not None and "://" in folder:
+                raise KeyProblem(f"{key} must be a local folder. Give the URL of a remote copy as s3_path", key)
+        if self.iteration is not None and self.load is None:
+            raise KeyProblem("iteration picks a step of load, which is not set. Set load", "iteration", "load")
+        if self.s3_path is not None and self.save is None:
+            raise KeyProblem("s3_path keeps a copy of the save folder, which is not set. Set save", "s3_path", "save")
+        for key, value in (("s3_path", self.s3_path), ("s3_options", self.s3_options)):
+            if _holds_credential(value):
+                raise KeyProblem(
+                    f"{key} seems to hold a credential, and configs are copied into logs and checkpoints. "
+                    "Put it in the environment instead (for S3: AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY)",
+                    key,
+                )
+        return self
+
+    def is_save_step(self, step: int) -> bool:
+        """Whether the schedule asks for a checkpoint once `step` updates are done."""
+        if step in (self.extra_save_iters or ()):
+            return True
+        factor = self.checkpoint_factor
+        if factor is None or step < 1:
+            return False
+        if self.checkpoint_scale == "linear":
+            return step % int(factor) == 0
+        power = math.ceil(math.log(step, factor))  # its neighbours too, since the logarithm is rounded
+        return any(int(factor**exponent) == step for exponent in (power - 1, power, power + 1))
+
+
+def _holds_credential(value: Any) -> bool:
+    if isinstance(value, dict):
+        return any(_CREDENTIAL_OPTION.search(str(key)) or _holds_credential(inner) for key, inner in value.items())
+    return isinstance(value, str) and _CREDENTIAL_IN_URL.search(value) is not None
