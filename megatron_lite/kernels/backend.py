@@ -128,3 +128,8 @@ def numba_backend(load: Callable[[], Kernel]) -> Backend:
 
 def triton_backend(load: Callable[[], Kernel], *limits: Limit) -> Backend:
     return Backend("triton", load, "cuda", (at_most_32_bits, installed("triton", "triton"), *limits))
+
+
+def kernels_of(package: str | None, backend: str) -> Any:
+    """The module that holds the "numba" or "triton" kernels of the operation in `package`."""
+    return importlib.import_module(f"{package}.{backend}_kernels")

@@ -31,3 +31,24 @@ def check_shapes(**expected: tuple[Tensor | None, tuple[int, ...]]) -> None:
     for name, (tensor, shape) in expected.items():
         if tensor is not None and tensor.shape != shape:
             raise ValueError(f"`{name}` must have shape {tuple(shape)}, not {tuple(tensor.shape)}")
+
+
+def fp32_parameter(parameter: Tensor) -> Tensor:
+    return parameter.float().contiguous()
+
+
+def document_numbers(documents: Tensor | None, like: Tensor) -> Tensor:
+    """int32 [batch, length] for a kernel: with no documents given, each row of `like` is one document."""
+    if documents is None:
+        return like.new_zeros(like.shape[1], dtype=torch.int32).expand(like.shape[:2])
+    return with_dense_rows(documents.int())
+
+
+def blocks(size: int, block_size: int) -> int:
+    """How many blocks cover `size`."""
+    return -(-size // block_size)
+
+
+def as_rows(tensor: Tensor) -> Tensor:
+    """[..., width] as [rows, width] with a last stride of 1. A view where that is possible."""
+    return with_dense_rows(tensor.reshape(-1, tensor.shape[-1]))

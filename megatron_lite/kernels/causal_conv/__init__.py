@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from megatron_lite.kernels.backend import Backend, Example, Operation, late
+from megatron_lite.kernels.backend import Example, Operation, late, numba_backend
 from megatron_lite.kernels.causal_conv import reference
 
 
@@ -16,4 +16,9 @@ def _example(draw: Example) -> dict[str, Any]:
     }
 
 
-OPERATION = Operation("causal_conv", reference.causal_conv, (), _example)
+OPERATION = Operation(
+    "causal_conv",
+    reference.causal_conv,
+    (numba_backend(late("causal_conv.fused", "causal_conv", backend="numba")),),
+    _example,
+)

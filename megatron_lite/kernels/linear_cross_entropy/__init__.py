@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from megatron_lite.kernels.backend import Backend, Example, Operation, late
+from megatron_lite.kernels.backend import Backend, Example, Operation, late, numba_backend
 from megatron_lite.kernels.linear_cross_entropy import reference
 
 
@@ -22,6 +22,9 @@ def _example(draw: Example) -> dict[str, Any]:
 OPERATION = Operation(
     "linear_cross_entropy",
     reference.linear_cross_entropy,
-    (Backend("chunked", late("linear_cross_entropy.chunked", "linear_cross_entropy", backend="torch")),),
+    (
+        numba_backend(late("linear_cross_entropy.chunked", "linear_cross_entropy", backend="numba")),
+        Backend("chunked", late("linear_cross_entropy.chunked", "linear_cross_entropy", backend="torch")),
+    ),
     _example,
 )

@@ -1,16 +1,10 @@
 """The two passes over a chunk of logits, as custom operations. `backend` is "torch", "numba" or "triton"."""
 
-import importlib
-from typing import Any
-
 import torch
 from torch import Tensor
 
+from megatron_lite.kernels.backend import kernels_of
 from megatron_lite.kernels.tensors import widened
-
-
-def _kernels(backend: str) -> Any:
-    return importlib.import_module(f"{__package__}.{backend}_kernels")
 
 
 @torch.library.custom_op("megatron_lite::row_statistics", mutates_args=())
@@ -21,7 +15,7 @@ def row_statistics(logits: Tensor, targets: Tensor, backend: str) -> Tensor:
         statistics[0] = -torch.inf
         return statistics
     statistics[1] = logits.gather(1, targets.clamp_min(0)[:, None]).squeeze(1).where(targets >= 0, 0.0)
-    _kernels(backend).reduce_rows(logits, statistics[0], statistics[2])
+    kernels_of(__package__, backend).reduce_rows(logits, statistics[0], statistics[2])
     return statistics
 
 
@@ -46,5 +40,5 @@ def logits_to_gradient(
     columns = targets.clamp_min(0)[:, None]
     probabilities = (widened(logits.gather(1, columns).squeeze(1)) - log_normalizer).exp()
     at_targets = softmax_weights * probabilities - target_weights * (targets >= 0)
-    _kernels(backend).weighted_softmax(logits, log_normalizer.contiguous(), softmax_weights.contiguous())
+    kernels_of(__package__, backend).weighted_softmax(logits, log_normalizer.contiguous(), softmax_weights.contiguous())
     logits.scatter_(1, columns, at_targets[:, None].to(logits.dtype))

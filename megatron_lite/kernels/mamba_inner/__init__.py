@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from megatron_lite.kernels.backend import Backend, Example, Operation, late
+from megatron_lite.kernels.backend import Example, Operation, late, numba_backend
 from megatron_lite.kernels.mamba_inner import reference
 
 
@@ -23,4 +23,9 @@ def _example(draw: Example) -> dict[str, Any]:
     }
 
 
-OPERATION = Operation("mamba_inner", reference.mamba_inner, (), _example)
+OPERATION = Operation(
+    "mamba_inner",
+    reference.mamba_inner,
+    (numba_backend(late("mamba_inner.fused", "mamba_inner", backend="numba")),),
+    _example,
+)

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from megatron_lite.kernels.backend import Backend, Example, Operation, late
+from megatron_lite.kernels.backend import Example, Operation, late, numba_backend
 from megatron_lite.kernels.rms_norm import reference
 
 
@@ -11,4 +11,4 @@ def _example(draw: Example) -> dict[str, Any]:
     return {"x": draw.normal(draw.batch, draw.length, width), "weight": draw.normal(width), "eps": 1e-2}
 
 
-OPERATION = Operation("rms_norm", reference.rms_norm, (), _example)
+OPERATION = Operation("rms_norm", reference.rms_norm, (numba_backend(late("rms_norm.fused", "rms_norm")),), _example)

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from megatron_lite.kernels.backend import Backend, Example, Operation, late
+from megatron_lite.kernels.backend import Example, Operation, late, numba_backend
 from megatron_lite.kernels.rotary import reference
 
 
@@ -17,4 +17,6 @@ def _example(draw: Example) -> dict[str, Any]:
     }
 
 
-OPERATION = Operation("rotary", reference.rotary, (), _example)
+OPERATION = Operation(
+    "rotary", reference.rotary, (numba_backend(late("rotary.fused", "rotary", backend="numba")),), _example
+)

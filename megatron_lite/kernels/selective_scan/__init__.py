@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from megatron_lite.kernels.backend import Backend, Example, Operation, late
+from megatron_lite.kernels.backend import Example, Operation, late, numba_backend
 from megatron_lite.kernels.selective_scan import reference
 
 
@@ -23,4 +23,9 @@ def _example(draw: Example) -> dict[str, Any]:
     }
 
 
-OPERATION = Operation("selective_scan", reference.selective_scan, (), _example)
+OPERATION = Operation(
+    "selective_scan",
+    reference.selective_scan,
+    (numba_backend(late("selective_scan.fused", "selective_scan", backend="numba")),),
+    _example,
+)

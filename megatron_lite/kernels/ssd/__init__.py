@@ -23,4 +23,4 @@ def _example(draw: Example) -> dict[str, Any]:
     }
 
 
-OPERATION = Operation("ssd", reference.ssd, (), _example)
+OPERATION = Operation("ssd", reference.ssd, (Backend("chunked", late("ssd.chunked", "ssd"), plain=True),), _example)

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from megatron_lite.kernels.backend import Backend, Example, Operation, late
+from megatron_lite.kernels.backend import Example, Operation, late, numba_backend
 from megatron_lite.kernels.swiglu import reference
 
 
@@ -10,4 +10,4 @@ def _example(draw: Example) -> dict[str, Any]:
     return {"x": draw.normal(draw.batch, draw.length, 2 * draw.need("example_channels", 64), std=2.0)}
 
 
-OPERATION = Operation("swiglu", reference.swiglu, (), _example)
+OPERATION = Operation("swiglu", reference.swiglu, (numba_backend(late("swiglu.fused", "swiglu")),), _example)
