@@ -16,6 +16,10 @@ _CREDENTIAL_WORDS = {"KEY", "TOKEN", "SECRET", "PASSWORD", "PASSWD"}
 _Limit = Annotated[Positive | None, BeforeValidator(lambda value: None if value in (-1, "-1") else value)]
 
 
+def is_credential_name(variable: str) -> bool:
+    return bool(_CREDENTIAL_WORDS & set(variable.upper().split("_")))
+
+
 class LaunchConfig(Section):
     device: Literal["auto", "cpu", "cuda"] = "auto"
     """Where to train. `auto` takes the GPUs if there are any, else the CPU. `cuda` makes a missing GPU an error."""
@@ -136,7 +140,7 @@ class LaunchConfig(Section):
                 raise ValueError(f"{name!r} cannot be set as an environment variable")
             if name in _SET_BY_THE_LAUNCHER:
                 raise ValueError(f"the launcher sets {name}; remove it")
-            if _CREDENTIAL_WORDS & set(name.upper().split("_")):
+            if is_credential_name(name):
                 raise ValueError(
                     f"{name} looks like a credential, and the config is stored in checkpoints and logs; "
                     "export it in your shell instead"

@@ -1,0 +1,51 @@
+"""GPT-NeoX's command line: deepy.py SCRIPT CONFIG... Each flag sets the config key of the same name."""
+
+import argparse
+import importlib
+from collections.abc import Sequence
+from pathlib import Path
+
+from megatron_lite.cli import exit_code_of, train
+from megatron_lite.cli.options import config_from
+from megatron_lite.errors import UserError
+
+# Scripts other than train.py, each with the module whose `run_with_config(args)` does its work.
+_OTHER_SCRIPTS: dict[str, str] = {}
+
+_KEY_FLAGS = (
+    ("--wandb_group",),
+    ("--wandb_run_name",),
+    ("--wandb_team",),
+    ("--iteration",),
+    ("-H", "--hostfile"),
+    ("--eval_results_prefix",),
+    ("-i", "--sample_input_file"),
+    ("-o", "--sample_output_file"),
+)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="deepy.py", description=__doc__)
+    parser.add_argument("script", metavar="SCRIPT", help=", ".join(["train.py", *_OTHER_SCRIPTS]))
+    train.add_arguments(parser)
+    flags = [parser.add_argument(*names) for names in _KEY_FLAGS]
+    flags.append(parser.add_argument("--eval_tasks", nargs="+"))
+    flags.append(parser.add_argument("--autotuning", help=argparse.SUPPRESS))  # so that it is refused by name
+    arguments = parser.parse_intermixed_args(argv)
+    keys = {flag.dest: getattr(arguments, flag.dest) for flag in flags}
+    return exit_code_of(lambda: _run(arguments, keys))
+
+
+def _run(arguments: argparse.Namespace, keys: dict[str, object]) -> int | None:
+    script = Path(arguments.script).name.removesuffix(".py") + ".py"
+    if script == "train.py":
+        return train.start(arguments, lambda: config_from(arguments, **keys))
+    if script not in _OTHER_SCRIPTS:
+        known = ", ".join(["train.py", *_OTHER_SCRIPTS])
+        raise UserError(f"the first argument must be a script ({known}), not {arguments.script}. Configs come after it")
+    if arguments.nproc or arguments.prepare_only or arguments.default_save:
+        raise UserError(f"--nproc, --prepare-only and --default-save are for train.py; {script} runs in one process")
+    exit_code: int | None = importlib.import_module(_OTHER_SCRIPTS[script]).run_with_config(
+        config_from(arguments, **keys)
+    )
+    return exit_code

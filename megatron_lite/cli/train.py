@@ -1,0 +1,41 @@
+"""Train a model, on this machine or on a cluster.
+
+The ranks run on this machine (one per GPU, else one), in the SLURM job that this command is part of, or on the hosts
+of a hostfile. Started by srun, torchrun or mpirun, the command becomes one rank.
+"""
+
+import argparse
+from collections.abc import Callable
+
+from megatron_lite.cli.options import add_config_arguments, config_from, positive_integer
+from megatron_lite.config import NeoXArgs
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_config_arguments(parser)
+    parser.add_argument("--nproc", type=positive_integer, metavar="N", help="run N ranks on this machine")
+    parser.add_argument(
+        "--prepare-only", action="store_true", help="build the data caches for such a job, and do not train"
+    )
+    parser.add_argument(
+        "--default-save", metavar="DIR", help="if the config sets no save folder, save to DIR and resume from it"
+    )
+
+
+def run(arguments: argparse.Namespace) -> int:
+    return start(arguments, lambda: config_from(arguments))
+
+
+def start(arguments: argparse.Namespace, read_config: Callable[[], NeoXArgs]) -> int:
+    from megatron_lite.launch import launch, prepare_job
+
+    def load_config() -> NeoXArgs:
+        args, folder = read_config(), arguments.default_save
+        if folder is None or args.checkpoint.save is not None:
+            return args
+        return args.with_keys(save=folder, load=args.checkpoint.load or folder)
+
+    if arguments.prepare_only:
+        prepare_job(load_config(), arguments.nproc)
+        return 0
+    return launch(load_config, arguments.nproc)

@@ -1,0 +1,61 @@
+"""How a job ended, and what follows from that."""
+
+import os
+import sys
+from dataclasses import dataclass
+from enum import IntEnum
+
+from megatron_lite.config.launch import is_credential_name
+
+WALL_TIME = "exit_duration_in_mins"
+
+
+class Cause(IntEnum):
+    """When ranks disagree the lowest wins, since the higher ones are often its consequences."""
+
+    USER_ERROR = 1
+    TRAINING_ERROR = 2
+    INTERRUPTED = 3  # by a second Ctrl-C
+    HANG = 4
+    LOST = 5  # a process went without a word
+    CRASH = 6
+    ABANDONED = 7  # asked to stop before there was anything to save
+    STOPPED = 8
+    FINISHED = 9
+
+
+_EXIT_CODES = {Cause.USER_ERROR: 2, Cause.INTERRUPTED: 130, Cause.ABANDONED: 0, Cause.STOPPED: 0, Cause.FINISHED: 0}
+
+
+@dataclass(frozen=True)
+class Ending:
+    cause: Cause
+    text: str = ""  # the error, or what asked for the stop
+
+    @property
+    def exit_code(self) -> int:
+        return _EXIT_CODES.get(self.cause, 1)
+
+    @property
+    def is_accident(self) -> bool:
+        """Whether another attempt could end otherwise."""
+        return self.cause in (Cause.HANG, Cause.LOST, Cause.CRASH)
+
+    def show(self) -> None:
+        if self.cause is Cause.ABANDONED:
+            tell(f"Stopped by {self.text} before the first step; there was nothing to save.")
+        elif self.exit_code:
+            tell(f"error: {_without_credentials(self.text)}")
+
+
+def tell(message: str) -> None:
+    """Speak for the whole job, whichever rank's environment this process has."""
+    print(message, file=sys.stderr, flush=True)
+
+
+def _without_credentials(text: str) -> str:
+    """Client libraries quote keys in their exceptions. Short values are flags, such as USE_TOKEN=1."""
+    for name, value in os.environ.items():
+        if is_credential_name(name) and len(value) >= 8:
+            text = text.replace(value, f"<{name}>")
+    return text

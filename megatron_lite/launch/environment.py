@@ -1,0 +1,65 @@
+"""The environment variables of a rank. All of them are set before it loads torch."""
+
+import math
+import os
+import site
+from pathlib import Path
+
+import megatron_lite
+from megatron_lite.config.launch import LaunchConfig
+from megatron_lite.launch import network, slurm
+from megatron_lite.launch.identity import Identity
+from megatron_lite.launch.runners import read_deepspeed_env
+
+_SENT_TO_OTHER_HOSTS = (
+    *("NCCL", "PYTHON", "MV2", "UCX", "MLFLOW"),  # as DeepSpeed does
+    *("AWS_", "GLOO_", "HF_", "MEGATRON_LITE_", "NUMBA_", "OMP_", "TORCH_", "PYTORCH_", "WANDB_"),
+)
+_READ_AS_PYTHON_STARTS = ("PYTHON", "LD_", "MALLOC_", "GLIBC_")
+_CPU_QUOTA = Path("/sys/fs/cgroup/cpu.max")
+
+
+def variables_for_ranks(config: LaunchConfig, inherited: bool) -> tuple[dict[str, str], dict[str, str]]:
+    """Those that must be there when Python starts, and the rest, which need appear on no command line."""
+    variables = {}
+    if not inherited:
+        variables |= {name: value for name, value in os.environ.items() if name.startswith(_SENT_TO_OTHER_HOSTS)}
+        variables |= read_deepspeed_env()
+    variables |= config.env
+    home = str(Path(megatron_lite.__file__).parent.parent)
+    if home not in (*site.getsitepackages(), site.getusersitepackages()):  # a clone, which may not be installed
+        search_path = variables.get("PYTHONPATH", os.environ.get("PYTHONPATH"))
+        variables["PYTHONPATH"] = os.pathsep.join(filter(None, (home, search_path)))
+    early = {name: value for name, value in variables.items() if name.startswith(_READ_AS_PYTHON_STARTS)}
+    return early, {name: value for name, value in variables.items() if name not in early}
+
+
+def prepare_environment(identity: Identity, variables: dict[str, str]) -> None:
+    os.environ.update(variables | identity.variables())
+    threads = os.environ.setdefault("OMP_NUM_THREADS", str(threads_per_rank(identity.local_world_size)))
+    os.environ.setdefault("NUMBA_NUM_THREADS", threads.partition(",")[0] or "1")
+    if identity.local_world_size == identity.world_size or network.is_loopback(os.environ.get("MASTER_ADDR", "")):
+        interface = "lo0" if os.uname().sysname == "Darwin" else "lo"
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+        os.environ.setdefault("NCCL_SOCKET_IFNAME", interface)
+
+
+def threads_per_rank(local_ranks: int) -> int:
+    """Libraries start a thread for each core of the machine, and ranks that all do so spin against each other."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    is_one_task = slurm.is_task() and "TORCHELASTIC_RUN_ID" not in os.environ and _step_has_a_task_per_rank()
+    if is_one_task and os.environ.get("SLURM_CPUS_PER_TASK", "").isdecimal():
+        return max(1, min(cores, int(os.environ["SLURM_CPUS_PER_TASK"])))
+    return max(1, min(cores, _container_quota() or cores) // local_ranks)
+
+
+def _step_has_a_task_per_rank() -> bool:
+    return os.environ.get("SLURM_STEP_NUM_TASKS") == os.environ.get("WORLD_SIZE")
+
+
+def _container_quota() -> int | None:
+    try:
+        quota, period = _CPU_QUOTA.read_text().split()
+        return math.ceil(int(quota) / int(period))
+    except (OSError, ValueError):  # no cgroup, or a quota of "max"
+        return None

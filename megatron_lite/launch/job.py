@@ -1,0 +1,94 @@
+"""The launcher: start the ranks, watch them, and start them again after an accident."""
+
+import os
+import signal
+from collections.abc import Callable
+
+from megatron_lite.config import NeoXArgs
+from megatron_lite.launch import rules, slurm
+from megatron_lite.launch.channel import TICKET_VARIABLE
+from megatron_lite.launch.children import Children
+from megatron_lite.launch.choice import choose_placement, expected_world_size
+from megatron_lite.launch.ending import Ending, tell
+from megatron_lite.launch.environment import variables_for_ranks
+from megatron_lite.launch.identity import given_identity
+from megatron_lite.launch.monitor import Monitor
+from megatron_lite.launch.placement import Placement
+from megatron_lite.launch.signals import STOP_SIGNALS, handling
+from megatron_lite.notices import notice, notices_so_far
+
+
+def run_job(args: NeoXArgs, nproc: int | None = None) -> int:
+    """Train, and return the exit code: 0 if the run finished or was asked to stop, 2 for a user's mistake, else 1.
+
+    `nproc` ranks run on this machine. By default the config, a hostfile or the SLURM job says where they run, and a
+    process that srun, torchrun or mpirun started as a rank becomes that rank. A mistake that is found before any
+    process starts is raised as a UserError; later errors are printed.
+    """
+    return launch(lambda: args, nproc)
+
+
+def launch(load_config: Callable[[], NeoXArgs], nproc: int | None = None, program: str = rules.TRAINER) -> int:
+    """`run_job` for a config that is yet to be read, so that many ranks can report a mistake in it once.
+
+    `program` names the function that each rank calls, as `module:function`.
+    """
+    identity = given_identity() if nproc is None else None
+    if identity is not None and identity.world_size > 1:
+        from megatron_lite.launch.standalone import run_as_rank
+
+        return run_as_rank(load_config, identity, program)
+    args = load_config()
+    is_only_rank = identity is not None and not slurm.is_task()  # a lone SLURM task may fill its node instead
+    placement = choose_placement(args.launch, 1 if is_only_rank else nproc)
+    rules.check_job(args, placement.world_size, placement.is_cluster_job)
+    deadline = rules.deadline_of(args)
+    restarts = 0
+    while True:
+        attempt_args = rules.resuming(args) if restarts or slurm.is_requeued() else args
+        ending, stop_reason = _attempt(attempt_args, placement, program, deadline)
+        if not ending.is_accident or stop_reason or restarts == args.launch.max_restarts:
+            return ending.exit_code
+        restarts += 1
+        tell(f"Restarting from the last checkpoint ({restarts} of {args.launch.max_restarts}).")
+
+
+def prepare_job(args: NeoXArgs, nproc: int | None = None) -> None:
+    """Build in this process the caches that a job will read. This works on a login node, outside any SLURM job."""
+    world_size = nproc or args.launch.global_num_gpus or expected_world_size(args.launch)
+    if world_size is None:
+        world_size = args.layout.tensor_size * args.layout.pipe_size
+        if args.batch.train_batch_size is None:
+            notice(
+                f"preparing for a job of {world_size} rank(s). The sample order depends on the global batch, "
+                "so give the real number with --nproc"
+            )
+    rules.check_job(args, world_size, is_cluster_job=False)
+    os.environ.update(args.launch.env)
+
+    from megatron_lite.training import prepare
+
+    prepare(args, world_size)
+
+
+def _attempt(args: NeoXArgs, placement: Placement, program: str, deadline: float | None) -> tuple[Ending, str | None]:
+    early, late = variables_for_ranks(args.launch, placement.inherits_environment)
+    briefing = {"config": args.to_json(), "program": program, "variables": late, "notices": notices_so_far()}
+    monitor = Monitor(
+        placement.world_size, placement.launcher_address, briefing, args.launch.watchdog_timeout, deadline
+    )
+    children = Children()
+    with handling((*STOP_SIGNALS, signal.SIGTSTP), monitor.on_signal):
+        try:
+            for command in placement.commands(early | {TICKET_VARIABLE: str(monitor.ticket)}):
+                children.start(command)
+            ending = monitor.watch(children.find_dead)
+            # Our own exit code tells the story. A rank's would only make srun or mpirun tell it again.
+            monitor.dismiss(ending, exit_code=0)
+        finally:
+            monitor.close()
+            children.end(patience=5.0)
+        ending.show()
+        if rules.may_requeue(args):
+            slurm.requeue_if_cut_short(ending)
+    return ending, monitor.stop_reason

@@ -1,0 +1,130 @@
+"""A rank's side of the connection to the monitor."""
+
+import faulthandler
+import os
+import select
+import signal
+import socket
+import subprocess
+import sys
+import threading
+import time
+from contextlib import suppress
+from typing import NoReturn
+
+from megatron_lite.launch.channel import Channel, Message, Ticket
+from megatron_lite.launch.ending import WALL_TIME, Cause, Ending
+from megatron_lite.launch.signals import STACKS_SIGNAL, STOP_SIGNALS
+from megatron_lite.phases import current_phase, enter_phase
+
+HEARTBEAT_SECONDS = 0.5
+
+# A rank that is frozen, or stuck in C with the GIL, can obey nobody. So each has a guard: a shell in its process group
+# that reads signal names from the monitor and sends them on. If the connection closes without a farewell, because the
+# monitor wills it or has died, the guard kills the group, which holds whatever the rank has started.
+_GUARD = """trap '' TERM INT HUP USR1 USR2
+while read -r order; do [ "$order" = FAREWELL ] && exit; kill -s "$order" "$1"; done
+kill -s KILL -- "-$1"
+"""
+
+
+class StopRequest:
+    """The first reason to stop that has reached this rank. Calling it is the training loop's poll."""
+
+    def __init__(self) -> None:
+        self.reason: str | None = None
+        self.was_polled = False
+
+    def __call__(self) -> str | None:
+        self.was_polled = True
+        return self.reason
+
+    def set(self, reason: str) -> None:
+        self.reason = self.reason or reason
+
+    def catch_signals(self) -> None:
+        for each in STOP_SIGNALS:
+            signal.signal(each, lambda number, _: self.set(signal.Signals(number).name))
+        # Pools end their workers with SIGTERM, which would do nothing if they inherited our handler.
+        os.register_at_fork(after_in_child=_die_of_sigterm)
+
+
+class Link:
+    def __init__(self, ticket: Ticket, rank: int, stop: StopRequest) -> None:
+        self.training_has_begun = False
+        self._stop = stop
+        self._reported = False
+        self._released = threading.Event()
+        self._guard_channel = _connect(ticket, rank, role="guard")
+        self._guard = _start_guard(self._guard_channel.socket)
+        faulthandler.register(STACKS_SIGNAL, file=self._guard_channel.socket.fileno(), all_threads=True)
+        self._channel = _connect(ticket, rank, role="rank")
+        os.register_at_fork(after_in_child=self._channel.socket.close)  # or a child would hide this rank's death
+        while (welcome := self._channel.next_message()) is None:
+            if not self._channel.receive():
+                raise ConnectionError("the monitor has closed the connection")
+        self.briefing: Message = welcome["briefing"]
+        threading.Thread(target=self._keep_in_touch, name="monitor link", daemon=True).start()
+
+    def report(self, ending: Ending) -> None:
+        """Say how this rank ended, and wait for the job's verdict. Returns only if all ranks ended well.
+
+        Until then a failed rank keeps its connections open, so that its peers have no errors of their own to add.
+        """
+        enter_phase("leaving")
+        self._send_ending(ending)
+        self._released.wait()
+
+    def _send_ending(self, ending: Ending) -> None:
+        if not self._reported:
+            self._reported = True
+            self._channel.send("ended", cause=ending.cause, text=ending.text)
+
+    def _keep_in_touch(self) -> None:
+        poller = select.poll()
+        poller.register(self._channel.socket, select.POLLIN)
+        while True:
+            while message := self._channel.next_message():
+                self._obey(message)
+            phase = current_phase()
+            age = time.monotonic() - phase.since
+            self._channel.send("phase", **phase._asdict(), age=age, begun=self.training_has_begun)
+            # Nobody should wait hours for a data cache after Ctrl-C. A time limit does wait, so that each job advances.
+            loop_is_far_off = not self._stop.was_polled and not (self.training_has_begun and phase.bounded)
+            if self._stop.reason not in (None, WALL_TIME) and loop_is_far_off:
+                self._send_ending(Ending(Cause.ABANDONED, str(self._stop.reason)))
+            if poller.poll(HEARTBEAT_SECONDS * 1000) and not self._channel.receive():
+                _exit_now(1)
+
+    def _obey(self, message: Message) -> None:
+        if message["kind"] == "stop":
+            self._stop.set(message["reason"])
+        elif message["kind"] == "release":
+            self._released.set()
+        elif message["kind"] == "exit":
+            _exit_now(message["code"])
+
+
+def _connect(ticket: Ticket, rank: int, role: str) -> Channel:
+    channel = Channel(socket.create_connection((ticket.host, ticket.port), timeout=60))
+    channel.socket.settimeout(None)
+    channel.send("hello", token=ticket.token, role=role, rank=rank, host=socket.gethostname(), pid=os.getpid())
+    return channel
+
+
+def _start_guard(orders: socket.socket) -> subprocess.Popen[bytes]:
+    if os.getpgrp() != os.getpid():
+        os.setpgid(0, 0)
+    command = ["/bin/sh", "-c", _GUARD, "megatron-lite-guard", str(os.getpid())]
+    return subprocess.Popen(command, stdin=orders.fileno(), stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+
+
+def _die_of_sigterm() -> None:
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+
+
+def _exit_now(code: int) -> NoReturn:
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(OSError, ValueError):
+            stream.flush()
+    os._exit(code)

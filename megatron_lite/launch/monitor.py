@@ -1,0 +1,224 @@
+"""The one process that hears from every rank, decides how the job has ended, and ends it."""
+
+import os
+import resource
+import secrets
+import selectors
+import signal
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+
+from megatron_lite.launch import network
+from megatron_lite.launch.channel import Channel, Message, Ticket
+from megatron_lite.launch.ending import WALL_TIME, Cause, Ending, tell
+from megatron_lite.launch.signals import STACKS_SIGNAL
+from megatron_lite.launch.watchdog import Pulse, describe_hang, is_hung
+
+_TICK_SECONDS = 0.1
+_LONGEST_HELLO = 4096
+_TIDY_EXIT_SECONDS = 60
+# After the first bad news, how long the other ranks get to add theirs. A deliberate error usually strikes all of them,
+# and rank 0 may still be closing its logs. A crash may be the echo of a death that we have yet to hear of.
+_PATIENCE = {Cause.USER_ERROR: 8.0, Cause.TRAINING_ERROR: 8.0, Cause.CRASH: 1.0, Cause.LOST: 0.2}
+
+
+@dataclass
+class _Rank:
+    pulse: Pulse
+    link: Channel | None = None
+    guard: Channel | None = None
+    ending: Ending | None = None
+    connected: bool = False
+    phase_id: float | None = None
+
+
+class Monitor:
+    def __init__(
+        self, world_size: int, address: str, briefing: Message, watchdog_timeout: float, deadline: float | None
+    ) -> None:
+        """`briefing` is handed to each rank that joins. `deadline`, on time.monotonic(), asks for a stop."""
+        _allow_open_files(2 * world_size + 256)
+        self._listener = network.listen(address)
+        self.ticket = Ticket(secrets.token_hex(16), address, self._listener.getsockname()[1])
+        self.stop_reason: str | None = None
+        self._briefing, self._watchdog_timeout, self._deadline = briefing, watchdog_timeout, deadline
+        self._ranks = [_Rank(Pulse(rank)) for rank in range(world_size)]
+        self._selector = selectors.DefaultSelector()
+        self._selector.register(self._listener, selectors.EVENT_READ)
+        self._owners: dict[Channel, _Rank] = {}
+        self._signals: list[str] = []
+        self._endings: list[Ending] = []
+        self._clock = 0.0
+        self._clock_read_at = time.monotonic()
+
+    def on_signal(self, name: str) -> None:
+        self._signals.append(name)
+
+    def watch(self, find_dead_process: Callable[[], str | None] = lambda: None) -> Ending:
+        """Serve the ranks until the job's end is known. They wait for `dismiss`."""
+        while not self._all_ended() and not self._has_failed():
+            self._serve()
+            self._act_on_signals()
+            if self._deadline is not None and time.monotonic() >= self._deadline:
+                self._ask_to_stop(WALL_TIME)
+            if find_dead_process():
+                self._endings.append(Ending(Cause.LOST))
+            elif is_hung([rank.pulse for rank in self._ranks], self._clock, self._watchdog_timeout):
+                return self._examine_hang()
+        self._serve_until(self._all_ended, _PATIENCE.get(self._worst().cause, 0))
+        ending = self._worst()
+        if ending.cause is not Cause.LOST:
+            return ending
+        if self.stop_reason and not any(rank.pulse.training_has_begun for rank in self._ranks):
+            return Ending(Cause.ABANDONED, self.stop_reason)  # the signal also hit a rank that had no handler yet
+        self._serve_until(lambda: find_dead_process() is not None, 1.0)
+        return Ending(Cause.LOST, "; ".join(part for part in (ending.text, find_dead_process()) if part))
+
+    def dismiss(self, ending: Ending, exit_code: int) -> None:
+        """Let the ranks go: at their own pace after a good run, else at once and with `exit_code`."""
+        tidy = ending.cause in (Cause.FINISHED, Cause.STOPPED)
+        self._broadcast("release" if tidy else "exit", code=exit_code)
+        self._serve_until(lambda: not any(rank.connected for rank in self._ranks), _TIDY_EXIT_SECONDS if tidy else 2)
+        for rank in self._ranks:
+            if tidy and rank.guard and not rank.connected:
+                rank.guard.send_line("FAREWELL")
+
+    def close(self) -> None:
+        """Each guard that has had no farewell now kills its rank."""
+        for key in list(self._selector.get_map().values()):
+            (key.data.socket if key.data else self._listener).close()
+        self._selector.close()
+
+    def _all_ended(self) -> bool:
+        return all(rank.ending for rank in self._ranks)
+
+    def _has_failed(self) -> bool:
+        return any(ending.cause < Cause.STOPPED for ending in self._endings)
+
+    def _worst(self) -> Ending:
+        return min(self._endings, key=lambda ending: ending.cause)
+
+    def _act_on_signals(self) -> None:
+        while self._signals:
+            name = self._signals.pop(0)
+            if name == "SIGTSTP":  # Ctrl-Z reaches only the terminal's process group, which the ranks have left
+                self._signal_ranks("STOP")
+                os.kill(os.getpid(), signal.SIGSTOP)
+                self._signal_ranks("CONT")
+            elif name == "SIGINT" and self.stop_reason:
+                self._endings.append(Ending(Cause.INTERRUPTED, "interrupted again; left without saving"))
+            else:
+                if name == "SIGINT":
+                    tell("\nStopping after this step. Press Ctrl-C again to leave without saving.")
+                self._ask_to_stop(name)
+
+    def _ask_to_stop(self, reason: str) -> None:
+        if self.stop_reason is None:
+            self.stop_reason = reason
+            self._broadcast("stop", reason=reason)
+
+    def _examine_hang(self) -> Ending:
+        pulses, now = [Pulse(**vars(rank.pulse)) for rank in self._ranks], self._clock  # before frozen ranks wake
+        self._signal_ranks(STACKS_SIGNAL.name.removeprefix("SIG"))
+        self._signal_ranks("CONT")
+        self._serve_until(lambda: all(rank.guard.unread for rank in self._ranks if rank.guard), 3.0)
+        self._serve_until(lambda: False, 0.5)  # a dump comes in many small writes
+        stacks = {rank.pulse.rank: rank.guard.unread.decode(errors="replace") for rank in self._ranks if rank.guard}
+        return Ending(Cause.HANG, describe_hang(pulses, stacks, now))
+
+    def _broadcast(self, kind: str, **fields: object) -> None:
+        for rank in self._ranks:
+            if rank.link and rank.connected:
+                rank.link.send(kind, **fields)
+
+    def _signal_ranks(self, name: str) -> None:
+        for rank in self._ranks:
+            if rank.guard:
+                rank.guard.send_line(name)
+
+    def _serve_until(self, done: Callable[[], bool], seconds: float) -> None:
+        limit = self._clock + seconds
+        while not done() and self._clock < limit:
+            self._serve()
+
+    def _serve(self) -> None:
+        events = self._selector.select(_TICK_SECONDS)
+        # Time during which we were suspended ourselves (Ctrl-Z, scontrol suspend) is not held against the ranks.
+        now = time.monotonic()
+        self._clock += min(now - self._clock_read_at, 1.0)
+        self._clock_read_at = now
+        for key, _ in events:
+            if key.data is None:
+                self._accept()
+            elif key.data.receive():
+                self._read(key.data)
+            else:
+                self._drop(key.data)
+
+    def _accept(self) -> None:
+        with suppress(OSError):  # the caller has already hung up
+            connection, _ = self._listener.accept()
+            connection.settimeout(10)
+            self._selector.register(connection, selectors.EVENT_READ, Channel(connection))
+
+    def _read(self, channel: Channel) -> None:
+        if channel not in self._owners:
+            self._admit(channel)
+        rank = self._owners.get(channel)
+        while rank and channel is rank.link and (message := channel.next_message()):
+            if message["kind"] == "phase":
+                self._note_phase(rank, message)
+            else:
+                self._note_ending(rank, Ending(Cause(message["cause"]), message["text"]))
+
+    def _admit(self, channel: Channel) -> None:
+        if b"\n" not in channel.unread and len(channel.unread) < _LONGEST_HELLO:
+            return
+        try:
+            hello = channel.next_message() or {}
+            rank = self._ranks[hello["rank"]]
+            seat = rank.guard if hello["role"] == "guard" else rank.link
+            admitted = secrets.compare_digest(hello["token"], self.ticket.token) and seat is None
+        except (ValueError, LookupError, TypeError, RecursionError):
+            admitted = False
+        if not admitted:  # a port scanner, or a rank of an earlier job
+            self._drop(channel)
+            return
+        self._owners[channel] = rank
+        if hello["role"] == "guard":
+            rank.guard = channel
+            return
+        rank.link, rank.connected = channel, True
+        rank.pulse.place = f"{hello['host']}, pid {hello['pid']}"
+        channel.send("welcome", briefing=self._briefing)
+        if self.stop_reason:
+            channel.send("stop", reason=self.stop_reason)
+
+    def _note_phase(self, rank: _Rank, message: Message) -> None:
+        pulse = rank.pulse
+        pulse.heard_at, pulse.training_has_begun = self._clock, message["begun"]
+        if message["since"] != rank.phase_id:
+            rank.phase_id = message["since"]
+            pulse.phase, pulse.bounded = message["name"], message["bounded"]
+            pulse.entered_at = self._clock - min(message["age"], 1.0)
+
+    def _note_ending(self, rank: _Rank, ending: Ending) -> None:
+        if rank.ending is None:
+            rank.ending = ending
+            self._endings.append(ending)
+
+    def _drop(self, channel: Channel) -> None:
+        self._selector.unregister(channel.socket)
+        channel.socket.close()
+        rank = self._owners.get(channel)
+        if rank and channel is rank.link:
+            rank.connected = False
+            self._note_ending(rank, Ending(Cause.LOST, f"{rank.pulse.name} died in phase '{rank.pulse.phase}'"))
+
+
+def _allow_open_files(count: int) -> None:
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if 0 <= soft < count:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (count if hard < 0 else min(count, hard), hard))

@@ -1,0 +1,80 @@
+"""Choosing a rank's device and joining the other ranks. Importing this loads torch."""
+
+import os
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+
+from megatron_lite.config.launch import LaunchConfig
+from megatron_lite.errors import ConfigError, UserError
+from megatron_lite.launch import network
+from megatron_lite.launch.identity import Identity
+from megatron_lite.notices import notice
+
+# Ranks may wait hours for a data cache, so torch must never give up; the watchdog tells such a wait from a hang.
+_COLLECTIVE_TIMEOUT = timedelta(days=20)  # fits the 32-bit count of milliseconds that gloo hands to poll()
+_MEETING_TIMEOUT = timedelta(minutes=15)
+
+
+def open_store(identity: Identity) -> dist.Store:
+    """The key-value store through which the ranks find each other."""
+    host, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
+    if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":  # torchrun serves it, and keeps it over restarts
+        attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
+        return dist.PrefixStore(f"attempt{attempt}", dist.TCPStore(host, port, timeout=_MEETING_TIMEOUT))
+    if identity.rank != 0:
+        return dist.TCPStore(host, port, timeout=_MEETING_TIMEOUT)
+    try:
+        listener = network.listen(host, port)  # left to itself, torch listens on every interface
+    except OSError as error:
+        raise UserError(f"rank 0 cannot listen on port {port} ({error.strerror}). Set another master_port") from error
+    return dist.TCPStore(
+        host, port, is_master=True, timeout=_MEETING_TIMEOUT, wait_for_workers=False, master_listen_fd=listener.detach()
+    )
+
+
+def choose_device(config: LaunchConfig, identity: Identity) -> torch.device:
+    gpus = 0 if config.device == "cpu" else torch.cuda.device_count()
+    if gpus == 0:
+        if config.device == "cuda":
+            build = "" if torch.version.cuda or torch.version.hip else f" (torch {torch.__version__} is a CPU build)"
+            raise ConfigError(f"device is cuda, but torch finds no GPU{build}. Set device: auto to use the CPU")
+        return torch.device("cpu")
+    if gpus == 1 and "SLURM_STEP_GPUS" in os.environ and os.environ.get("SLURM_GPUS_PER_TASK") == "1":
+        return torch.device("cuda", 0)  # SLURM shows each task its own GPU alone
+    if identity.local_world_size > gpus:
+        raise ConfigError(
+            f"{identity.local_world_size} ranks run on {os.uname().nodename}, which has {gpus} GPUs. "
+            "Start at most one rank for each GPU, or set device: cpu"
+        )
+    return torch.device("cuda", identity.local_rank)
+
+
+def choose_backend(config: LaunchConfig, device: torch.device) -> str:
+    if device.type == "cuda":
+        return config.distributed_backend or "nccl"
+    if config.distributed_backend == "nccl":
+        notice("distributed_backend is nccl, which needs GPUs, so gloo is used")
+    return "gloo"
+
+
+def join_group(config: LaunchConfig, identity: Identity, store: dist.Store) -> torch.device:
+    device = choose_device(config, identity)
+    backend = choose_backend(config, device)
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    dist.init_process_group(
+        backend,
+        store=dist.PrefixStore("group", store),
+        rank=identity.rank,
+        world_size=identity.world_size,
+        timeout=_COLLECTIVE_TIMEOUT,
+        device_id=device if backend == "nccl" else None,
+    )
+    return device
+
+
+def leave_group() -> None:
+    if dist.is_initialized():
+        dist.destroy_process_group()

@@ -1,0 +1,88 @@
+"""The life of one rank. The launcher's placements run this module as a program."""
+
+import faulthandler
+import io
+import os
+import pkgutil
+import socket
+import sys
+import traceback
+from collections.abc import Callable
+from contextlib import redirect_stderr
+from typing import TYPE_CHECKING
+
+from megatron_lite.config import NeoXArgs
+from megatron_lite.errors import TrainingError, UserError
+from megatron_lite.launch.channel import TICKET_VARIABLE, Ticket
+from megatron_lite.launch.ending import Cause, Ending, tell
+from megatron_lite.launch.environment import prepare_environment
+from megatron_lite.launch.identity import Identity, given_identity
+from megatron_lite.launch.link import Link, StopRequest
+from megatron_lite.notices import notice
+from megatron_lite.phases import current_phase, enter_phase
+
+if TYPE_CHECKING:
+    from torch.distributed import Store
+
+
+def live(link: Link, identity: Identity, work: Callable[[], Ending]) -> None:
+    """Do `work` and tell the monitor how it went. Returns only if it went well on all ranks."""
+    faulthandler.enable()  # a crash in native code leaves at least a stack
+    try:
+        ending = work()
+    except UserError as error:
+        ending = Ending(Cause.USER_ERROR, str(error))
+    except TrainingError as error:
+        ending = Ending(Cause.TRAINING_ERROR, str(error))
+    except BaseException as error:
+        where = f"rank {identity.rank} ({socket.gethostname()}) failed in phase '{current_phase().name}'"
+        ending = Ending(Cause.CRASH, f"{where}:\n{''.join(traceback.format_exception(error)).rstrip()}")
+    link.report(ending)
+
+    from megatron_lite.launch.process_group import leave_group
+
+    leave_group()
+
+
+def train_in_group(
+    args: NeoXArgs, program: str, identity: Identity, store: "Store", link: Link, stop: StopRequest
+) -> Ending:
+    from megatron_lite.launch.process_group import join_group
+
+    device = join_group(args.launch, identity, store)
+    train = pkgutil.resolve_name(program)
+    enter_phase("starting")
+    link.training_has_begun = True
+    outcome = train(args, device, stop)
+    return Ending(Cause.FINISHED) if outcome.finished else Ending(Cause.STOPPED, outcome.stopped_by or "")
+
+
+def main() -> int:
+    stop = StopRequest()
+    stop.catch_signals()
+    identity = given_identity()
+    assert identity is not None, "only the launcher runs this module"
+    ticket = Ticket.parse(os.environ.pop(TICKET_VARIABLE))
+    try:
+        link = Link(ticket, identity.rank, stop)
+    except OSError as error:
+        tell(f"error: rank {identity.rank} cannot reach the launcher at {ticket.host}, port {ticket.port}: {error}")
+        return 1
+
+    def work() -> Ending:
+        prepare_environment(identity, link.briefing["variables"])
+        with redirect_stderr(io.StringIO()):  # the launcher has shown these; the run record still needs them
+            for message in link.briefing["notices"]:
+                notice(message)
+        args = NeoXArgs.from_json(link.briefing["config"])
+
+        from megatron_lite.launch.process_group import open_store
+
+        return train_in_group(args, link.briefing["program"], identity, open_store(identity), link, stop)
+
+    live(link, identity, work)
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,41 @@
+"""What holds for a job whoever starts its ranks."""
+
+import time
+from pathlib import Path
+
+from megatron_lite.config import NeoXArgs
+from megatron_lite.errors import ConfigError
+
+TRAINER = "megatron_lite.training:train"
+
+
+def check_job(args: NeoXArgs, world_size: int, is_cluster_job: bool) -> None:
+    expected = args.launch.global_num_gpus
+    if expected not in (None, world_size):
+        raise ConfigError(
+            f"global_num_gpus is {expected}, but this job has {world_size} ranks, which could change the global batch. "
+            "Start that many, or remove the key"
+        )
+    if args.launch.max_restarts and args.checkpoint.save is None:
+        raise ConfigError("max_restarts goes back to the last checkpoint, but save is not set. Set save")
+    if is_cluster_job and args.data.is_demo:
+        raise ConfigError("no data is configured, and a cluster job does not train on the demo corpus. Set data_path")
+    args.check_trainable(world_size)
+
+
+def resuming(args: NeoXArgs) -> NeoXArgs:
+    """The config for a later attempt: it goes on from what earlier ones saved, wherever the first began."""
+    save = args.checkpoint.save
+    if save is None or args.checkpoint.finetune or not (Path(save) / "latest").exists():
+        return args
+    return args.with_keys(load=save, iteration=None, no_load_optim=False)
+
+
+def deadline_of(args: NeoXArgs) -> float | None:
+    minutes = args.launch.exit_duration_in_mins
+    return None if minutes is None else time.monotonic() + 60 * minutes
+
+
+def may_requeue(args: NeoXArgs) -> bool:
+    """Without `save` a requeued job would start over, for ever."""
+    return args.launch.requeue and args.checkpoint.save is not None

@@ -1,0 +1,165 @@
+"""Reading a SLURM job from the environment, running `srun` in it, and putting it back in the queue."""
+
+import itertools
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+
+from megatron_lite.config.launch import LaunchConfig
+from megatron_lite.errors import ConfigError, UserError
+from megatron_lite.launch import network
+from megatron_lite.launch.ending import WALL_TIME, Cause, Ending, tell
+from megatron_lite.launch.placement import RANK_MODULE, Command, Placement
+
+_FIRST_SPECIAL_STEP = 0xFFFFFFF0  # the batch, interactive and extern steps have numbers from here on
+_REQUEUE_AFTER = ("SIGUSR1", "SIGTERM", WALL_TIME)
+
+
+def job_id() -> str | None:
+    """None also in an ssh session that SLURM has adopted, which knows the job's number and nothing else."""
+    return os.environ.get("SLURM_JOB_ID") if "SLURM_JOB_NODELIST" in os.environ else None
+
+
+def is_task() -> bool:
+    """Whether srun started this process as a task. The shell of `srun --pty` is a place to launch from instead."""
+    step = os.environ.get("SLURM_STEP_ID", "")
+    is_step = step.isdecimal() and int(step) < _FIRST_SPECIAL_STEP
+    return is_step and "SLURM_STEP_TASKS_PER_NODE" in os.environ and "SLURM_PTY_PORT" not in os.environ
+
+
+def is_requeued() -> bool:
+    return os.environ.get("SLURM_RESTART_COUNT", "0") != "0"
+
+
+def has_several_tasks_or_nodes() -> bool:
+    return job_id() is not None and not is_task() and sum(_tasks_per_node()) > 1
+
+
+def expand_counts(text: str) -> list[int]:
+    """`2(x3),1` is [2, 2, 2, 1]."""
+    groups = re.findall(r"(\d+)(?:\(x(\d+)\))?", text)
+    return [int(count) for count, repeats in groups for _ in range(int(repeats or 1))]
+
+
+def expand_hosts(text: str) -> list[str]:
+    """`a[08-10,12],b` is a08, a09, a10, a12 and b. Done here because containers seldom have scontrol."""
+    hosts: list[str] = []
+    for pattern in re.findall(r"(?:\[[^\]]*\]|[^,\[])+", text):
+        parts = re.split(r"\[([^\]]*)\]", pattern)
+        choices = [_expand_ranges(part) if index % 2 else [part] for index, part in enumerate(parts)]
+        hosts += map("".join, itertools.product(*choices))
+    return hosts
+
+
+def _expand_ranges(text: str) -> list[str]:
+    bounds = [(item.split("-")[0], item.split("-")[-1]) for item in text.split(",")]
+    return [str(number).zfill(len(low)) for low, high in bounds for number in range(int(low), int(high) + 1)]
+
+
+def meeting_point(config: LaunchConfig, nodes: list[str]) -> dict[str, str]:
+    """Jobs that share a node get different ports, all below the range that the kernel hands out."""
+    port = 15000 + int(os.environ["SLURM_JOB_ID"]) % 15000
+    return network.meeting_point(config, _address_of(nodes[0]) if len(nodes) > 1 else network.LOOPBACK, port)
+
+
+def place_in_job(config: LaunchConfig, local_gpus: int) -> Placement:
+    if shutil.which("srun") is None:
+        raise UserError("this is a SLURM job, but srun is not on PATH. Add it, or pass --nproc to use this node alone")
+    all_nodes = expand_hosts(os.environ["SLURM_JOB_NODELIST"])
+    nodes = _select_nodes(config, all_nodes)
+    tasks = dict(zip(all_nodes, _tasks_per_node(), strict=False))
+    cpus = dict(zip(all_nodes, expand_counts(os.environ["SLURM_JOB_CPUS_PER_NODE"]), strict=False))
+    counts = [tasks.get(node, 1) for node in nodes]
+    if config.num_gpus or (local_gpus and (max(counts) == 1 or "SLURM_NTASKS" not in os.environ)):
+        counts = [config.num_gpus or local_gpus] * len(nodes)
+    elif "SLURM_NTASKS" not in os.environ:  # SLURM then reports a task for each CPU, which nobody asked for
+        counts = [1] * len(nodes)
+    cpus_per_task = min(cpus[node] // count for node, count in zip(nodes, counts, strict=True))
+    srun = [
+        "srun",
+        f"--nodes={len(nodes)}",
+        f"--nodelist={','.join(nodes)}",
+        f"--ntasks={sum(counts)}",
+        *([f"--ntasks-per-node={counts[0]}"] if len(set(counts)) == 1 else []),
+        f"--cpus-per-task={cpus_per_task}" if cpus_per_task else "--overcommit",
+        "--kill-on-bad-exit=1",
+        "--export=ALL",
+        *(["--overlap"] if "SLURM_PTY_PORT" in os.environ else []),  # the shell's own step holds the resources
+        *_accounting(config),
+        *config.launcher_args,
+        *(sys.executable, "-P", "-m", RANK_MODULE),
+    ]
+    meeting = meeting_point(config, nodes)
+    return Placement(
+        sum(counts),
+        network.address_seen_from([_address_of(node) for node in dict.fromkeys((nodes[-1], nodes[0]))]),
+        lambda variables: [Command("srun", srun, variables | meeting)],
+        is_cluster_job=len(nodes) > 1,
+    )
+
+
+def _tasks_per_node() -> list[int]:
+    return expand_counts(os.environ.get("SLURM_TASKS_PER_NODE", "1"))
+
+
+def _select_nodes(config: LaunchConfig, nodes: list[str]) -> list[str]:
+    key, selection = ("include", config.include) if config.include else ("exclude", config.exclude)
+    named = selection.split("@") if selection else []
+    if strangers := [name for name in named if name not in nodes]:
+        raise ConfigError(f"{key} names {strangers[0]}; under SLURM give whole nodes of the job: {', '.join(nodes)}")
+    if config.num_nodes and config.num_nodes > len(nodes):
+        raise ConfigError(f"num_nodes is {config.num_nodes}, but this SLURM job has {len(nodes)}")
+    chosen = [node for node in nodes if (node in named) == (key == "include")][: config.num_nodes]
+    if not chosen:
+        raise ConfigError("exclude leaves no node of this SLURM job")
+    return chosen
+
+
+def _accounting(config: LaunchConfig) -> list[str]:
+    return [f"--{key}={value}" for key, value in (("account", config.account), ("comment", config.comment)) if value]
+
+
+def refuse_outside_job(config: LaunchConfig) -> UserError:
+    sbatch = ["sbatch", "--nodes=1", *_accounting(config), "--wrap", f"exec {shlex.join(sys.orig_argv)}"]
+    return ConfigError(
+        "the config asks for SLURM, but this is not a SLURM job. Submit it, adding your partition, GPUs and time:\n"
+        f"  {shlex.join(sbatch)}\n"
+        "The scripts in tools/ also save and requeue. To run on this machine instead, pass --nproc N"
+    )
+
+
+def requeue_if_cut_short(ending: Ending) -> None:
+    """A job that scancel, its time limit or a preemption is already ending is no longer RUNNING: SLURM has decided."""
+    job = job_id()
+    if job is None or ending.cause not in (Cause.STOPPED, Cause.ABANDONED) or ending.text not in _REQUEUE_AFTER:
+        return
+    try:
+        state = _scontrol("--oneliner", "show", "job", job)
+        if _field(state, "JobState") == "RUNNING" and _field(state, "BatchFlag") != "0":
+            tell(f"Putting SLURM job {job} back in the queue.")
+            _scontrol("requeue", job)
+    except OSError as error:
+        tell(f"notice: SLURM job {job} could not be requeued ({error}). Submit it again to go on.")
+
+
+def _address_of(node: str) -> str:
+    """A node's name need not be a host name."""
+    try:
+        return _field(_scontrol("--oneliner", "show", "node", node), "NodeAddr") or node
+    except OSError:
+        return node
+
+
+def _field(record: str, name: str) -> str | None:
+    match = re.search(rf"(?:^|\s){name}=(\S+)", record)
+    return match[1] if match else None
+
+
+def _scontrol(*arguments: str) -> str:
+    result = subprocess.run(["scontrol", *arguments], capture_output=True, text=True, errors="replace", check=False)
+    if result.returncode:
+        raise OSError((result.stderr or result.stdout).strip())
+    return result.stdout

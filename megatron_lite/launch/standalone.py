@@ -1,0 +1,105 @@
+"""Ranks that srun, torchrun or mpirun started. With no launcher, rank 0 runs this module to get a monitor."""
+
+import json
+import os
+import subprocess
+import sys
+from collections.abc import Callable
+from contextlib import closing
+
+from megatron_lite.config import NeoXArgs
+from megatron_lite.config.launch import LaunchConfig
+from megatron_lite.errors import UserError
+from megatron_lite.launch import network, rules, slurm
+from megatron_lite.launch.channel import Ticket
+from megatron_lite.launch.ending import Ending
+from megatron_lite.launch.environment import prepare_environment, variables_for_ranks
+from megatron_lite.launch.identity import Identity
+from megatron_lite.launch.link import Link, StopRequest
+from megatron_lite.launch.monitor import Monitor
+from megatron_lite.launch.rank import live, train_in_group
+from megatron_lite.launch.signals import STOP_SIGNALS, handling
+from megatron_lite.notices import notice
+
+
+def run_as_rank(load_config: Callable[[], NeoXArgs], identity: Identity, program: str) -> int:
+    stop = StopRequest()
+    stop.catch_signals()
+    os.environ.update(identity.variables())  # so that only rank 0 shows the config's notices
+    loaded: NeoXArgs | UserError
+    try:
+        loaded = load_config()
+    except UserError as error:
+        loaded = error  # kept until there is a monitor, which shows it once however many ranks have met it
+    args = loaded if isinstance(loaded, NeoXArgs) else None
+    config = args.launch if args else LaunchConfig()
+    os.environ.update(_meeting_point(config, identity))
+    prepare_environment(identity, config.env)
+
+    from megatron_lite.launch.process_group import open_store
+
+    store = open_store(identity)
+    if identity.rank == 0:
+        store.set("monitor", _start_monitor(args, config, identity))
+    link = Link(Ticket.parse(store.get("monitor").decode()), identity.rank, stop)
+
+    def work() -> Ending:
+        if isinstance(loaded, UserError):
+            raise loaded
+        rules.check_job(loaded, identity.world_size, is_cluster_job=identity.local_world_size < identity.world_size)
+        if config.max_restarts:
+            notice("max_restarts has no effect when srun, torchrun or mpirun starts the ranks; deepy.py honours it")
+        is_later_attempt = slurm.is_requeued() or os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") != "0"
+        attempt_args = rules.resuming(loaded) if is_later_attempt else loaded
+        return train_in_group(attempt_args, program, identity, store, link, stop)
+
+    live(link, identity, work)
+    return 0
+
+
+def _meeting_point(config: LaunchConfig, identity: Identity) -> dict[str, str]:
+    if slurm.is_task():
+        return slurm.meeting_point(config, slurm.expand_hosts(os.environ["SLURM_STEP_NODELIST"]))
+    if identity.local_world_size < identity.world_size and not (os.environ.get("MASTER_ADDR") or config.master_addr):
+        raise UserError("the ranks are on several machines, so set master_addr or $MASTER_ADDR to rank 0's host")
+    return network.meeting_point(config, network.LOOPBACK, network.DEFAULT_PORT)
+
+
+def _start_monitor(args: NeoXArgs | None, config: LaunchConfig, identity: Identity) -> str:
+    """Returns its ticket. It has a process group of its own, so that it outlives rank 0 and can say that rank 0 died."""
+    on_one_machine = identity.local_world_size == identity.world_size
+    settings = {
+        "world_size": identity.world_size,
+        "address": network.LOOPBACK if on_one_machine else os.environ["MASTER_ADDR"],
+        "watchdog_timeout": config.watchdog_timeout,
+        "deadline": rules.deadline_of(args) if args else None,
+        "may_requeue": args is not None and rules.may_requeue(args),
+    }
+    monitor = subprocess.Popen(
+        [sys.executable, "-P", "-m", __name__, json.dumps(settings)],
+        env=os.environ | variables_for_ranks(config, inherited=True)[0],
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        text=True,
+        process_group=0,
+    )
+    assert monitor.stdout is not None
+    return monitor.stdout.readline().strip()
+
+
+def main() -> None:
+    settings = json.loads(sys.argv[1])
+    may_requeue = settings.pop("may_requeue")
+    first_rank = os.getppid()
+    with closing(Monitor(briefing={}, **settings)) as monitor, handling(STOP_SIGNALS, monitor.on_signal):
+        print(monitor.ticket, flush=True)
+        ending = monitor.watch(lambda: None if os.getppid() == first_rank else "rank 0 is gone")
+        # Both come first, since whatever started the ranks may kill this process as soon as one of them exits.
+        ending.show()
+        if may_requeue:
+            slurm.requeue_if_cut_short(ending)
+        monitor.dismiss(ending, ending.exit_code)
+
+
+if __name__ == "__main__":
+    main()
