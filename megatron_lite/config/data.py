@@ -1,0 +1,185 @@
+"""Which tokenizer is used, which data is read, and how documents become samples."""
+
+import math
+import re
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, field_validator, model_validator
+
+from megatron_lite.config.section import ONE_OR_MANY, FilePath, KeyProblem, NonNegative, Section
+
+Split = Literal["train", "valid", "test"]
+SPLITS: tuple[Split, ...] = ("train", "valid", "test")
+
+PackImpl = Literal["packed", "pack_until_overflow", "unpacked", "prepacked"]
+TokenizerType = Literal[
+    "GPT2BPETokenizer", "HFTokenizer", "HFGPT2Tokenizer", "SPMTokenizer", "TiktokenTokenizer", "CharLevelTokenizer"
+]
+
+Paths = Annotated[tuple[FilePath, ...] | None, ONE_OR_MANY]
+Weights = Annotated[tuple[NonNegative, ...] | None, ONE_OR_MANY]
+
+
+class TokenizerConfig(Section):
+    tokenizer_type: TokenizerType | None = None
+    """By default it follows from the files: `GPT2BPETokenizer` with a `merge_file`, `SPMTokenizer` for a `.model`
+    file, `TiktokenTokenizer` for a `.tiktoken` file, and `HFTokenizer` otherwise."""
+
+    vocab_file: FilePath | None = None
+    """The tokenizer's file, a folder that holds it, a Hugging Face model name, or a tiktoken encoding name."""
+
+    merge_file: FilePath | None = None
+    """The BPE merges of `GPT2BPETokenizer`."""
+
+    eod_token: str | None = None
+    """The token that ends a document. By default `<|endoftext|>`, or else the tokenizer's own end token."""
+
+    bos_token: str | None = None
+    """The token that begins a document. By default the tokenizer's own, if it has one."""
+
+    @property
+    def is_set(self) -> bool:
+        return self.tokenizer_type is not None or self.vocab_file is not None or self.merge_file is not None
+
+    @model_validator(mode="after")
+    def _check_files(self) -> Self:
+        if self.merge_file is not None and self.vocab_file is None:
+            raise KeyProblem("merge_file needs the vocabulary that belongs to it. Set vocab_file", "merge_file")
+        return self
+
+
+class DataConfig(Section):
+    data_path: FilePath | None = None
+    """One dataset, which `split` divides: the prefix of a `.bin`/`.idx` pair, or a file, folder or glob of raw data,
+    which is tokenised once and cached. With no data key at all, the demo corpus is used."""
+
+    split: str = "969, 30, 1"
+    """Shares of the documents of `data_path` for training, validation and test, taken in file order."""
+
+    train_data_paths: Paths = None
+    """Datasets to blend for training, in place of `data_path`. Each entry is read as `data_path` is."""
+
+    valid_data_paths: Paths = None
+    """Datasets to blend for validation."""
+
+    test_data_paths: Paths = None
+    """Datasets to blend for the final test."""
+
+    train_data_weights: Weights = None
+    """Each training dataset's share of the samples. Normalised; equal by default."""
+
+    valid_data_weights: Weights = None
+    """Each validation dataset's share of the samples."""
+
+    test_data_weights: Weights = None
+    """Each test dataset's share of the samples."""
+
+    train_label_data_paths: Paths = None
+    """For each training dataset, a `.bin`/`.idx` pair with one label per token. Negative labels are not learned."""
+
+    valid_label_data_paths: Paths = None
+    """Labels of the validation datasets."""
+
+    test_label_data_paths: Paths = None
+    """Labels of the test datasets."""
+
+    weight_by_num_documents: bool = False
+    """Replace the weights by each dataset's number of documents, raised to `weighted_sampler_alpha`."""
+
+    weighted_sampler_alpha: NonNegative = 1.0
+    """The exponent of `weight_by_num_documents`: 1 is proportional to size, 0 is uniform."""
+
+    pack_impl: PackImpl = "packed"
+    """`packed` joins documents and cuts the stream into samples. `pack_until_overflow` fills a sample with whole
+    documents and pads it. `unpacked` gives each document its own sample. `prepacked` is for rows that were packed
+    elsewhere: each stays whole, and its documents are found from the end-of-document tokens."""
+
+    allow_chopped: bool = True
+    """Unless `pack_impl` is `packed`: cut a document that is longer than a sample. If false, leave it out."""
+
+    jsonl_key: str | None = None
+    """The field or column of raw data that holds the text or the token ids.
+    By default the first of `text`, `content` and `input_ids` that a file has."""
+
+    append_eod: bool = True
+    """End each document of raw data with the end-of-document token."""
+
+    prepend_bos: bool | None = None
+    """Begin each document of raw data with the BOS token. By default, text gets one if its `tokenizer.json` adds it."""
+
+    data_seed: Annotated[int, Field(ge=0, lt=2**32)] | None = None
+    """Seed of the sample order. By default `seed`."""
+
+    allow_data_change: bool = False
+    """Let a resumed run go on with other datasets, weights, packing or data seed than its checkpoint had."""
+
+    data_cache_dir: FilePath | None = None
+    """Folder for sample indexes and tokenised raw data. By default `.megatron-lite` beside the data or, where that
+    cannot be written, the user's cache folder."""
+
+    data_impl: Literal["infer", "mmap"] = "infer"
+    """The format of token files. Both values mean the memory-mapped format, which is the only one."""
+
+    mmap_warmup: bool = False
+    """Read each token file once at start-up, so that it is in the page cache."""
+
+    @field_validator("split", mode="before")
+    @classmethod
+    def _accept_numbers_as_split(cls, value: Any) -> Any:
+        if isinstance(value, list | tuple):
+            return ",".join(map(str, value))
+        return str(value) if isinstance(value, float) else value
+
+    @field_validator("split")
+    @classmethod
+    def _check_split(cls, value: str) -> str:
+        _read_split(value)
+        return value
+
+    @model_validator(mode="after")
+    def _check_lists(self) -> Self:
+        for split in SPLITS:
+            key, paths, weights = f"{split}_data_paths", self.paths(split), self.weights(split)
+            if paths and self.data_path is not None:
+                raise KeyProblem(f"data_path and {key} exclude each other. Keep one of them", "data_path", key)
+            for other in (f"{split}_data_weights", f"{split}_label_data_paths"):
+                if (entries := getattr(self, other)) is not None and len(entries) != len(paths):
+                    raise KeyProblem(
+                        f"{other} has {len(entries)} entries and {key} has {len(paths)}. Give one for each dataset",
+                        other,
+                        key,
+                    )
+            if paths and not any(weights):
+                raise KeyProblem(f"{split}_data_weights are all 0. Give a dataset some weight", f"{split}_data_weights")
+        if self.train_data_paths == ():
+            raise KeyProblem("train_data_paths is empty. Name a dataset, or leave the key out", "train_data_paths")
+        return self
+
+    @property
+    def is_demo(self) -> bool:
+        """Whether no data is named at all."""
+        return self.data_path is None and not any(self.paths(split) for split in SPLITS)
+
+    @property
+    def split_fractions(self) -> tuple[float, ...]:
+        """The three shares of `split`, which sum to 1."""
+        return _read_split(self.split)
+
+    def paths(self, split: Split) -> tuple[str, ...]:
+        return getattr(self, f"{split}_data_paths") or ()
+
+    def weights(self, split: Split) -> tuple[float, ...]:
+        return getattr(self, f"{split}_data_weights") or (1.0,) * len(self.paths(split))
+
+    def label_paths(self, split: Split) -> tuple[str | None, ...]:
+        return getattr(self, f"{split}_label_data_paths") or (None,) * len(self.paths(split))
+
+
+def _read_split(text: str) -> tuple[float, ...]:
+    try:
+        shares = [float(part) for part in re.split(r"[,/]", text)]
+    except ValueError:
+        shares = []
+    if not 1 <= len(shares) <= 3 or min(shares) < 0 or not 0 < sum(shares) < math.inf:
+        raise ValueError('give up to three shares, for training, validation and test, such as "969,30,1"')
+    return tuple(share / sum(shares) for share in [*shares, 0.0, 0.0][:3])
