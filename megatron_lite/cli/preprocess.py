@@ -1,0 +1,149 @@
+"""Tokenise a corpus into the .bin/.idx files that training reads."""
+
+import argparse
+import glob
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import get_args
+
+from megatron_lite.config.data import TokenizerConfig, TokenizerType
+from megatron_lite.errors import DataError, UserError
+from megatron_lite.notices import notice
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("input").add_argument
+    add("--input", required=True, nargs="+", help="files, folders, globs or URLs, separated by commas or spaces")
+    add(
+        "--jsonl-keys",
+        nargs="+",
+        metavar="KEY",
+        help="fields or columns to read, each into its own output (default: text, else content, else input_ids)",
+    )
+    add("--skip-bad-records", action="store_true", help="skip and count unusable records instead of stopping")
+    add(
+        "--bad-shard-tolerance",
+        type=_number(float, 0, 1),
+        default=0.0,
+        metavar="FRACTION",
+        help="share of a manifest's shards that may be missing or damaged (default: 0)",
+    )
+    add(
+        "--token-dtype",
+        choices=("uint8", "uint16", "uint32", "int32", "int64"),
+        help="type of the ids in a headerless .bin (default: data_dtype in the metadata.json beside it)",
+    )
+
+    add = parser.add_argument_group("tokenizer").add_argument
+    add("--tokenizer-type", type=_tokenizer_type, choices=get_args(TokenizerType), help="default: by the files")
+    add("--vocab-file", help="the tokenizer's file or folder, a Hugging Face model name or a tiktoken encoding")
+    add("--merge-file", help="the BPE merges of GPT2BPETokenizer")
+    add("--eod-token", help="the token that ends a document, if the tokenizer has no usual one")
+    add("--bos-token", help="the token that begins a document, if the tokenizer has no usual one")
+    add("--append-eod", action="store_true", help="end each document with the end-of-document token")
+    add(
+        "--prepend-bos",
+        action=argparse.BooleanOptionalAction,
+        help="begin each document with the BOS token (default: if the tokenizer.json adds it)",
+    )
+    add("--ftfy", action="store_true", help="repair mojibake with ftfy first")
+
+    add = parser.add_argument_group("output").add_argument
+    add("--output-prefix", required=True, help="writes PREFIX_<key>_document.bin and .idx")
+    add("--dataset-impl", choices=("mmap",), default="mmap", help="the format; there is only this one")
+    add("--workers", type=_number(int, 1), default=1, help="tokenising processes (default: 1)")
+    add("--num-docs", type=_number(int, 1), help="how many documents to expect, for the progress bar")
+    add("--log-interval", type=_number(int, 1), default=100, help="fewest documents between updates of the bar")
+
+
+def run(arguments: argparse.Namespace) -> None:
+    import numpy as np
+
+    from megatron_lite.data.encoding import Encoder
+    from megatron_lite.data.preprocess import write_records
+    from megatron_lite.data.readers import Reading, find_inputs, read_records
+    from megatron_lite.data.readers.records import LABELS_KEY
+    from megatron_lite.data.tokenizers import load_tokenizer
+
+    names = [name for given in arguments.input for name in _split_at_commas(given)]
+    inputs = [path for name in names for path in find_inputs(name)]
+    keys = list(dict.fromkeys(arguments.jsonl_keys or [None]))
+    if LABELS_KEY in keys and (arguments.append_eod or arguments.prepend_bos):
+        raise UserError("Labels must stay in line with their tokens, so leave out --append-eod and --prepend-bos.")
+    tokenizer = load_tokenizer(_tokenizer_config(arguments))
+    encoder = Encoder(tokenizer, arguments.prepend_bos, arguments.append_eod, ftfy=arguments.ftfy)
+    reading = Reading(
+        keys,
+        tokenizer.vocab_size,
+        tokenizer.eod_id,
+        arguments.skip_bad_records,
+        arguments.bad_shard_tolerance,
+        arguments.token_dtype,
+    )
+    prefix = os.path.expanduser(arguments.output_prefix)
+    outputs = {
+        Path(f"{prefix}_{key or 'text'}_document"): np.dtype("<i4") if key == LABELS_KEY else encoder.dtype
+        for key in keys
+    }
+    try:
+        with _sole_writer(next(iter(outputs)), list(outputs)):
+            records = read_records(inputs, reading)
+            writers = write_records(
+                records, encoder, outputs, "The input", arguments.workers, arguments.num_docs, arguments.log_interval
+            )
+    except OSError as error:
+        raise DataError(f"Cannot write {prefix}_*: {error.strerror}. Choose another --output-prefix.") from error
+    finally:
+        if reading.skipped_records:
+            notice("\n  ".join([f"skipped {reading.skipped_records:,} bad records, first:", *reading.first_skipped]))
+    for output, writer in zip(outputs, writers, strict=True):
+        print(f"{output}: {writer.documents:,} documents, {writer.token_count:,} tokens")
+
+
+@contextmanager
+def _sole_writer(first: Path, outputs: list[Path]) -> Iterator[None]:
+    """Keep two runs from mixing their files, and clear away what a killed run left."""
+    from filelock import FileLock, Timeout
+
+    first.parent.mkdir(parents=True, exist_ok=True)
+    lock = first.with_name(f".{first.name}.lock")
+    try:
+        with FileLock(lock, blocking=False):
+            for output in outputs:
+                for abandoned in output.parent.glob(f".{glob.escape(output.name)}.*.partial"):
+                    abandoned.unlink()
+            yield
+    except Timeout as error:
+        raise DataError(f"Another preprocess is writing {first}. Wait for it, or change --output-prefix.") from error
+
+
+def _tokenizer_config(arguments: argparse.Namespace) -> TokenizerConfig:
+    if not arguments.vocab_file and arguments.tokenizer_type not in ("CharLevelTokenizer", "HFGPT2Tokenizer"):
+        raise UserError(
+            "Name a tokenizer: --vocab-file with a tokenizer.json, a folder or a Hugging Face model name such as "
+            "EleutherAI/pythia-160m, or --tokenizer-type CharLevelTokenizer."
+        )
+    given = {key: getattr(arguments, key) for key in TokenizerConfig.model_fields}
+    if not arguments.vocab_file:
+        given["merge_file"] = None
+    return TokenizerConfig(**{key: value for key, value in given.items() if value and value.strip()})
+
+
+def _split_at_commas(given: str) -> list[str]:
+    return [given] if os.path.exists(given) else [name.strip() for name in given.split(",") if name.strip()]
+
+
+def _tokenizer_type(text: str) -> str:
+    return next((name for name in get_args(TokenizerType) if name.lower() == text.lower()), text)
+
+
+def _number(kind: Callable[[str], float], lowest: float, highest: float = float("inf")) -> Callable[[str], float]:
+    def number(text: str) -> float:
+        if not lowest <= kind(text) <= highest:
+            limits = f"at least {lowest}" if highest == float("inf") else f"from {lowest} to {highest}"
+            raise argparse.ArgumentTypeError(f"must be {limits}")
+        return kind(text)
+
+    return number

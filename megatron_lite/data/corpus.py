@@ -1,0 +1,142 @@
+"""The datasets that a config names, divided into training, validation and test."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cache
+from itertools import accumulate
+from typing import Any
+
+from megatron_lite.config.data import SPLITS, DataConfig, Split
+from megatron_lite.data.blend import Blend
+from megatron_lite.data.opening import open_demo_source, open_source
+from megatron_lite.data.plan import new_plan, read_plan, resumed_plan
+from megatron_lite.data.samples import Packing, Samples
+from megatron_lite.data.source import Source
+from megatron_lite.data.stream import SampleStream
+from megatron_lite.data.tokenizers import Tokenizer
+from megatron_lite.errors import DataError
+from megatron_lite.notices import notice
+
+
+class Corpus:
+    def __init__(self, data: DataConfig, sources: dict[Split, list[Source]], packing: Packing, seed: int) -> None:
+        self._data, self._sources, self._packing, self._seed = data, sources, packing, seed
+
+    def stream(
+        self, split: Split, samples: int, resume: dict[str, Any] | None = None, by_epochs: bool = False
+    ) -> SampleStream | None:
+        """The samples of a split, or None if the config gives it no data.
+
+        `samples` is the total that will have been read at the end, and `resume` is an earlier stream's `state`.
+        With `by_epochs`, each pass ends before the next begins; otherwise the passes are shuffled together.
+        """
+        sources = self._sources[split]
+        if not sources or (samples == 0 and not all(source.file.token_count for source in sources)):
+            return None
+        self._require_documents(split)
+        stored = None if resume is None else read_plan(resume)
+        to_come = None if by_epochs else samples - (stored.consumed if stored else 0)
+        plan = new_plan(sources, self._packing, self._seed, to_come, blended=bool(self._data.paths(split)))
+        if stored is not None:
+            blend = Blend([member.weight for member in stored.members], samples - stored.start, sources[0].cache)
+            plan = resumed_plan(
+                stored, blend.served(stored.consumed - stored.start), plan, self._data.allow_data_change
+            )
+        stream = SampleStream(sources, self._packing, plan, samples)
+        if split == "train":
+            for source, passes in zip(sources, stream.passes, strict=True):
+                if round(passes, 2) > 1:
+                    notice(f"training makes {passes:,.2f} passes over {source.name}")
+        return stream
+
+    def epoch_samples(self) -> int:
+        """The samples in one pass over every training dataset."""
+        if not self._sources["train"]:
+            raise DataError("There is no training data to count epochs in. Set train_data_paths, or a split with some.")
+        self._require_documents("train")
+        return sum(
+            Samples(source, self._packing, self._seed, None).first_order_length() for source in self._sources["train"]
+        )
+
+    def describe(self) -> dict[str, Any]:
+        splits = {
+            split: [
+                {
+                    "path": source.name,
+                    "documents": len(source.file),
+                    "tokens": source.file.token_count,
+                    "weight": source.weight,
+                    "fingerprint": source.fingerprint,
+                }
+                for source in sources
+            ]
+            for split, sources in self._sources.items()
+        }
+        return {"pack_impl": self._packing.pack_impl, "seed": self._seed, **splits}
+
+    def _require_documents(self, split: Split) -> None:
+        for source in self._sources[split]:
+            if source.file.token_count:
+                continue
+            if self._data.paths(split):
+                raise DataError(f"{source.name}, in {split}_data_paths, holds no documents. Remove it from the list.")
+            raise DataError(
+                f'split "{self._data.split}" leaves the {split} part of {source.name} without a document. '
+                f'Give that part a larger share, as in split: "90,5,5"{"" if split == "train" else ", or a share of 0"}.'
+            )
+
+
+def open_corpus(data: DataConfig, tokenizer: Tokenizer, *, seq_length: int, vocab_size: int, seed: int) -> Corpus:
+    """Open and check every dataset, tokenising raw ones. `vocab_size` is the model's, and `seed` the run's."""
+
+    @cache
+    def opened(name: str, labels: bool = False) -> Source:
+        return open_source(name, data, tokenizer, vocab_size, labels)
+
+    def listed(split: Split) -> list[Source]:
+        entries = zip(data.paths(split), data.label_paths(split), data.weights(split), strict=True)
+        return [
+            replace(opened(name).with_labels(opened(labels, True)) if labels else opened(name), weight=weight)
+            for name, labels, weight in entries
+            if weight > 0 or data.weight_by_num_documents
+        ]
+
+    if data.is_demo:
+        sources = _divide(open_demo_source(data, tokenizer, vocab_size), data.split_fractions)
+    elif data.data_path is not None:
+        sources = _divide(opened(data.data_path), data.split_fractions)
+    else:
+        sources = {split: _weigh(listed(split), data) for split in SPLITS}
+    if data.pack_impl == "packed":
+        _point_out_ready_rows(sources["train"], seq_length)
+    seed = seed if data.data_seed is None else data.data_seed
+    packing = Packing(seq_length, data.pack_impl, data.allow_chopped, vocab_size, tokenizer.eod_id)
+    return Corpus(data, sources, packing, seed % 2**32)
+
+
+def _divide(source: Source, fractions: Sequence[float]) -> dict[Split, list[Source]]:
+    """Contiguous parts, rounded as NeoX rounds them. Plain text may be one long document, so it is cut by tokens."""
+    file = source.file
+    total, between = (
+        (file.token_count, file.between_tokens) if source.is_plain_text else (len(file), file.between_documents)
+    )
+    ends = list(accumulate(round(fraction * total) for fraction in fractions))
+    edges = [0, *(max(0, end - (ends[-1] - total)) for end in ends)]
+    return {
+        split: [source.part(between(edges[n], edges[n + 1]))] if fractions[n] > 0 else []
+        for n, split in enumerate(SPLITS)
+    }
+
+
+def _weigh(sources: list[Source], data: DataConfig) -> list[Source]:
+    weights = [source.weight for source in sources]
+    if data.weight_by_num_documents:
+        weights = [max(1, len(source.file)) ** data.weighted_sampler_alpha for source in sources]
+    return [replace(source, weight=weight / sum(weights)) for source, weight in zip(sources, weights, strict=True)]
+
+
+def _point_out_ready_rows(sources: Sequence[Source], seq_length: int) -> None:
+    for source in sources:
+        lengths = source.file.lengths[:1000]
+        if len(lengths) > 1 and ((lengths == seq_length) | (lengths == seq_length + 1)).all():
+            notice(f"{source.name} seems to hold rows that are packed already; pack_impl: prepacked keeps them whole")

@@ -1,0 +1,44 @@
+"""One dataset as one split sees it."""
+
+from dataclasses import dataclass, replace
+from typing import Self
+
+import numpy as np
+
+from megatron_lite.data.cache import Cache
+from megatron_lite.data.fingerprints import digest_of
+from megatron_lite.data.token_file import TokenFile
+from megatron_lite.errors import DataError
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str  # as the config gives it
+    file: TokenFile
+    fingerprint: str
+    cache: Cache
+    labels: TokenFile | None = None
+    is_plain_text: bool = False
+    weight: float = 1.0
+
+    def part(self, file: TokenFile) -> Self:
+        """This source, narrowed to some of its tokens."""
+        if file.span == self.file.span:
+            return self
+        return replace(self, file=file, fingerprint=digest_of(self.fingerprint, file.span))
+
+    def with_labels(self, labels: "Source") -> Self:
+        if not np.array_equal(labels.file.lengths, self.file.lengths):
+            raise DataError(
+                f"{labels.name} does not hold the labels of {self.name}: their documents differ in number or length. "
+                "Write both with one run of preprocess."
+            )
+        return replace(self, labels=labels.file, fingerprint=digest_of(self.fingerprint, labels.fingerprint))
+
+
+def check_ids(name: str, lowest: int, highest: int, vocab_size: int) -> None:
+    if lowest < 0 or highest >= vocab_size:
+        raise DataError(
+            f"{name} holds the token id {lowest if lowest < 0 else highest}, but the model's vocabulary has ids 0 to "
+            f"{vocab_size - 1}. Use the tokenizer that made this file, or check that the file is not damaged."
+        )

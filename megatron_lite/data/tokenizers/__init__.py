@@ -1,0 +1,111 @@
+"""Finding a tokenizer's files, and choosing the class that reads them."""
+
+import re
+from collections.abc import Callable
+from pathlib import Path
+
+from megatron_lite.config.data import TokenizerConfig
+from megatron_lite.data.tokenizers.base import Tokenizer
+from megatron_lite.data.tokenizers.byte_level import ByteTokenizer
+from megatron_lite.data.tokenizers.hugging_face import HuggingFaceTokenizer, read_gpt2_files, read_tokenizer_json
+from megatron_lite.data.tokenizers.sentence_piece import SentencePieceTokenizer
+from megatron_lite.data.tokenizers.tiktoken_ranks import TiktokenTokenizer
+from megatron_lite.errors import DataError, UserError
+from megatron_lite.notices import notice
+
+__all__ = ["Tokenizer", "load_tokenizer"]
+
+_HUB_NAME = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
+_FILE_SUFFIXES = (".json", ".model", ".tiktoken", ".txt", ".bpe")
+_TYPE_BY_SUFFIX = {".model": "SPMTokenizer", ".tiktoken": "TiktokenTokenizer"}
+_NAMES_IN_A_FOLDER = {
+    "GPT2BPETokenizer": ["vocab.json"],
+    "SPMTokenizer": ["tokenizer.model", "spiece.model"],
+    "TiktokenTokenizer": ["tiktoken.json", "tokenizer.model"],
+}
+
+Finder = Callable[[str], Path | None]
+
+
+def load_tokenizer(config: TokenizerConfig, *, demo: bool = False, root: str | Path | None = None) -> Tokenizer:
+    """Relative paths start at `root`. With `demo`, no tokenizer keys at all mean `CharLevelTokenizer`."""
+    if config.tokenizer_type == "CharLevelTokenizer" or (demo and not config.is_set):
+        return ByteTokenizer(config)
+    name = config.vocab_file or ("gpt2" if config.tokenizer_type == "HFGPT2Tokenizer" else None)
+    if name is None:
+        raise DataError(
+            "No tokenizer file is named. Set vocab_file to a tokenizer.json, a folder or a Hugging Face model name "
+            "such as EleutherAI/pythia-160m, or set tokenizer_type: CharLevelTokenizer."
+        )
+    if config.merge_file is not None and config.tokenizer_type not in (None, "GPT2BPETokenizer"):
+        notice(f"merge_file is not read, since {config.tokenizer_type} needs only vocab_file")
+    try:
+        return _load(config, name, Path(root or ""))
+    except UserError:
+        raise
+    except Exception as error:  # the libraries raise anything, down to a bare Exception
+        raise DataError(
+            f"vocab_file {name} cannot be loaded as {config.tokenizer_type or 'a tokenizer'}: "
+            f"{str(error).strip().partition(chr(10))[0]}. Check the name, and that tokenizer_type fits it."
+        ) from error
+
+
+def _load(config: TokenizerConfig, name: str, root: Path) -> Tokenizer:
+    place, kind = root / name, config.tokenizer_type
+    if place.is_file():
+        return _load_file(config, place, _in_folder(place.parent), root)
+    if place.is_dir():
+        find = _in_folder(place)
+    elif not _HUB_NAME.fullmatch(name) or name.endswith(_FILE_SUFFIXES):
+        raise DataError(f"vocab_file {place} does not exist. Give a file, a folder or a Hugging Face model name.")
+    elif kind == "TiktokenTokenizer":
+        return TiktokenTokenizer(config, name)
+    else:
+        find = _on_hub(name)
+    wanted = _NAMES_IN_A_FOLDER.get(
+        kind or "", ["tokenizer.json", "vocab.json"] + ([] if kind else ["tokenizer.model"])
+    )
+    for file_name in wanted:
+        if file := find(file_name):
+            return _load_file(config, file, find, root)
+    raise DataError(f"vocab_file {name} holds no {' or '.join(wanted)}. Name the tokenizer's file itself.")
+
+
+def _load_file(config: TokenizerConfig, file: Path, find_beside: Finder, root: Path) -> Tokenizer:
+    kind = config.tokenizer_type or ("GPT2BPETokenizer" if config.merge_file else _TYPE_BY_SUFFIX.get(file.suffix))
+    if kind == "SPMTokenizer":
+        return SentencePieceTokenizer(config, file)
+    if kind == "TiktokenTokenizer":
+        return TiktokenTokenizer(config, file)
+    # Only a file with its standard name belongs with the other standard files around it.
+    settings = find_beside("tokenizer_config.json") if file.name in ("tokenizer.json", "vocab.json") else None
+    if kind != "GPT2BPETokenizer" and file.name != "vocab.json":
+        return HuggingFaceTokenizer(config, read_tokenizer_json(file), settings)
+    merges = root / config.merge_file if config.merge_file else file.name == "vocab.json" and find_beside("merges.txt")
+    if not merges or not merges.is_file():
+        raise DataError(f"The vocabulary {file} needs its BPE merges. Set merge_file to a file that exists.")
+    return HuggingFaceTokenizer(config, read_gpt2_files(file, merges), settings)
+
+
+def _in_folder(folder: Path) -> Finder:
+    return lambda name: folder / name if (folder / name).is_file() else None
+
+
+def _on_hub(model: str) -> Finder:
+    import huggingface_hub as hub
+
+    def find(name: str) -> Path | None:
+        # A copy fetched before is used as it is: compute nodes often have no network, and a run must keep its tokenizer.
+        if (known := hub.try_to_load_from_cache(model, name)) is not None:
+            return Path(known) if isinstance(known, str) else None
+        try:
+            return Path(hub.hf_hub_download(model, name))
+        except hub.errors.HfHubHTTPError as error:
+            if isinstance(error, hub.errors.EntryNotFoundError):
+                return None
+            raise DataError(
+                f"vocab_file {model} is no file or folder here, and the Hugging Face hub did not give it "
+                f"(HTTP {error.response.status_code}). Check the name; a private model needs HF_TOKEN."
+            ) from error
+
+    return find
