@@ -11,7 +11,7 @@ from megatron_lite.config.section import ONE_OR_MANY, Count, FilePath, KeyProble
 MEBIBYTE = 1 << 20
 
 _CREDENTIAL_IN_URL = re.compile(r"://[^/]*:[^/]*@|\?")
-_CREDENTIAL_OPTION = re.compile(r"(^|_)key(_id)?$|secret|token|passw|credential|authorization|connection_string", re.I)
+CREDENTIAL_NAME = re.compile(r"(^|_)key(_id)?$|secret|token|passw|credential|authorization|connection_string", re.I)
 
 
 class CheckpointConfig(Section):
@@ -115,5 +115,5 @@ class CheckpointConfig(Section):
 
 def _holds_credential(value: Any) -> bool:
     if isinstance(value, dict):
-        return any(_CREDENTIAL_OPTION.search(str(key)) or _holds_credential(inner) for key, inner in value.items())
+        return any(CREDENTIAL_NAME.search(str(key)) or _holds_credential(inner) for key, inner in value.items())
     return isinstance(value, str) and _CREDENTIAL_IN_URL.search(value) is not None

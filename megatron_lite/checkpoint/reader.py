@@ -1,0 +1,132 @@
+"""Reading a checkpoint, in any layout."""
+
+from __future__ import annotations
+
+import os
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from megatron_lite.checkpoint.contents import WEIGHT
+from megatron_lite.checkpoint.folder import is_step_folder, refuse_foreign, steps_in
+from megatron_lite.checkpoint.manifest import DamagedCheckpoint, Manifest, StoredPiece, check_file, read_manifest
+from megatron_lite.errors import CheckpointError
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from megatron_lite.data import Tokenizer
+    from megatron_lite.parallel.sharding import Block, Shape
+
+TOKENIZER_FOLDER = "tokenizer"
+
+
+class Checkpoint:
+    """One saved step. Each file is held to its checksum before anything is first taken from it."""
+
+    def __init__(self, path: Path, manifest: Manifest, verified: bool = False) -> None:
+        self.path = path
+        self.manifest = manifest
+        self.step = manifest.step
+        self.config: dict[str, Any] = manifest.config
+        self.state: dict[str, Any] = manifest.state
+        self.shapes: dict[str, Shape] = {name: tensor.shape for name, tensor in manifest.tensors.items()}
+        self.kinds = frozenset(kind for tensor in manifest.tensors.values() for kind in tensor.pieces)
+        self._verified = set(manifest.files) if verified else set()
+
+    @classmethod
+    def open(cls, path: str | os.PathLike[str]) -> Checkpoint:
+        """Open one step's folder, or the newest step of a `save` folder."""
+        folder = Path(path).expanduser()
+        refuse_foreign(folder)
+        if not is_step_folder(folder):
+            if not (steps := steps_in(folder)):
+                raise CheckpointError(f"there is no checkpoint in {folder}. Give a save folder, or one step's folder")
+            folder = steps[max(steps)]
+        elif not folder.exists():
+            saved = ", ".join(map(str, steps_in(folder.parent))) or "none"
+            raise CheckpointError(f"there is no checkpoint {folder}. Steps saved beside it: {saved}")
+        return cls(folder, read_manifest(folder))
+
+    @cached_property
+    def config_files(self) -> dict[str, str]:
+        files = self.manifest.config_files
+        return {name: self._checked(file).read_bytes().decode(errors="replace") for name, file in files.items()}
+
+    def kinds_of(self, name: str) -> frozenset[str]:
+        """The kinds stored for one tensor, which vary when optimizers are mixed."""
+        return frozenset(self.manifest.tensors[name].pieces if name in self.shapes else ())
+
+    def read(self, name: str, kind: str = WEIGHT) -> Tensor:
+        """The whole logical tensor, on the host, in the dtype in which it was stored."""
+        import torch
+
+        from megatron_lite.parallel.sharding import Block
+
+        pieces = self._pieces(name, kind)
+        dtype = self._map(name, kind, pieces[0]).dtype if pieces else torch.float32
+        whole = torch.empty(self.shapes[name], dtype=dtype, device="cpu")
+        self.read_into(name, kind, Block((0,) * whole.dim(), whole))
+        return whole
+
+    def read_into(self, name: str, kind: str, block: Block) -> None:
+        """Fill `block`, of any dtype and on any device, from the stored pieces that overlap it."""
+        pieces, shape, wanted = self._pieces(name, kind), self.shapes[name], block.index
+        if len(wanted) != len(shape) or any(
+            span.start < 0 or span.stop > size for span, size in zip(wanted, shape, strict=True)
+        ):
+            raise CheckpointError(
+                f"{name} has shape {list(shape)} in {self.path}, which does not hold a block of shape "
+                f"{list(block.data.shape)} at {list(block.offset)}. The config describes another model"
+            )
+        for piece in pieces:
+            overlap = [
+                (max(span.start, start), min(span.stop, start + size))
+                for span, start, size in zip(wanted, piece.offset, piece.shape, strict=True)
+            ]
+            if all(first < end for first, end in overlap):
+                source = self._map(name, kind, piece)[_relative(overlap, piece.offset)]
+                block.data.detach()[_relative(overlap, block.offset)].copy_(source)
+
+    def verify(self) -> None:
+        """Hold every file to its checksum now."""
+        self._verified.clear()
+        for file in self.manifest.files:
+            self._checked(file)
+
+    def load_tokenizer(self) -> Tokenizer | None:
+        if self.manifest.tokenizer is None:
+            return None
+        from pydantic import ValidationError
+
+        from megatron_lite.data import TokenizerConfig, load_tokenizer
+
+        for file in self.manifest.files:
+            if file.startswith(f"{TOKENIZER_FOLDER}/"):
+                self._checked(file)
+        try:
+            config = TokenizerConfig.model_validate(self.manifest.tokenizer)
+        except ValidationError:
+            raise DamagedCheckpoint(self.path, f"{self.manifest.tokenizer} does not describe a tokenizer") from None
+        return load_tokenizer(config, root=self.path / TOKENIZER_FOLDER)
+
+    def _pieces(self, name: str, kind: str) -> list[StoredPiece]:
+        if kind not in self.kinds_of(name):
+            raise CheckpointError(f"the checkpoint {self.path} holds no {kind} for {name}")
+        return self.manifest.tensors[name].pieces[kind]
+
+    def _map(self, name: str, kind: str, piece: StoredPiece) -> Tensor:
+        from megatron_lite.checkpoint.tensor_files import map_piece
+
+        self._checked(piece.file)
+        return map_piece(self.path, name, kind, piece)
+
+    def _checked(self, file: str) -> Path:
+        if file not in self._verified:
+            check_file(self.path, file, self.manifest.files[file])
+            self._verified.add(file)
+        return self.path / file
+
+
+def _relative(spans: list[tuple[int, int]], offset: Shape) -> tuple[slice, ...]:
+    return tuple(slice(first - start, end - start) for (first, end), start in zip(spans, offset, strict=True))

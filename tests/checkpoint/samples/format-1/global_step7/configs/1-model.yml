@@ -1,0 +1,1 @@
+hidden_size: 4
