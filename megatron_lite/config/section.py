@@ -22,6 +22,10 @@ class Section(BaseModel):
         frozen=True, extra="forbid", use_attribute_docstrings=True, allow_inf_nan=False, protected_namespaces=()
     )
 
+    @classmethod
+    def default_of(cls, key: str) -> Any:
+        return cls.model_fields[key].get_default(call_default_factory=True)
+
     @field_validator("*", mode="before")
     @classmethod
     def _read_as_people_write(cls, value: Any, info: ValidationInfo) -> Any:

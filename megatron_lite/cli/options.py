@@ -1,0 +1,34 @@
+"""The arguments that every verb with configs shares."""
+
+import argparse
+import os
+from typing import Any
+
+from megatron_lite.config import NeoXArgs, load_config
+from megatron_lite.config.loading import parse_override
+
+
+def add_config_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("configs", nargs="+", metavar="CONFIG", help="a YAML file, or the name of a shipped one")
+    parser.add_argument("-d", "--conf_dir", metavar="DIR", help="a folder to put in front of each CONFIG")
+    parser.add_argument(
+        "--set",
+        action="append",
+        default=[],
+        dest="overrides",
+        metavar="KEY=VALUE",
+        help="override a key with a YAML value, as in --set optimizer.params.lr=3e-4; repeatable",
+    )
+
+
+def config_from(arguments: argparse.Namespace, **flags: Any) -> NeoXArgs:
+    """The merged config. `flags` are keys that a verb has options for; those that are not None override the files."""
+    paths = [os.path.join(arguments.conf_dir or "", name) for name in arguments.configs]
+    overrides = dict(map(parse_override, arguments.overrides))
+    return load_config(paths, overrides | {key: value for key, value in flags.items() if value is not None})
+
+
+def positive_integer(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"expected a whole number from 1 up, not '{text}'")
+    return int(text)

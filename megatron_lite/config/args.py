@@ -1,0 +1,189 @@
+"""`NeoXArgs`: flat GPT-NeoX keys in, frozen typed sections out."""
+
+import json
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, NoReturn, Self
+
+from pydantic import ValidationError
+
+from megatron_lite.config import messages
+from megatron_lite.config.checkpoint import CheckpointConfig
+from megatron_lite.config.data import DataConfig, TokenizerConfig
+from megatron_lite.config.launch import LaunchConfig
+from megatron_lite.config.layout import LayoutConfig
+from megatron_lite.config.layout_check import check_layout
+from megatron_lite.config.logging import LoggingConfig
+from megatron_lite.config.model import ModelConfig
+from megatron_lite.config.neox_keys import HINTS, MIRRORS, unsupported_feature
+from megatron_lite.config.optimization import GuardConfig, LossConfig, OptimizerConfig
+from megatron_lite.config.precision import KernelConfig, PrecisionConfig
+from megatron_lite.config.reader import Setting
+from megatron_lite.config.schedule import BatchConfig, BatchSizes, RunConfig, ScheduleConfig
+from megatron_lite.config.section import KeyProblem, Section
+from megatron_lite.errors import ConfigError
+
+SECTIONS: dict[str, type[Section]] = {
+    "model": ModelConfig,
+    "tokenizer": TokenizerConfig,
+    "data": DataConfig,
+    "batch": BatchConfig,
+    "run": RunConfig,
+    "loss": LossConfig,
+    "optimization": OptimizerConfig,
+    "schedule": ScheduleConfig,
+    "guards": GuardConfig,
+    "precision": PrecisionConfig,
+    "kernels": KernelConfig,
+    "layout": LayoutConfig,
+    "checkpoint": CheckpointConfig,
+    "logging": LoggingConfig,
+    "launch": LaunchConfig,
+}
+KEYS = {key for section in SECTIONS.values() for key in section.model_fields}
+
+
+class NeoXArgs:
+    """A checked, frozen config. Make one with `load_config`."""
+
+    tokenizer: TokenizerConfig
+    data: DataConfig
+    batch: BatchConfig
+    run: RunConfig
+    loss: LossConfig
+    optimization: OptimizerConfig
+    schedule: ScheduleConfig
+    guards: GuardConfig
+    precision: PrecisionConfig
+    kernels: KernelConfig
+    layout: LayoutConfig
+    checkpoint: CheckpointConfig
+    logging: LoggingConfig
+    launch: LaunchConfig
+
+    config_files: dict[str, str]
+    """The text of each file, by its name."""
+
+    _settings: dict[str, Setting]
+    _sections: dict[str, Section]
+
+    def __init__(self, settings: Mapping[str, Setting], config_files: Mapping[str, str] | None = None) -> None:
+        given = {key: setting.value for key, setting in settings.items() if setting.value is not None}
+        problems = [problem for key in settings if (problem := _key_problem(key, settings))]
+        if "seq_length" in given:
+            given.setdefault("max_position_embeddings", given["seq_length"])
+        sections = {}
+        for name, section in SECTIONS.items():
+            try:
+                sections[name] = section(**{key: given[key] for key in section.model_fields if key in given})
+            except ValidationError as error:
+                # Not every command needs a model, so keys missing from it are reported when it is asked for.
+                errors = [each for each in error.errors() if each["type"] != "missing" or len(each["loc"]) > 1]
+                problems += [messages.invalid_value(each, section, settings) for each in errors]
+        if problems:
+            raise ConfigError("\n".join(dict.fromkeys(problems)))
+        vars(self).update(sections, _sections=sections, _settings=dict(settings), config_files=dict(config_files or {}))
+        with self.explaining():
+            self._check_sections_agree()
+
+    def __setattr__(self, name: str, value: Any) -> NoReturn:
+        raise AttributeError("a NeoXArgs is frozen; with_keys() makes a changed copy")
+
+    @property
+    def has_model(self) -> bool:
+        return "model" in self._sections
+
+    @property
+    def model(self) -> ModelConfig:
+        if not isinstance(model := self._sections.get("model"), ModelConfig):
+            missing = [key for key in ("num_layers", "hidden_size", "seq_length") if not self.is_set(key)]
+            raise ConfigError(
+                f"{', '.join(self.config_files) or 'The config'}: no model is defined, for lack of "
+                f"{' and '.join(missing)}. Add that, or also give a model's config, such as mamba-160m."
+            )
+        return model
+
+    @property
+    def hints(self) -> list[str]:
+        """The keys that were given and cannot change a result."""
+        return [key for key in self._settings if key in HINTS]
+
+    def is_set(self, key: str) -> bool:
+        return key in self._settings and self._settings[key].value is not None
+
+    def resolved(self) -> dict[str, Any]:
+        """Every key with its value, defaults included, as plain JSON data."""
+        return {key: value for each in self._sections.values() for key, value in each.model_dump(mode="json").items()}
+
+    def with_keys(self, **keys: Any) -> "NeoXArgs":
+        changed = {key: Setting(value, "an override") for key, value in keys.items()}
+        return NeoXArgs(self._settings | changed, self.config_files)
+
+    def to_json(self) -> str:
+        return json.dumps({"settings": self._settings, "config_files": self.config_files})
+
+    @classmethod
+    def from_json(cls, text: str) -> Self:
+        stored = json.loads(text)
+        return cls({key: Setting(*setting) for key, setting in stored["settings"].items()}, stored["config_files"])
+
+    def batch_sizes(self, world_size: int) -> BatchSizes:
+        with self.explaining():
+            return self.batch.sizes(max(1, world_size // (self.layout.tensor_size * self.layout.pipe_size)))
+
+    def check_layout(self, world_size: int) -> None:
+        with self.explaining():
+            check_layout(self.layout, self.model, self.batch, world_size)
+
+    def check_trainable(self, world_size: int) -> None:
+        """Everything that can be known about a training job without reading data or starting a process."""
+        self.check_layout(world_size)
+        self.batch_sizes(world_size)
+        with self.explaining():
+            if self.optimization.optimizer is None:
+                raise KeyProblem("it is not set; add `optimizer: {type: Adam, params: {lr: 6e-4}}`", "optimizer")
+            if not self.run.budget_keys:
+                raise KeyProblem("the run has no length; set it", "train_iters")
+            if self.guards.rollback_after_spikes and not self.checkpoint.save:
+                raise KeyProblem("a rollback needs checkpoints; set save", "rollback_after_spikes", "save")
+
+    @contextmanager
+    def explaining(self) -> Iterator[None]:
+        """Turn a `KeyProblem` into an error that says where its keys were set."""
+        try:
+            yield
+        except KeyProblem as problem:
+            raise ConfigError(messages.about_keys(problem.keys, str(problem), self._settings)) from None
+
+    def _check_sections_agree(self) -> None:
+        optimizer = self.optimization.optimizer
+        if optimizer and self.schedule.min_lr > optimizer.params.lr:
+            raise KeyProblem("min_lr is above the peak learning rate; lower it", "min_lr", "optimizer")
+        if self.has_model:
+            if (self.batch.seq_length or 0) > self.model.max_position_embeddings:
+                raise KeyProblem("a sample is longer than the model allows", "seq_length", "max_position_embeddings")
+            scaling = self._settings.get("apply_query_key_layer_scaling")
+            if scaling and scaling.value and self.model.pos_emb == "alibi":
+                raise KeyProblem(
+                    "in GPT-NeoX this rescales ALiBi's bias, which is not supported; remove it",
+                    "apply_query_key_layer_scaling",
+                )
+        for key in filter(self.is_set, MIRRORS):
+            value: Any = self.resolved()
+            for part in MIRRORS[key].split("."):
+                value = (value or {}).get(part)
+            given = self._settings[key].value
+            if value != (given.lower() if isinstance(given, str) else given):
+                raise KeyProblem(f"GPT-NeoX ignores this key. Remove it, and set {MIRRORS[key]} instead", key)
+
+
+def _key_problem(key: str, settings: Mapping[str, Setting]) -> str | None:
+    if key in KEYS or key in HINTS or key in MIRRORS:
+        return None
+    if unsupported := unsupported_feature(key):
+        feature, off = unsupported
+        value = settings[key].value
+        if value in (off, None, {}) or (isinstance(value, dict) and value.get("enabled") is False):
+            return None
+        return messages.about_keys([key], f"megatron-lite does not support {feature}; remove the key", settings)
+    return messages.about_keys([key], messages.unknown_key(key, [*KEYS, *HINTS]), settings)

@@ -1,0 +1,398 @@
+"""The keys that define the model: its function, its parameters and their initial values."""
+
+import math
+from difflib import get_close_matches
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, ValidationInfo, field_validator, model_validator
+
+from megatron_lite.config.section import Count, Fraction, KeyProblem, Positive, Section
+
+ATTENTION_TYPES = {"global", "flash", "mla"}
+BLOCK_TYPE_NAMES = {*ATTENTION_TYPES, "mamba", "mamba2"}
+"""Grows when a block type is registered."""
+
+GATED_ACTIVATIONS = ("swiglu", "geglu", "reglu", "glu", "bilinear")
+MAX_LAYERS = 10_000
+
+_NEOX_ONLY_TYPES = {"rwkv", "gmlp", "amlp", "local", "sparse_fixed", "sparse_variable", "bigbird", "bslongformer"}
+
+InitMethod = Literal[
+    "normal",
+    "scaled_normal",
+    "single_residual_scaled_normal",
+    "small_init",
+    "wang_init",
+    "xavier_uniform",
+    "xavier_normal",
+    "orthogonal",
+    "scaled_orthogonal",
+    "fan_in_normal",
+    "depth_scaled_fan_in_normal",
+]
+AboveZero = Annotated[float, Field(gt=0)]
+Probability = Annotated[float, Field(ge=0, lt=1)]
+
+
+def round_up(value: int, multiple: int) -> int:
+    return -(-value // multiple) * multiple
+
+
+class RopeScaling(Section):
+    type: Literal["linear", "llama3"]
+    """`linear` slows every frequency by `factor`. `llama3` slows only the long wavelengths."""
+
+    factor: AboveZero
+    """How many times slower."""
+
+    low_freq_factor: AboveZero = 1.0
+    """`llama3`: wavelengths above the original context over this number are slowed in full."""
+
+    high_freq_factor: AboveZero = 4.0
+    """`llama3`: wavelengths below the original context over this number are left alone."""
+
+    original_max_position_embeddings: Positive = 8192
+    """`llama3`: the context that the model was first trained on."""
+
+
+class ModelConfig(Section):
+    num_layers: Annotated[int, Field(gt=0, le=MAX_LAYERS)]
+    """The number of blocks."""
+
+    hidden_size: Positive
+    """The width of the residual stream."""
+
+    attention_config: tuple[str, ...] = Field(default=(), validate_default=True)
+    """The type of each block: `global` or `flash` (the same attention; `flash` prefers flash-attn), `mla`, `mamba`
+    or `mamba2`. Give one name per layer, or `[pattern, repeats]` pairs such as `[[[mamba, flash], 6]]`, where `all`
+    as the count fills the model. By default every block is `global`."""
+
+    padded_vocab_size: Positive | None = None
+    """Rows of the embedding and the head. By default the tokenizer's size, rounded up. It never depends on the
+    layout."""
+
+    make_vocab_size_divisible_by: Positive = 128
+    """The multiple to which the tokenizer's size is rounded up when `padded_vocab_size` is not given."""
+
+    no_weight_tying: bool = False
+    """Give the head a matrix of its own instead of the embedding's."""
+
+    norm: Literal["layernorm", "rmsnorm", "scalenorm", "non_parametric_layernorm"] = "layernorm"
+    """The norm before each branch and before the head."""
+
+    use_bias_in_norms: bool = True
+    """Whether `layernorm` has a bias. Without it the norm is gain-only."""
+
+    layernorm_epsilon: AboveZero = 1e-5
+    """Added to the variance in both LayerNorms."""
+
+    rms_norm_epsilon: AboveZero = 1e-8
+    """Added to the mean square in `rmsnorm`, and in the inner norms of `mamba2` and `mla`."""
+
+    scalenorm_epsilon: AboveZero = 1e-8
+    """The smallest length that `scalenorm` divides by."""
+
+    pos_emb: Literal["learned", "rotary", "sinusoidal", "alibi", "none"] = "learned"
+    """How positions enter. `learned` and `sinusoidal` are added to the embedding, so they reach Mamba blocks too."""
+
+    max_position_embeddings: Positive
+    """The longest sequence, and the rows of a `learned` table. By default `seq_length`."""
+
+    rotary_pct: Fraction = 1.0
+    """The part of each head that is rotated."""
+
+    rotary_emb_base: AboveZero = 10000
+    """The base of the rotary frequencies."""
+
+    rotary_pairing: Literal["halves", "adjacent"] = "halves"
+    """Which channels turn together: i with i + half, or 2i with 2i + 1."""
+
+    rope_scaling: RopeScaling | None = None
+    """Stretches the rotary frequencies for a longer context."""
+
+    num_attention_heads: Positive | None = None
+    """Query heads. Needed if any block is an attention block."""
+
+    num_kv_heads: Positive | None = None
+    """Key and value heads, for grouped-query attention. By default as many as query heads."""
+
+    head_size: Positive | None = None
+    """Channels per head. By default `hidden_size / num_attention_heads`."""
+
+    sliding_window_width: Count | None = None
+    """A query sees itself and this many keys before it."""
+
+    use_qk_layernorm: bool = False
+    """GPT-NeoX's QK norm: one `norm` of shape [heads, head size], shared by queries and keys."""
+
+    qk_norm: Literal["none", "head", "full"] = "none"
+    """Separate norms for queries and keys, over each `head` or across the `full` width."""
+
+    q_lora_rank: Positive | None = None
+    """`mla`: the width of the query latent. By default queries are projected directly."""
+
+    kv_lora_rank: Positive = 512
+    """`mla`: the width of the key and value latent."""
+
+    qk_rope_head_size: Annotated[int, Field(gt=0, multiple_of=2)] = 64
+    """`mla`: the rotary channels that each head has beside its `head_size` content channels."""
+
+    gpt_j_residual: bool = False
+    """Run attention and the MLP side by side on the block's input."""
+
+    gpt_j_tied: bool = False
+    """With `gpt_j_residual`, feed both branches from one norm."""
+
+    use_bias_in_attn_linear: bool = True
+    """Biases in attention's projections."""
+
+    use_bias_in_mlp: bool = True
+    """Biases in the MLP."""
+
+    activation: Literal[
+        "gelu", "relu", "softsign", "swish", "silu", "mish", "swiglu", "geglu", "reglu", "glu", "bilinear"
+    ] = "gelu"
+    """The MLP's activation. The last five are gated."""
+
+    bias_gelu_fusion: bool = False
+    """Makes `gelu` the tanh approximation, as it does in GPT-NeoX."""
+
+    intermediate_size: Positive | None = None
+    """The inner width of Mamba blocks and plain MLPs. A gated MLP gets about a third of it."""
+
+    expansion_factor: AboveZero | None = None
+    """`intermediate_size` as a multiple of `hidden_size`. By default 4 for MLPs and 2 for Mamba."""
+
+    ffn_hidden_size: Positive | None = None
+    """The MLP's true hidden width, gated or not. For MLPs it replaces the two keys above."""
+
+    mlp_multiple_of: Positive = 1
+    """Rounds up the MLP width that `intermediate_size` or `expansion_factor` gives."""
+
+    hidden_dropout: Probability = 0.0
+    """Dropout after the embedding and after each branch of an attention block."""
+
+    attention_dropout: Probability = 0.0
+    """Dropout on the attention probabilities."""
+
+    mamba_state_size: Positive = 16
+    """`mamba`: state values per channel."""
+
+    mamba_conv_width: Positive = 4
+    """The width of the causal convolution in `mamba` and `mamba2`."""
+
+    mamba_use_bias_in_conv: bool = True
+    """A bias in that convolution."""
+
+    mamba_use_bias_in_linears: bool = False
+    """Biases in Mamba's input, state and output projections."""
+
+    mamba_selective_fp32_params: bool = True
+    """Keep `A_log` and `D` in fp32 when the rest is in 16 bits."""
+
+    mamba2_state_size: Positive = 128
+    """`mamba2`: state values per channel."""
+
+    mamba2_head_size: Positive = 64
+    """`mamba2`: channels per head."""
+
+    mamba2_groups: Positive = 1
+    """`mamba2`: groups of heads, each with its own B and C and its own statistics in the gated norm."""
+
+    mamba2_chunk_size: Positive = 256
+    """`mamba2`: tokens per chunk of the scan. It changes speed and memory, not the function."""
+
+    init_method: InitMethod = "normal"
+    """The initial values of embeddings, the head and the first matrices of each branch."""
+
+    output_layer_init_method: InitMethod = "scaled_normal"
+    """The initial values of the matrices that write into the residual stream."""
+
+    init_method_std: AboveZero = 0.02
+    """The deviation behind `normal`, `scaled_normal` and `single_residual_scaled_normal`."""
+
+    init_truncation: AboveZero | None = None
+    """Cut every normal initialisation at this many deviations."""
+
+    @property
+    def vocab_size(self) -> int:
+        assert self.padded_vocab_size is not None, "the vocabulary size comes from the tokenizer, which is not read yet"
+        return self.padded_vocab_size
+
+    @property
+    def has_attention(self) -> bool:
+        return not ATTENTION_TYPES.isdisjoint(self.attention_config)
+
+    @property
+    def heads(self) -> int:
+        assert self.num_attention_heads is not None
+        return self.num_attention_heads
+
+    @property
+    def kv_heads(self) -> int:
+        return self.num_kv_heads or self.heads
+
+    @property
+    def head_width(self) -> int:
+        return self.head_size or self.hidden_size // self.heads
+
+    @property
+    def rotary_width(self) -> int:
+        return int(self.head_width * self.rotary_pct) if self.pos_emb == "rotary" else 0
+
+    @property
+    def is_gated(self) -> bool:
+        return self.activation in GATED_ACTIVATIONS
+
+    @property
+    def mlp_width(self) -> int:
+        return self.ffn_hidden_size or self._neox_mlp_widths()[1]
+
+    @property
+    def mamba_width(self) -> int:
+        return self._inner_size(default_factor=2)
+
+    @property
+    def mamba2_heads(self) -> int:
+        return self.mamba_width // self.mamba2_head_size
+
+    def split_sizes(self) -> dict[str, int]:
+        """The sizes that tensor parallelism divides, by their description."""
+        sizes = {}
+        if self.has_attention:
+            sizes |= {"num_attention_heads": self.heads, "num_kv_heads": self.kv_heads, "MLP width": self.mlp_width}
+        if "mamba" in self.attention_config:
+            sizes["Mamba's inner width"] = self.mamba_width
+        if "mamba2" in self.attention_config:
+            sizes["Mamba-2's head count"] = self.mamba2_heads
+            sizes["mamba2_groups x mamba2_state_size"] = self.mamba2_groups * self.mamba2_state_size
+        return sizes
+
+    def _inner_size(self, default_factor: int) -> int:
+        return self.intermediate_size or int((self.expansion_factor or default_factor) * self.hidden_size)
+
+    def _neox_mlp_widths(self) -> tuple[int, int]:
+        """The hidden width as GPT-NeoX rounds it for the first matrix, and for the second."""
+        size, multiple = self._inner_size(default_factor=4), self.mlp_multiple_of
+        if not self.is_gated:
+            return round_up(size, 2 * multiple), round_up(size, multiple)
+        size = int(2 * size / 3)
+        return round_up(size, 2 * multiple) // 2, round_up(size // 2, multiple)
+
+    @field_validator("pos_emb", mode="before")
+    @classmethod
+    def _refuse_relative_positions(cls, value: Any) -> Any:
+        if value == "rpe":
+            raise ValueError("T5's relative positions (rpe) are not supported; use rotary or alibi")
+        return value
+
+    @field_validator("attention_config", mode="before")
+    @classmethod
+    def _expand_patterns(cls, value: Any, info: ValidationInfo) -> Any:
+        layers = info.data.get("num_layers")
+        if layers is None:  # reported by its own key
+            return ()
+        names = _expand(value, layers) if value != () else ["global"] * layers
+        for name in dict.fromkeys(names):
+            if name in _NEOX_ONLY_TYPES:
+                raise ValueError(f"'{name}' blocks are not supported; use {', '.join(sorted(BLOCK_TYPE_NAMES))}")
+            if name not in BLOCK_TYPE_NAMES:
+                nearest = get_close_matches(name, BLOCK_TYPE_NAMES, n=1) or sorted(BLOCK_TYPE_NAMES)
+                raise ValueError(f"there is no block type '{name}'; did you mean {' or '.join(nearest)}?")
+        if len(names) != layers:
+            raise KeyProblem(
+                f"it names {len(names)} blocks for {layers} layers; make them agree, or use `all` as the count",
+                "attention_config",
+                "num_layers",
+            )
+        return names
+
+    @model_validator(mode="after")
+    def _check_sizes(self) -> Self:
+        if self.intermediate_size and self.expansion_factor:
+            raise KeyProblem("both set the inner width; keep one", "intermediate_size", "expansion_factor")
+        if self.mamba_width < 1:
+            raise KeyProblem("this leaves no inner width; raise it", "expansion_factor")
+        if self.pos_emb == "sinusoidal" and self.hidden_size % 2:
+            raise KeyProblem("sinusoidal positions need an even hidden_size", "pos_emb", "hidden_size")
+        if self.rope_scaling and self.pos_emb != "rotary":
+            raise KeyProblem("rope_scaling needs pos_emb: rotary", "rope_scaling", "pos_emb")
+        if self.has_attention:
+            self._check_attention()
+            self._check_mlp()
+        if "mamba2" in self.attention_config and self.mamba_width % (self.mamba2_head_size * self.mamba2_groups):
+            raise KeyProblem(
+                f"the inner width, {self.mamba_width}, must be a multiple of mamba2_head_size x mamba2_groups",
+                "mamba2_head_size",
+                "mamba2_groups",
+                "hidden_size",
+            )
+        return self
+
+    def _check_attention(self) -> None:
+        if self.num_attention_heads is None:
+            raise KeyProblem("attention blocks need num_attention_heads; set it", "num_attention_heads")
+        if self.head_size is None and self.hidden_size % self.heads:
+            raise KeyProblem(
+                "the heads must divide hidden_size; change one, or set head_size", "hidden_size", "num_attention_heads"
+            )
+        if self.heads % self.kv_heads:
+            raise KeyProblem("num_kv_heads must divide num_attention_heads", "num_kv_heads", "num_attention_heads")
+        if self.rotary_width % 2:
+            raise KeyProblem(f"rotation needs an even number of channels, not {self.rotary_width}", "rotary_pct")
+        if self.gpt_j_tied and not self.gpt_j_residual:
+            raise KeyProblem("gpt_j_tied needs gpt_j_residual: true", "gpt_j_tied", "gpt_j_residual")
+        if self.use_qk_layernorm and (self.kv_heads != self.heads or self.qk_norm != "none"):
+            raise KeyProblem(
+                "use_qk_layernorm fits neither grouped heads nor qk_norm; use qk_norm alone", "use_qk_layernorm"
+            )
+        if self.norm == "scalenorm" and (self.use_qk_layernorm or self.qk_norm == "full"):
+            raise KeyProblem("with scalenorm, only qk_norm: head is defined", "norm", "use_qk_layernorm", "qk_norm")
+        if "mla" in self.attention_config:
+            clashes = {
+                "pos_emb": self.pos_emb != "rotary",
+                "rotary_pct": self.rotary_pct != 1,
+                "num_kv_heads": self.kv_heads != self.heads,
+                "qk_norm": self.qk_norm != "none",
+                "use_qk_layernorm": self.use_qk_layernorm,
+            }
+            if keys := [key for key, clash in clashes.items() if clash]:
+                raise KeyProblem("mla blocks need pos_emb: rotary, and no rotary_pct, grouped heads or QK norm", *keys)
+
+    def _check_mlp(self) -> None:
+        size_key = "expansion_factor" if self.expansion_factor else "intermediate_size"
+        if self.ffn_hidden_size:
+            if getattr(self, size_key) and ATTENTION_TYPES.issuperset(self.attention_config):
+                raise KeyProblem("both set the MLP's width; keep one", "ffn_hidden_size", size_key)
+            if self.ffn_hidden_size % self.mlp_multiple_of:
+                raise KeyProblem("ffn_hidden_size is never rounded; remove mlp_multiple_of", "mlp_multiple_of")
+            return
+        first, second = self._neox_mlp_widths()
+        if first != second or second == 0:
+            share = ", of which a gated MLP gets about a third" if self.is_gated else ""
+            raise KeyProblem(
+                f"the inner size is {self._inner_size(4)}{share}, and GPT-NeoX's two roundings of that disagree "
+                f"({first} and {second}). Give the true hidden width as ffn_hidden_size instead",
+                size_key,
+                "activation",
+            )
+
+
+def _expand(entries: Any, layers: int) -> list[str]:
+    if isinstance(entries, list | tuple) and all(isinstance(entry, str) for entry in entries):
+        return [entry.lower() for entry in entries]
+    names: list[str] = []
+    for entry in entries if isinstance(entries, list | tuple) else [None]:
+        match entry:
+            case [[*pattern], repeats] if pattern and all(isinstance(name, str) for name in pattern):
+                pattern = [name.lower() for name in pattern]
+            case _:
+                raise ValueError("write one name per layer, or [pattern, repeats] pairs such as [[[mamba], 24]]")
+        if str(repeats).lower() == "all":
+            if layers % len(pattern) or len(entries) > 1:
+                raise ValueError(f"a pattern for `all` layers must stand alone, and its length must divide {layers}")
+            return pattern * math.ceil(layers / len(pattern))
+        if not str(repeats).isdecimal() or len(names) + int(repeats) * len(pattern) > MAX_LAYERS:
+            raise ValueError(f"the repeats must be `all` or a count that gives {layers} layers, not {repeats}")
+        names += pattern * int(repeats)
+    return names

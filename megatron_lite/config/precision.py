@@ -1,0 +1,112 @@
+"""Number formats, and the kernels that work on them."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, Field, model_validator
+
+from megatron_lite.config.section import KeyProblem, NonNegative, Positive, Section
+
+Precision = Literal["fp32", "fp16", "bfloat16"]
+
+
+def _spell_out(value: Any) -> Any:
+    spellings = {"bf16": "bfloat16", "float16": "fp16", "float32": "fp32"}
+    return spellings.get(value.lower(), value) if isinstance(value, str) else value
+
+
+class HalfPrecision(Section):
+    enabled: bool | None = None
+    """Train in this format. The same as setting `precision`."""
+
+    loss_scale: NonNegative = 0
+    """A fixed factor on the loss, or 0 for a dynamic one. Like the next four it concerns fp16 only."""
+
+    initial_scale_power: Annotated[int, Field(ge=0, le=100)] = 16
+    """A dynamic scale starts at 2 to this power."""
+
+    loss_scale_window: Positive = 1000
+    """It doubles after this many steps without an overflow."""
+
+    hysteresis: Positive = 2
+    """It halves from this overflow on, counted since it last doubled."""
+
+    min_loss_scale: Annotated[float, Field(gt=0)] = 1
+    """An overflow at this scale ends the run."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_labels(cls, given: Any) -> Any:
+        """GPT-NeoX's configs restate the format in keys that nothing reads."""
+        if not isinstance(given, dict):
+            return given
+        if str(given.get("type")).lower() in ("bfloat16", "bf16") and "bf16" not in given:
+            raise ValueError(
+                "`type: bfloat16` is ambiguous: under fp16, GPT-NeoX ignores it and trains in fp16. "
+                "Remove it, and set `precision: bfloat16` or `precision: fp16`"
+            )
+        return {key: value for key, value in given.items() if key not in ("fp16", "bf16", "type", "auto_cast")}
+
+
+class DataTypes(Section):
+    grad_accum_dtype: Annotated[Precision | None, BeforeValidator(_spell_out)] = None
+    """The format in which micro-batches' gradients are added up. By default that of the model."""
+
+
+class PrecisionConfig(Section):
+    precision: Annotated[Precision | None, BeforeValidator(_spell_out)] = None
+    """The format of the model. With 16 bits the optimizer keeps fp32 copies. By default fp32."""
+
+    fp16: HalfPrecision = HalfPrecision()
+    """fp16 and its loss scaling."""
+
+    bf16: HalfPrecision = HalfPrecision()
+    """bfloat16. It takes the keys of `fp16`, but needs no loss scaling."""
+
+    force_precision: bool = False
+    """Keep 16 bits on a CPU, where they are many times slower than fp32."""
+
+    fp32_allreduce: bool = False
+    """Add up the replicas' gradients in fp32."""
+
+    data_types: DataTypes = DataTypes()
+    """Passed on to DeepSpeed."""
+
+    allow_tf32: bool = False
+    """Let a GPU round the inputs of fp32 matrix products to TF32."""
+
+    @property
+    def format(self) -> Precision:
+        return self.precision or ("fp16" if self.fp16.enabled else "bfloat16" if self.bf16.enabled else "fp32")
+
+    @model_validator(mode="after")
+    def _check_one_format(self) -> Self:
+        for key, name in (("fp16", "fp16"), ("bf16", "bfloat16")):
+            block = getattr(self, key)
+            if block.enabled and self.format != name:
+                raise KeyProblem(
+                    f"{key}.enabled contradicts the format {self.format}; keep one, or set {key}.enabled to false",
+                    key,
+                    "precision" if self.precision else "fp16",
+                )
+            if block.enabled is None and block.model_fields_set - {"enabled"} and self.precision is None:
+                raise KeyProblem(f"{key} needs `enabled: true` or `enabled: false`", key)
+        if self.data_types.grad_accum_dtype not in (None, "fp32", self.format):
+            raise KeyProblem(f"grad_accum_dtype must be fp32 or the model's format, {self.format}", "data_types")
+        return self
+
+
+class KernelConfig(Section):
+    mamba_selective_scan_fusion: bool = False
+    """Use a fused kernel for Mamba's scan, in place of a slow loop of PyTorch operators."""
+
+    mamba_causal_conv_fusion: bool = False
+    """Use a fused kernel for Mamba's convolution."""
+
+    mamba_inner_func_fusion: bool = False
+    """Run the whole Mamba mixer as one operation, which also saves memory. It implies the other two."""
+
+    kernel_backends: dict[str, str] = Field(default_factory=dict)
+    """Forces back ends, as in `{selective_scan: triton}`. `megatron-lite doctor` lists them."""
+
+    compile: bool = False
+    """Compile each block with `torch.compile`. On a CPU that needs a C++ compiler."""

@@ -1,0 +1,193 @@
+"""How large a step is, how many there are, and the learning rate at each."""
+
+import math
+import re
+from typing import Annotated, Any, Literal, NamedTuple, Self
+
+from pydantic import AfterValidator, Field, model_validator
+
+from megatron_lite.config.section import Count, Fraction, KeyProblem, NonNegative, Positive, Section
+
+_PERIOD = re.compile(r"([0-9][0-9_]*\.?[0-9]*(?:e\+?[0-9]{1,2})?) *(steps|samples|tokens|%)?", re.I)
+
+
+def _check_period(period: int | str) -> int | str:
+    parsed = _PERIOD.fullmatch(str(period))
+    if not parsed or (parsed[2] is None and not float(parsed[1].replace("_", "")).is_integer()):
+        raise ValueError("give a whole number of steps, or an amount such as '1e6 samples', '5e9 tokens' or '10%'")
+    return period if parsed[2] else int(float(parsed[1].replace("_", "")))
+
+
+Period = Annotated[int | str, AfterValidator(_check_period)]
+
+
+class BatchSizes(NamedTuple):
+    micro: int
+    accumulation: int
+    replicas: int
+    seq_length: int
+
+    @property
+    def samples(self) -> int:
+        return self.micro * self.accumulation * self.replicas
+
+    @property
+    def tokens(self) -> int:
+        return self.samples * self.seq_length
+
+    def steps_in(self, period: int | str, total_steps: int) -> int:
+        """A `Period` in whole steps, rounded down."""
+        parsed = _PERIOD.fullmatch(str(period))
+        assert parsed is not None
+        amount, unit = float(parsed[1].replace("_", "")), (parsed[2] or "steps").lower()
+        if unit == "%":
+            return math.floor(amount * total_steps / 100)
+        return int(amount // {"steps": 1, "samples": self.samples, "tokens": self.tokens}[unit])
+
+
+class BatchConfig(Section):
+    seq_length: Positive | None = None
+    """Tokens in a sample."""
+
+    train_micro_batch_size_per_gpu: Positive | None = None
+    """Samples in one forward pass of one replica."""
+
+    gradient_accumulation_steps: Positive | None = None
+    """Forward passes per update. By default 1, or what the other two sizes imply. `gas` is another name for it."""
+
+    train_batch_size: Positive | None = None
+    """Samples per update over all replicas. Set it, and a run means the same on any number of GPUs."""
+
+    @property
+    def is_given(self) -> bool:
+        return bool(self.seq_length and (self.train_batch_size or self.train_micro_batch_size_per_gpu))
+
+    def sizes(self, replicas: int) -> BatchSizes:
+        micro, steps, total = (
+            self.train_micro_batch_size_per_gpu,
+            self.gradient_accumulation_steps,
+            self.train_batch_size,
+        )
+        if self.seq_length is None:
+            raise KeyProblem("it is not set; give the number of tokens in a sample", "seq_length")
+        if micro is None and total is None:
+            raise KeyProblem("no batch size is set; give one", "train_micro_batch_size_per_gpu", "train_batch_size")
+        if total is None:
+            return BatchSizes(micro or 1, steps or 1, replicas, self.seq_length)
+        micro = micro or max(1, total // replicas // (steps or 1))
+        sizes = BatchSizes(micro, steps or max(1, total // replicas // micro), replicas, self.seq_length)
+        if sizes.samples != total:
+            raise KeyProblem(
+                f"train_batch_size is {total}, but a micro-batch of {sizes.micro} x {sizes.accumulation} accumulation "
+                f"steps x {replicas} replicas makes {sizes.samples}; change one of them",
+                "train_batch_size",
+                "train_micro_batch_size_per_gpu",
+                "gradient_accumulation_steps",
+            )
+        return sizes
+
+
+class RunConfig(Section):
+    train_iters: Count | None = None
+    """The length of the run in steps. Give this, or one of the next three."""
+
+    train_tokens: Positive | None = None
+    """The length of the run in tokens, rounded down to whole steps."""
+
+    train_epochs: Annotated[float, Field(gt=0)] | None = None
+    """The length of the run in passes over the training data."""
+
+    chinchilla_multiple: Annotated[float, Field(gt=0)] | None = None
+    """The length of the run as a multiple of 20 tokens per parameter."""
+
+    exit_interval: Positive | None = None
+    """Save and leave at every multiple of this many steps."""
+
+    eval_interval: Period = 1000
+    """Steps between validations. Like every period it may also be `N samples`, `N tokens` or `N%` of the run."""
+
+    eval_iters: Count = 100
+    """Global batches in one validation or test. 0 turns both off."""
+
+    eval_at_start: bool = False
+    """Also validate before the first step. With `train_iters: 0` that is all the run does."""
+
+    seed: Annotated[int, Field(gt=0, lt=2**32)] = 1234
+    """Seeds the weights, the data order and dropout."""
+
+    init_seed: Count | None = None
+    """A separate seed for the weights."""
+
+    gc_interval: Positive | None = None
+    """Run Python's garbage collector only every so many steps, on all ranks at once, so that none waits for another."""
+
+    @property
+    def budget_keys(self) -> list[str]:
+        keys = ("train_iters", "train_tokens", "train_epochs", "chinchilla_multiple")
+        return [key for key in keys if getattr(self, key) is not None]
+
+    @model_validator(mode="after")
+    def _check_one_budget(self) -> Self:
+        if len(self.budget_keys) > 1:
+            raise KeyProblem("each of them sets the length of the run; keep one", *self.budget_keys)
+        if self.eval_interval == 0:
+            raise KeyProblem("it must be at least 1; to turn validation off, set eval_iters: 0", "eval_interval")
+        return self
+
+
+class ScheduleConfig(Section):
+    lr_decay_style: Literal["constant", "linear", "cosine", "exponential", "inverse_sqrt", "wsd", "infinite"] = "linear"
+    """The shape of the learning rate after warm-up. `wsd` holds the peak, then anneals. `infinite` falls along a
+    cosine to `lr_plateau`, holds it, then anneals geometrically."""
+
+    min_lr: NonNegative = 0.0
+    """The floor of the learning rate."""
+
+    warmup: Fraction = 0.01
+    """The linear warm-up, as a fraction of the schedule."""
+
+    warmup_iters: Period | None = None
+    """The warm-up in steps, in place of `warmup`."""
+
+    lr_decay_iters: Period | None = None
+    """The length of the schedule, warm-up included. By default the length of the run."""
+
+    lr_decay_fraction: Annotated[float, Field(gt=0, le=1)] | None = None
+    """The length of the schedule as a fraction of the run."""
+
+    lr_anneal_iters: Period | None = None
+    """`wsd` and `infinite`: the length of the last phase. A checkpoint is kept where it begins."""
+
+    lr_plateau: Annotated[float, Field(gt=0)] | None = None
+    """`infinite`: the rate that is held."""
+
+    lr_cooldown_iters: Period | None = None
+    """`infinite`: the length of the fall from the peak to `lr_plateau`."""
+
+    override_lr_scheduler: bool = False
+    """On resuming, follow the config's schedule even though the checkpoint's differs."""
+
+    use_checkpoint_lr_scheduler: bool = False
+    """On resuming, follow the checkpoint's schedule even though the config's differs."""
+
+    @model_validator(mode="after")
+    def _check_keys_agree(self) -> Self:
+        rivals: list[tuple[str, str]] = [
+            ("override_lr_scheduler", "use_checkpoint_lr_scheduler"),
+            ("lr_decay_iters", "lr_decay_fraction"),
+            ("warmup", "warmup_iters"),
+        ]
+        for keys in rivals:
+            if all(getattr(self, key) != self.default_of(key) for key in keys):
+                raise KeyProblem("they contradict each other; keep one", *keys)
+        users: dict[str, Any] = {
+            "lr_anneal_iters": ("wsd", "infinite"),
+            "lr_plateau": ("infinite",),
+            "lr_cooldown_iters": ("infinite",),
+        }
+        for key, styles in users.items():
+            if (getattr(self, key) is not None) != (self.lr_decay_style in styles):
+                raise KeyProblem(f"{key} goes with {' and '.join(styles)}, which need it", key, "lr_decay_style")
+        if self.lr_decay_style == "infinite" and self.min_lr == 0:
+            raise KeyProblem("geometric annealing never reaches 0; set min_lr", "min_lr", "lr_decay_style")
+        return self
