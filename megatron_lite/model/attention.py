@@ -1,0 +1,95 @@
+"""Causal self-attention. Tensor parallelism splits it by heads."""
+
+from torch import Tensor, nn
+
+from megatron_lite.model.build import Build, Constant
+from megatron_lite.model.context import Context
+from megatron_lite.model.linear import ColumnLinear, RowLinear
+from megatron_lite.model.norms import Norm, SplitNorm
+from megatron_lite.model.positions import Rotary, alibi_slopes
+
+
+class Attend(nn.Module):
+    """softmax(q k^T / sqrt(head size)) v, with the config's window, ALiBi and dropout."""
+
+    def __init__(self, build: Build, fused: bool, head_size: int, value_size: int) -> None:
+        super().__init__()
+        config, tensor = build.config, build.tensor
+        self.scale, self.window, self.dropout = head_size**-0.5, config.sliding_window_width, config.attention_dropout
+        self.flops_per_key = 2 * config.heads * (head_size + value_size)
+        slopes = alibi_slopes(config.heads).chunk(tensor.size)[tensor.rank]
+        self.slopes = Constant(slopes) if config.pos_emb == "alibi" else None
+        self.kernel = build.kernels.select(
+            "attention",
+            fused,
+            head_size=head_size,
+            value_head_size=value_size,
+            window=self.window,
+            alibi=self.slopes is not None,
+            dropout=self.dropout,
+        )
+
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, context: Context) -> Tensor:
+        """q: [batch, length, heads, d]. k, v: [batch, past + length, kv heads, d]."""
+        return self.kernel(
+            q,
+            k,
+            v,
+            scale=self.scale,
+            window=self.window,
+            alibi_slopes=None if self.slopes is None else self.slopes.values,
+            dropout=self.dropout if self.training else 0.0,
+            documents=context.documents,
+        )
+
+    def flops_per_token(self, seq_length: int) -> float:
+        """Counts only the keys that a query sees."""
+        reach = seq_length if self.window is None else min(seq_length, self.window + 1)
+        return self.flops_per_key * (reach - reach * (reach - 1) / (2 * seq_length))
+
+
+class Attention(nn.Module):
+    def __init__(self, build: Build, fused: bool) -> None:
+        super().__init__()
+        config = build.config
+        self.tensor, self.head_size = build.tensor, config.head_width
+        q_width, kv_width = config.heads * self.head_size, config.kv_heads * self.head_size
+        bias = config.use_bias_in_attn_linear
+
+        self.qkv = ColumnLinear(build, config.hidden_size, q_width, kv_width, kv_width, bias=bias)
+        self.qk_norm = QueryKeyNorm(build) if config.use_qk_layernorm or config.qk_norm != "none" else None
+        self.rotary = Rotary(build, config.rotary_width, self.head_size) if config.rotary_width else None
+        self.attend = Attend(build, fused, self.head_size, self.head_size)
+        self.out = RowLinear(build, q_width, config.hidden_size, bias=bias)
+
+    def forward(self, x: Tensor, context: Context) -> Tensor:
+        projected = self.qkv(self.tensor.enter(x)).unflatten(0, context.shape)
+        q, k, v = (part.unflatten(-1, (-1, self.head_size)) for part in projected.split(self.qkv.local_parts, dim=-1))
+        if self.qk_norm is not None:
+            q, k = self.qk_norm(q, k)
+        if self.rotary is not None:
+            q, k = self.rotary(q, k, context)
+        if context.state is not None:
+            k, v = context.remember("keys", k), context.remember("values", v)
+        return self.out(self.attend(q, k, v, context).flatten(2))
+
+
+class QueryKeyNorm(nn.Module):
+    """Takes and returns q and k as [batch, length, heads, head size]."""
+
+    def __init__(self, build: Build) -> None:
+        super().__init__()
+        config, size = build.config, build.config.head_width
+        self.form = "neox" if config.use_qk_layernorm else config.qk_norm
+        if self.form == "neox":  # its LayerNorm spans all heads, while its RMSNorm takes them one by one
+            self.both = SplitNorm(build, config.heads * size, groups=config.heads if config.norm == "rmsnorm" else 1)
+        elif self.form == "head":
+            self.q, self.k = Norm(build, size, in_branch=True), Norm(build, size, in_branch=True)
+        else:
+            self.q, self.k = SplitNorm(build, config.heads * size), SplitNorm(build, config.kv_heads * size)
+
+    def forward(self, q: Tensor, k: Tensor) -> tuple[Tensor, Tensor]:
+        if self.form == "head":
+            return self.q(q), self.k(k)
+        q_norm, k_norm = (self.both, self.both) if self.form == "neox" else (self.q, self.k)
+        return q_norm(q.flatten(2)).view_as(q), k_norm(k.flatten(2)).view_as(k)

@@ -1,0 +1,57 @@
+"""Multi-head latent attention (DeepSeek-V2): keys and values are expanded from one narrow latent per token."""
+
+import torch
+from torch import Tensor, nn
+
+from megatron_lite.model.attention import Attend
+from megatron_lite.model.build import Build
+from megatron_lite.model.context import Context
+from megatron_lite.model.linear import ColumnLinear, Linear, RowLinear
+from megatron_lite.model.norms import Norm
+from megatron_lite.model.positions import Rotary
+
+
+class LatentAttention(nn.Module):
+    """Each head has content channels and rotary channels. All heads share one rotary key."""
+
+    def __init__(self, build: Build) -> None:
+        super().__init__()
+        config = build.config
+        hidden, heads, bias = config.hidden_size, config.heads, config.use_bias_in_attn_linear
+        self.tensor = build.tensor
+        self.content, self.rotated, self.latent = config.head_width, config.qk_rope_head_size, config.kv_lora_rank
+
+        self.q_down = Linear(build, hidden, config.q_lora_rank, bias=bias) if config.q_lora_rank else None
+        if config.q_lora_rank:
+            self.q_norm = Norm(build, config.q_lora_rank, "rmsnorm")
+        self.q_up = ColumnLinear(build, config.q_lora_rank or hidden, heads * (self.content + self.rotated), bias=False)
+        self.kv_down = Linear(build, hidden, self.latent + self.rotated, bias=bias)
+        self.kv_norm = Norm(build, self.latent, "rmsnorm")
+        self.kv_up = ColumnLinear(build, self.latent, heads * 2 * self.content, bias=False)
+        self.rotary = Rotary(build, self.rotated, self.rotated)
+        self.attend = Attend(build, True, self.content + self.rotated, self.content)
+        self.out = RowLinear(build, heads * self.content, hidden, bias=bias)
+
+    def forward(self, x: Tensor, context: Context) -> Tensor:
+        q = self.q_up(self.tensor.enter(x if self.q_down is None else self.q_norm(self.q_down(x))))
+        q, q_rotary = q.view(*context.shape, -1, self.content + self.rotated).split([self.content, self.rotated], -1)
+
+        latent, k_rotary = self.kv_down(x).split([self.latent, self.rotated], dim=-1)
+        compressed = self.tensor.enter(torch.cat([self.kv_norm(latent), k_rotary], dim=-1))
+        latent, k_rotary = compressed.view(*context.shape, 1, -1).split([self.latent, self.rotated], dim=-1)
+        q_rotary, k_rotary = self.rotary(q_rotary, k_rotary, context)
+
+        if context.state is not None:
+            remembered = context.remember("compressed", torch.cat([latent, k_rotary], dim=-1))
+            if context.past:
+                return self.out(self._attend_to_latents(q, q_rotary, remembered, context).flatten(2))
+        k, v = self.kv_up(latent).view(*context.shape, -1, 2 * self.content).chunk(2, dim=-1)
+        k = torch.cat([k, k_rotary.expand(*k.shape[:-1], -1)], dim=-1)
+        return self.out(self.attend(torch.cat([q, q_rotary], dim=-1), k, v, context).flatten(2))
+
+    def _attend_to_latents(self, q: Tensor, q_rotary: Tensor, remembered: Tensor, context: Context) -> Tensor:
+        """Decode without expanding the past: fold the key matrix into the query, and apply the value matrix last."""
+        to_keys, to_values = self.kv_up.weight.view(-1, 2, self.content, self.latent).unbind(1)
+        q = torch.cat([torch.einsum("bthc,hcl->bthl", q, to_keys), q_rotary], dim=-1)
+        mixed = self.attend(q, remembered, remembered[..., : self.latent], context)
+        return torch.einsum("bthl,hcl->bthc", mixed, to_values)

@@ -1,0 +1,61 @@
+"""The Mamba-2 mixer (Dao and Gu 2024). Tensor parallelism splits it by heads."""
+
+import torch
+import torch.nn.functional as F
+from torch import Generator, Tensor, nn
+
+from megatron_lite.model.build import Build, declare
+from megatron_lite.model.context import Context
+from megatron_lite.model.initialization import ones
+from megatron_lite.model.linear import ColumnLinear, RowLinear
+from megatron_lite.model.mamba import CausalConv, initial_dt_bias, scan_state
+from megatron_lite.model.norms import SplitNorm
+
+
+class Mamba2Mixer(nn.Module):
+    def __init__(self, build: Build) -> None:
+        super().__init__()
+        config = build.config
+        hidden, inner, heads = config.hidden_size, config.mamba_width, config.mamba2_heads
+        bias, fp32 = config.mamba_use_bias_in_linears, config.mamba_selective_fp32_params
+        self.tensor, self.groups, self.chunk_size = build.tensor, config.mamba2_groups, config.mamba2_chunk_size
+        self.head_size, self.state_size = config.mamba2_head_size, config.mamba2_state_size
+        states = self.groups * self.state_size
+
+        self.in_proj = ColumnLinear(build, hidden, inner, inner, states, states, heads, bias=bias)  # z, x, B, C, dt
+        self.conv = CausalConv(build, inner, states, states, fused=True)
+        self.dt_bias = declare((heads,), initial_dt_bias, "bias", axis=0)
+        self.A_log = declare((heads,), _initial_A_log, "state", axis=0, fp32=fp32)
+        self.D = declare((heads,), ones, "state", axis=0, fp32=fp32)
+        self.norm = SplitNorm(build, inner, self.groups, "rmsnorm")
+        self.out_proj = RowLinear(build, inner, hidden, bias=bias)
+
+        needs = {"head_size": self.head_size, "state_size": self.state_size, "chunk_size": self.chunk_size}
+        self.ssd = build.kernels.select("ssd", groups=max(1, self.groups // self.tensor.size), **needs)
+        # The causal half of a chunk's two products, then writing and reading the state.
+        self.other_flops = self.conv.flops_per_token + self.chunk_size * (states + inner) + 4 * inner * self.state_size
+
+    def forward(self, x: Tensor, context: Context) -> Tensor:
+        inner, _, states, _, heads = self.in_proj.local_parts
+        projected = self.in_proj(self.tensor.enter(x)).unflatten(0, context.shape)
+        z, xBC, dt = projected.split([inner, inner + 2 * states, heads], dim=-1)
+        x, BC = self.conv(xBC, context).split([inner, 2 * states], dim=-1)
+        B, C = self._whole_groups(BC.unflatten(-1, (2, states))).unbind(2)
+
+        A, D, dt_bias = -self.A_log.float().exp(), self.D.float(), self.dt_bias.float()
+        state = scan_state(context, A, heads, self.head_size, self.state_size)
+        x = x.unflatten(-1, (heads, self.head_size))
+        y = self.ssd(x, dt, A, B, C, D, dt_bias, self.chunk_size, context.recent_documents(), state)
+        return self.out_proj(self.norm(y.flatten(2) * F.silu(z)))
+
+    def _whole_groups(self, BC: Tensor) -> Tensor:
+        """[batch, length, 2, this rank's channels] to [batch, length, 2, this rank's groups, state size]."""
+        sharers = self.tensor.size // self.groups
+        if sharers > 1:  # each rank has only a slice of its group's B and C
+            slices = self.tensor.gather(BC[None]).chunk(self.groups)[self.tensor.rank // sharers]
+            BC = torch.cat(slices.unbind(), dim=-1)
+        return BC.unflatten(-1, (-1, self.state_size))
+
+
+def _initial_A_log(values: Tensor, generator: Generator) -> Tensor:
+    return values.uniform_(1, 16, generator=generator).log_()

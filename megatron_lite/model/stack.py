@@ -1,0 +1,107 @@
+"""The whole model, or one pipeline stage of it: the embedding, the blocks and the head."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from megatron_lite.model.build import Build, ParameterSpec
+from megatron_lite.model.context import Context, DecodingCache
+from megatron_lite.model.initialization import derived_seed, initial_values
+from megatron_lite.model.recompute import recomputed
+from megatron_lite.model.registry import BLOCK_TYPES
+from megatron_lite.model.vocabulary import Embedding, Head
+
+TIED_WEIGHT = "embedding.weight"
+
+
+class LanguageModel(nn.Module):
+    """Building declares the parameters and costs no memory. `allocate` gives them storage, and `fill` values."""
+
+    def __init__(self, build: Build, depths: range | None = None) -> None:
+        super().__init__()
+        config = self.config = build.config
+        self.layout, self.tensor = build.layout, build.tensor
+        depths = range(config.num_layers) if depths is None else depths
+
+        self.embedding = Embedding(build) if depths.start == 0 else None
+        self.blocks = nn.ModuleDict(
+            {str(depth): BLOCK_TYPES[config.attention_config[depth]](replace(build, depth=depth)) for depth in depths}
+        )
+        self.head = Head(build) if depths.stop == config.num_layers else None
+        if self.embedding and self.head and not config.no_weight_tying:
+            self.head.weight = self.embedding.weight
+
+        self.weights = dict(self.named_parameters())
+        """The parameters by their logical names, which are the same in every layout."""
+        if self.holds_tied_copy:
+            self.weights[TIED_WEIGHT] = self.weights.pop("head.weight")
+        self.specs: dict[str, ParameterSpec] = {name: vars(weight)["spec"] for name, weight in self.weights.items()}
+
+    @property
+    def holds_tied_copy(self) -> bool:
+        """Whether the head's matrix is a copy of an embedding that lives on another stage."""
+        return self.head is not None and self.embedding is None and not self.config.no_weight_tying
+
+    @property
+    def layers(self) -> list[Any]:
+        return [layer for layer in (self.embedding, *self.blocks.values(), self.head) if layer is not None]
+
+    @property
+    def parameter_count(self) -> int:
+        return sum(spec.sharding.numel for spec in self.specs.values())
+
+    def forward(self, tokens: Tensor, documents: Tensor | None = None, cache: DecodingCache | None = None) -> Tensor:
+        """Token ids [batch, length] to logits [batch, length, vocabulary].
+
+        With a `cache`, the tokens continue those that it has seen, and `documents` covers both.
+        """
+        assert self.head is not None
+        context = Context((len(tokens), tokens.shape[1]), documents)
+        return self.head(self.transform(tokens, context, cache), context).unflatten(0, tokens.shape)
+
+    def transform(self, x: Tensor, context: Context, cache: DecodingCache | None = None) -> Tensor:
+        """Everything before the head. On the first stage `x` is token ids, and on others the residual stream."""
+        if cache is not None:
+            context = replace(context, past=cache.length)
+            cache.length += context.shape[1]
+        if self.embedding is not None:
+            x = self.embedding(x, context.for_layer(-1))
+        depths = list(self.blocks)
+        if not (self.layout.checkpoint_activations and torch.is_grad_enabled()):
+            return self._run_blocks(depths, context, cache, x)
+        for first in range(0, len(depths), self.layout.checkpoint_num_layers):
+            run = partial(self._run_blocks, depths[first : first + self.layout.checkpoint_num_layers], context, cache)
+            x = recomputed(run, x, self.layout, self.tensor)
+        return x
+
+    def _run_blocks(self, depths: list[str], context: Context, cache: DecodingCache | None, x: Tensor) -> Tensor:
+        for depth in depths:
+            own = context.for_layer(int(depth), cache)
+            if own.seed is not None:  # attention kernels draw their dropout from the global generator
+                torch.manual_seed(derived_seed(int(own.seed), self.tensor.rank))
+            x = self.blocks[depth](x, own)
+        return x
+
+    def allocate(self, device: torch.device, dtype: torch.dtype, part: nn.Module | None = None) -> None:
+        """Give zeroed storage to all parameters, or to those of one part, unless they have some."""
+        (part or self).to(device)
+        for weight in (part or self).parameters():
+            if (spec := vars(weight).pop("spec", None)) is not None:
+                shape = spec.sharding.local_shape(self.tensor.size)
+                weight.data = torch.zeros(shape, dtype=torch.float32 if spec.fp32 else dtype, device=device)
+
+    @torch.no_grad()
+    def fill(self, logical_tensor: Callable[[str], Tensor]) -> None:
+        """Set every parameter from its whole, unsplit value."""
+        for name, weight in self.weights.items():
+            values = logical_tensor(name)
+            for block in self.specs[name].sharding.blocks(weight.view(-1), self.tensor.rank, self.tensor.size):
+                block.data.copy_(values[block.index])
+
+    def initial_values(self, name: str, seed: int) -> Tensor:
+        spec = self.specs[name]
+        return initial_values(name, spec.sharding.shape, spec.init, seed)

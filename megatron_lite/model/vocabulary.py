@@ -1,0 +1,91 @@
+"""The two ends of the model. Tensor parallelism splits both by vocabulary."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from megatron_lite.kernels import LossResult, VocabularyShard
+from megatron_lite.model.build import Build, Constant, declare
+from megatron_lite.model.context import Context
+from megatron_lite.model.dropout import StreamDropout
+from megatron_lite.model.norms import Norm
+from megatron_lite.model.positions import absolute_positions, geometric_frequencies
+from megatron_lite.parallel.tensor import all_gather
+
+
+def _shard(build: Build) -> VocabularyShard | None:
+    tensor, total = build.tensor, build.config.vocab_size
+    if tensor.size == 1:
+        return None
+    assert tensor.group.handle is not None
+    rows = -(-total // tensor.size)  # the last ranks are padded
+    start = min(tensor.rank * rows, total)
+    return VocabularyShard(start, min(rows, total - start), total, tensor.group.handle)
+
+
+class Embedding(nn.Module):
+    def __init__(self, build: Build) -> None:
+        super().__init__()
+        config = build.config
+        self.tensor, self.shard, self.pos_emb = build.tensor, _shard(build), config.pos_emb
+        self.weight = declare((config.vocab_size, config.hidden_size), build.input_init, "embedding", axis=0)
+        if config.pos_emb == "learned":
+            shape = (config.max_position_embeddings, config.hidden_size)
+            self.positions = declare(shape, build.input_init, "embedding")
+        if config.pos_emb == "sinusoidal":
+            self.frequencies = Constant(geometric_frequencies(config.hidden_size, 10000))
+        self.dropout = StreamDropout(build, "embedding")
+
+    def forward(self, tokens: Tensor, context: Context) -> Tensor:
+        """[batch, length] to [tokens, hidden]."""
+        x = self._look_up(tokens.flatten())
+        if self.pos_emb in ("learned", "sinusoidal"):
+            positions = self.tensor.own_tokens(absolute_positions(context, x.device).flatten())
+            if self.pos_emb == "learned":
+                x = x + F.embedding(positions, self.tensor.on_stream(self.positions))
+            else:
+                angles = positions[:, None] * self.frequencies.values
+                x = x + torch.cat([angles.sin(), angles.cos()], dim=-1).to(x.dtype)
+        return self.dropout(x, context)
+
+    def _look_up(self, tokens: Tensor) -> Tensor:
+        if self.shard is None:
+            return F.embedding(tokens, self.weight)
+        rows = tokens - self.shard.start
+        elsewhere = (rows < 0) | (rows >= self.shard.size)
+        found = F.embedding(rows.masked_fill(elsewhere, 0), self.weight)
+        return self.tensor.leave(found.masked_fill(elsewhere[:, None], 0))
+
+    def flops_per_token(self, seq_length: int) -> float:
+        return 0
+
+
+class Head(nn.Module):
+    """The final norm and the projection to the vocabulary."""
+
+    def __init__(self, build: Build) -> None:
+        super().__init__()
+        config = build.config
+        self.tensor, self.shard = build.tensor, _shard(build)
+        self.shape = (config.vocab_size, config.hidden_size)
+        self.norm = Norm(build, config.hidden_size)
+        self.weight = declare(self.shape, build.input_init, "head" if config.no_weight_tying else "embedding", axis=0)
+        self.linear_cross_entropy = build.kernels.select("linear_cross_entropy", split=self.shard is not None)
+
+    def forward(self, x: Tensor, context: Context) -> Tensor | LossResult:
+        """The loss if the context has an objective, without ever holding all logits. Else [tokens, vocabulary]."""
+        x = self.tensor.enter(self.norm(x))
+        if (objective := context.objective) is not None:
+            return self.linear_cross_entropy(
+                x,
+                self.weight,
+                objective.targets.flatten(),
+                loss_weight=objective.weight,
+                z_loss=objective.z_loss,
+                vocabulary=self.shard,
+            )
+        logits = F.linear(x, self.weight)
+        return logits if self.shard is None else all_gather(logits.detach().T, self.tensor.group)[: self.shape[0]].T
+
+    def flops_per_token(self, seq_length: int) -> float:
+        return 2 * self.shape[0] * self.shape[1]

@@ -1,0 +1,44 @@
+"""The ranks of a job as a pipeline x data x tensor grid."""
+
+from dataclasses import dataclass
+
+import torch
+import torch.distributed as dist
+
+
+@dataclass(frozen=True)
+class Group:
+    """The ranks along one axis of the grid. The default is a rank alone."""
+
+    rank: int = 0
+    size: int = 1
+    handle: dist.ProcessGroup | None = None
+
+
+@dataclass(frozen=True)
+class Grid:
+    pipe: Group = Group()
+    data: Group = Group()
+    tensor: Group = Group()
+    pipe_ends: Group = Group()
+    """The first and the last stage, which each hold a tied embedding."""
+
+
+def build_grid(tensor_size: int, pipe_size: int) -> Grid:
+    """Collective. Tensor ranks are neighbours, since they talk the most and should share a machine."""
+    ranks = torch.arange(dist.get_world_size()).view(pipe_size, -1, tensor_size)
+    return Grid(
+        pipe=_group_along(ranks, 0),
+        data=_group_along(ranks, 1),
+        tensor=_group_along(ranks, 2),
+        pipe_ends=_group_along(ranks[[0, -1]], 0) if pipe_size > 1 else Group(),
+    )
+
+
+def _group_along(ranks: torch.Tensor, axis: int) -> Group:
+    own = Group()
+    for members in ranks.movedim(axis, -1).flatten(0, 1).tolist():
+        handle = dist.group.WORLD if len(members) == dist.get_world_size() else dist.new_group(members)
+        if dist.get_rank() in members:
+            own = Group(members.index(dist.get_rank()), len(members), handle)
+    return own

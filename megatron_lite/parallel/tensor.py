@@ -1,0 +1,100 @@
+"""Tensor parallelism as five differentiable operations.
+
+A branch of a block runs `leave(second(first(enter(x))))`, where each rank holds some rows of the first matrix and the
+matching columns of the second. Outside branches, the residual stream [tokens, hidden] is the same on every rank, or
+with sequence parallelism is divided by tokens.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from megatron_lite.parallel.grid import Group
+
+Collective = Callable[[Tensor, Group], Tensor]
+
+
+def unchanged(x: Tensor, group: Group) -> Tensor:
+    return x.view_as(x)
+
+
+def all_reduce(x: Tensor, group: Group) -> Tensor:
+    total = x.clone(memory_format=torch.contiguous_format)
+    dist.all_reduce(total, group=group.handle)
+    return total
+
+
+def all_gather(x: Tensor, group: Group) -> Tensor:
+    joined = x.new_empty(group.size * len(x), *x.shape[1:])
+    dist.all_gather_into_tensor(joined, x.contiguous(), group=group.handle)
+    return joined
+
+
+def reduce_scatter(x: Tensor, group: Group) -> Tensor:
+    share = x.new_empty(len(x) // group.size, *x.shape[1:])
+    dist.reduce_scatter_tensor(share, x.contiguous(), group=group.handle)
+    return share
+
+
+class _Exchange(torch.autograd.Function):
+    """One collective on the way forward, and another for the gradient."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, group: Group, forward: Collective, backward: Collective) -> Tensor:
+        ctx.group, ctx.collective = group, backward
+        return forward(x, group)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
+        return ctx.collective(gradient, ctx.group), None, None, None
+
+
+@dataclass(frozen=True)
+class TensorParallel:
+    group: Group = Group()
+    sequence_parallel: bool = False
+
+    @property
+    def rank(self) -> int:
+        return self.group.rank
+
+    @property
+    def size(self) -> int:
+        return self.group.size
+
+    def enter(self, x: Tensor) -> Tensor:
+        """From the residual stream into a branch, where every rank needs every token."""
+        return self.gather(x) if self.sequence_parallel else self.shared(x)
+
+    def leave(self, x: Tensor) -> Tensor:
+        """Add up the ranks' partial results, back into the residual stream."""
+        if self.sequence_parallel:
+            return self._exchange(x, reduce_scatter, all_gather)
+        return self._exchange(x, all_reduce, unchanged)
+
+    def total(self, x: Tensor) -> Tensor:
+        """Add up partial results inside a branch, where each rank goes on to use the sum in its own way."""
+        return self._exchange(x, all_reduce, all_reduce)
+
+    def gather(self, x: Tensor) -> Tensor:
+        """Join the ranks' tensors along the first axis, for each rank to use in its own way."""
+        return self._exchange(x, all_gather, reduce_scatter)
+
+    def shared(self, x: Tensor) -> Tensor:
+        """Mark a tensor that is equal on all ranks and that each uses in its own way: its gradient is their sum."""
+        return self._exchange(x, unchanged, all_reduce)
+
+    def on_stream(self, parameter: Tensor) -> Tensor:
+        """A whole parameter that acts on the residual stream, and so may meet only this rank's tokens."""
+        return self.shared(parameter) if self.sequence_parallel else parameter
+
+    def own_tokens(self, x: Tensor) -> Tensor:
+        """The part of [tokens, ...] that this rank's residual stream holds."""
+        return x.chunk(self.size)[self.rank] if self.sequence_parallel else x
+
+    def _exchange(self, x: Tensor, forward: Collective, backward: Collective) -> Tensor:
+        return x if self.size == 1 else _Exchange.apply(x, self.group, forward, backward)
