@@ -55,11 +55,7 @@ class Mirror:
                     f"no good checkpoint is left to start from in {self._shelf.path} or {self._remote.url}: "
                     f"{self._damaged_there[max(self._damaged_there)]}. Restore one, or save to a new folder"
                 )
-        source = source_of(self._config)
-        if source is None or source.wanted is None or not same_folder(source.folder, self._shelf.path):
-            return
-        if not self._damage.newest_good(source.steps) and (manifest := self._manifest_there(source.wanted)):
-            self._fetch(manifest, newest=False)
+        self._fetch_step_asked_for()
 
     def begin(self) -> None:
         """Start uploading, with whatever an earlier job left undone."""
@@ -89,6 +85,16 @@ class Mirror:
                 self._report("upload_unfinished", steps=steps)
             self._closed = True
             self._news.notify_all()
+
+    def _fetch_step_asked_for(self) -> None:
+        source = source_of(self._config)
+        if source is None or source.wanted is None or not same_folder(source.folder, self._shelf.path):
+            return
+        own = self._damage.newest_good(steps_in(self._shelf.path))
+        if own and own.manifest.origin and own.manifest.origin.step == source.wanted:
+            return  # a restart, which has no more need of it
+        if not self._damage.newest_good(source.steps) and (manifest := self._manifest_there(source.wanted)):
+            self._fetch(manifest, newest=False)
 
     def _manifest_there(self, step: int) -> Manifest | None:
         try:
@@ -140,7 +146,7 @@ class Mirror:
                     self._report("upload_failed", step=step, problem=str(error))
                 pause = min(max(2 * pause, FIRST_RETRY_SECONDS), LONGEST_RETRY_SECONDS)
                 continue
-            except (CheckpointError, OSError) as error:  # the local copy is at fault, so retrying would not help
+            except Exception as error:  # the local copy is at fault, so retrying would not help
                 problem = str(error)
             pause = 0.0
             self._finish(step, token, problem)

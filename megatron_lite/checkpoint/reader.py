@@ -7,9 +7,12 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from pydantic import ValidationError
+
 from megatron_lite.checkpoint.contents import WEIGHT
 from megatron_lite.checkpoint.folder import is_step_folder, refuse_foreign, steps_in
 from megatron_lite.checkpoint.manifest import DamagedCheckpoint, Manifest, StoredPiece, check_file, read_manifest
+from megatron_lite.config.data import TokenizerConfig
 from megatron_lite.errors import CheckpointError
 
 if TYPE_CHECKING:
@@ -97,17 +100,16 @@ class Checkpoint:
     def load_tokenizer(self) -> Tokenizer | None:
         if self.manifest.tokenizer is None:
             return None
-        from pydantic import ValidationError
+        from megatron_lite.data import load_tokenizer
 
-        from megatron_lite.data import TokenizerConfig, load_tokenizer
-
-        for file in self.manifest.files:
-            if file.startswith(f"{TOKENIZER_FOLDER}/"):
-                self._checked(file)
         try:
             config = TokenizerConfig.model_validate(self.manifest.tokenizer)
         except ValidationError:
             raise DamagedCheckpoint(self.path, f"{self.manifest.tokenizer} does not describe a tokenizer") from None
+        for name in filter(None, (config.vocab_file, config.merge_file)):
+            if (file := f"{TOKENIZER_FOLDER}/{name}") not in self.manifest.files:
+                raise DamagedCheckpoint(self.path, f"{file} is used but has no checksum")
+            self._checked(file)
         return load_tokenizer(config, root=self.path / TOKENIZER_FOLDER)
 
     def _pieces(self, name: str, kind: str) -> list[StoredPiece]:

@@ -33,18 +33,18 @@ class Damage:
         self._errors: dict[Path, DamagedCheckpoint] = {}
 
     def __contains__(self, path: Path) -> bool:
-        return path.absolute() in self._errors
+        return _identity(path) in self._errors
 
     def __getitem__(self, path: Path) -> DamagedCheckpoint:
-        return self._errors[path.absolute()]
+        return self._errors[_identity(path)]
 
     def add(self, path: Path, error: DamagedCheckpoint) -> None:
-        self._errors[path.absolute()] = error
+        self._errors[_identity(path)] = error
         notice(f"{error}. It is kept, but not used")
         self._report("damaged", path=str(path), problem=error.problem)
 
     def forget(self, path: Path) -> None:
-        self._errors.pop(path.absolute(), None)
+        self._errors.pop(_identity(path), None)
 
     def newest_good(self, steps: dict[int, Path]) -> Checkpoint | None:
         """The newest that is not known to be damaged, and whose manifest is sound."""
@@ -60,6 +60,10 @@ class Damage:
         return None
 
 
+def _identity(path: Path) -> Path:
+    return path.parent.resolve() / path.name
+
+
 class Source(NamedTuple):
     """What `load` and `iteration` point at."""
 
@@ -70,7 +74,7 @@ class Source(NamedTuple):
 
 def peek_start(config: CheckpointConfig) -> Start | None:
     """Where a run would start, judging by local manifests: no lock, no download, no check of the tensors."""
-    return decide(config, Damage()).start
+    return None if config.load is None else decide(config, Damage()).start
 
 
 def decide(config: CheckpointConfig, damage: Damage) -> Decision:
@@ -174,4 +178,3 @@ def _stop_unless_fresh(config: CheckpointConfig, source: Source, damage: Damage)
     _newest_or_stop(source.folder, source.steps, damage)
     if config.finetune:
         raise CheckpointError(f"finetune takes its weights from load, but there is no checkpoint in {config.load}")
-    notice(f"there is no checkpoint in {config.load} yet, so the run starts afresh")

@@ -178,6 +178,8 @@ class CheckpointStore:
         self._ranks.on_each(check_share, then=lambda _: None)
 
     def _settle(self, start: Start | None) -> None:
+        if start is None and self._config.load is not None:
+            notice(f"there is no checkpoint in {self._config.load} yet, so the run starts afresh")
         if self._shelf is None:
             return
         folder, steps = self._shelf.path, steps_in(self._shelf.path)

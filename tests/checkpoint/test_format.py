@@ -7,12 +7,15 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import tokenizers
 import torch
 import xxhash
 from safetensors.numpy import load_file
 
 from megatron_lite.checkpoint import Checkpoint, Description, Piece, write_checkpoint
 from megatron_lite.checkpoint.manifest import StoredPiece, covers_exactly_once
+from megatron_lite.config.data import TokenizerConfig
+from megatron_lite.data import load_tokenizer
 from megatron_lite.errors import CheckpointError
 from megatron_lite.parallel.sharding import Block, Sharding
 from tests.checkpoint import toy
@@ -153,6 +156,22 @@ def test_description_is_kept_exactly(tmp_path):
     assert (checkpoint.config, checkpoint.config_files, checkpoint.state) == ({"z": 1, "a": [None]}, texts, state)
     assert (checkpoint.shapes, checkpoint.kinds, checkpoint.load_tokenizer()) == (toy.SHAPES, set(toy.KINDS), None)
     assert toy.names_in(tmp_path) == ["out"]
+
+
+def test_tokenizer_travels_with_the_checkpoint(tmp_path):
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"<|endoftext|>": 0, "b": 1, "a": 2}, "<|endoftext|>"))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    words.save(str(original := tmp_path / "words.json"))
+    tokenizer = load_tokenizer(TokenizerConfig(tokenizer_type="HFTokenizer", vocab_file=str(original)))
+    written = write_checkpoint(tmp_path / "out", 0, toy.pieces(0), toy.description()._replace(tokenizer=tokenizer))
+    original.unlink()
+    moved = written.rename(tmp_path / "moved")
+    assert list(Checkpoint.open(moved).load_tokenizer().encode("a b a")) == [2, 1, 2]
+
+    [file] = (moved / "tokenizer").iterdir()
+    file.write_text(file.read_text().replace('"a"', '"c"'))
+    with pytest.raises(CheckpointError, match=f"tokenizer/{file.name} does not match its checksum"):
+        Checkpoint.open(moved).load_tokenizer()
 
 
 def test_asking_for_what_is_not_there(tmp_path):

@@ -25,6 +25,7 @@ def test_resumes_the_newest_step_however_the_folder_is_spelt(run, monkeypatch):
         toy.assert_holds(start.checkpoint, 10)
         assert not start.weights_only
     assert peek_start(toy.config(save=run, load=run)).checkpoint.step == 10
+    assert peek_start(toy.config(save=run)) is None
     assert toy.names_in(run) == toy.saved(2, 4, 10)
 
 
