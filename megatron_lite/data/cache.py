@@ -76,7 +76,7 @@ class Cache:
             return compute()
         return self.fetch(
             "survey",
-            [(file.name, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for file, s in zip(files, stats, strict=True)],
+            [[str(file.resolve()) for file in files], [(s.st_size, s.st_mtime_ns, s.st_ctime_ns) for s in stats]],
             lambda stem: json.loads(Path(f"{stem}.json").read_bytes()),
             lambda stem: write_text_atomically(Path(f"{stem}.json"), json.dumps(compute())),
             doing,

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache
-from itertools import accumulate
+from itertools import accumulate, product
 from typing import Any
 
 from megatron_lite.config.data import SPLITS, DataConfig, Split
@@ -38,7 +38,11 @@ class Corpus:
         to_come = None if by_epochs else samples - (stored.consumed if stored else 0)
         plan = new_plan(sources, self._packing, self._seed, to_come, blended=bool(self._data.paths(split)))
         if stored is not None:
-            blend = Blend([member.weight for member in stored.members], samples - stored.start, sources[0].cache)
+            blend = Blend(
+                [member.weight for member in stored.members],
+                max(samples, stored.consumed) - stored.start,
+                sources[0].cache,
+            )
             plan = resumed_plan(
                 stored, blend.served(stored.consumed - stored.start), plan, self._data.allow_data_change
             )
@@ -80,9 +84,10 @@ class Corpus:
                 continue
             if self._data.paths(split):
                 raise DataError(f"{source.name}, in {split}_data_paths, holds no documents. Remove it from the list.")
+            remedy = "" if split == "train" else ", or a share of 0"
             raise DataError(
                 f'split "{self._data.split}" leaves the {split} part of {source.name} without a document. '
-                f'Give that part a larger share, as in split: "90,5,5"{"" if split == "train" else ", or a share of 0"}.'
+                f'Give that part a larger share, as in split: "90,5,5"{remedy}.'
             )
 
 
@@ -107,6 +112,7 @@ def open_corpus(data: DataConfig, tokenizer: Tokenizer, *, seq_length: int, voca
         sources = _divide(opened(data.data_path), data.split_fractions)
     else:
         sources = {split: _weigh(listed(split), data) for split in SPLITS}
+        _point_out_shared_files(sources["train"], sources["valid"] + sources["test"])
     if data.pack_impl == "packed":
         _point_out_ready_rows(sources["train"], seq_length)
     seed = seed if data.data_seed is None else data.data_seed
@@ -133,6 +139,13 @@ def _weigh(sources: list[Source], data: DataConfig) -> list[Source]:
     if data.weight_by_num_documents:
         weights = [max(1, len(source.file)) ** data.weighted_sampler_alpha for source in sources]
     return [replace(source, weight=weight / sum(weights)) for source, weight in zip(sources, weights, strict=True)]
+
+
+def _point_out_shared_files(trained: Sequence[Source], held_out: Sequence[Source]) -> None:
+    """A folder or a glob can take in the validation file that lies among the training files."""
+    for source, other in product(trained, held_out):
+        if source.name != other.name and (shared := source.raw_files & other.raw_files):
+            notice(f"{min(shared)} is held out, but training reads it too, as part of {source.name}")
 
 
 def _point_out_ready_rows(sources: Sequence[Source], seq_length: int) -> None:

@@ -1,7 +1,10 @@
 """From a path in the config to checked token files, by way of the cache if the data is raw."""
 
+import glob
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from functools import partial
+from os.path import exists
 from pathlib import Path
 
 from megatron_lite.config.data import DataConfig
@@ -36,7 +39,8 @@ def open_source(name: str, data: DataConfig, tokenizer: Tokenizer, vocab_size: i
     reading = Reading(keys=[data.jsonl_key], vocab_size=tokenizer.vocab_size, eod_id=tokenizer.eod_id)
     key = [content, [Path(path).suffixes for path in inputs], data.jsonl_key]
     file = _tokenised(name, key, partial(read_records, inputs, reading), cache, data, tokenizer)
-    return _checked(name, file, cache, data, vocab_size, plain_text=all(map(is_plain_text, inputs)))
+    source = _checked(name, file, cache, data, vocab_size)
+    return replace(source, raw_files=frozenset(map(Path.resolve, files)), is_plain_text=all(map(is_plain_text, inputs)))
 
 
 def open_demo_source(data: DataConfig, tokenizer: Tokenizer, vocab_size: int) -> Source:
@@ -53,14 +57,14 @@ def _token_file_prefix(name: str) -> Path | None:
     """The prefix that a name stands for, given with or without its extension; None if it names raw data."""
     bare = name.removesuffix(".bin") if name.endswith(".bin") else name.removesuffix(".idx")
     for prefix in (Path(name), Path(bare)):
-        if all(path.exists() for path in bin_and_idx(prefix)):
+        if all(map(exists, bin_and_idx(prefix))):
             return prefix
-    if name.endswith(".bin") and Path(f"{name}.idx").exists():
+    if name.endswith(".bin") and exists(f"{name}.idx"):
         return None  # a headerless file with its document starts
-    if (name != bare or not Path(name).exists()) and any(path.exists() for path in bin_and_idx(Path(bare))):
+    if (name != bare or not exists(name)) and any(map(exists, bin_and_idx(Path(bare)))):
         return Path(bare)  # half a pair: opening it names the missing half
-    if not Path(name).exists() and (meant := sorted(Path(name).parent.glob(f"{Path(name).name}_*_document.idx"))):
-        raise DataError(f"{name} does not exist. Did you mean {meant[0].with_suffix('')}?")
+    if not exists(name) and (meant := sorted(glob.glob(f"{glob.escape(name)}_*_document.idx"))):
+        raise DataError(f"{name} does not exist. Did you mean {meant[0].removesuffix('.idx')}?")
     return None
 
 
@@ -83,17 +87,11 @@ def _tokenised(
 
 
 def _checked(
-    name: str,
-    file: TokenFile,
-    cache: Cache,
-    data: DataConfig,
-    vocab_size: int,
-    labels: bool = False,
-    plain_text: bool = False,
+    name: str, file: TokenFile, cache: Cache, data: DataConfig, vocab_size: int, labels: bool = False
 ) -> Source:
     survey = Survey(*cache.about_files(bin_and_idx(file.prefix), lambda: list(file.survey()), f"Checking {name}"))
     check_ids(name, 0 if labels else survey.lowest_id, survey.highest_id, vocab_size)
     if data.mmap_warmup:
         with long_phase(f"Reading {name} into the page cache"):
             file.warm_up()
-    return Source(name, file, survey.fingerprint, cache, is_plain_text=plain_text)
+    return Source(name, file, survey.fingerprint, cache)

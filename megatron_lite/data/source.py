@@ -1,6 +1,7 @@
 """One dataset as one split sees it."""
 
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Self
 
 import numpy as np
@@ -18,6 +19,7 @@ class Source:
     fingerprint: str
     cache: Cache
     labels: TokenFile | None = None
+    raw_files: frozenset[Path] = frozenset()  # what it was tokenised from
     is_plain_text: bool = False
     weight: float = 1.0
 

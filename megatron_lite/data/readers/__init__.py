@@ -95,9 +95,11 @@ def _in_folder(folder: str) -> list[str]:
     # A dataset's folder also holds its card, its metadata, and token files that were made from it.
     kinds = {file: reader for file in files if (reader := _reader_for(file)) and reader is not read_headerless}
     records = [file for file, reader in kinds.items() if reader is not read_plain_text and not _is_metadata(file)]
-    chosen = [file for file in kinds if not (_is_metadata(file) or (records and _is_card(file)))] or list(kinds)
+    chosen = [file for file in kinds if not (_is_metadata(file) or (records and _is_card(file)))]
     if not chosen:
-        raise DataError(f"The folder {folder} holds no raw data. Name a .bin/.idx pair by its prefix, or use {_KNOWN}.")
+        raise DataError(
+            f"The folder {folder} holds no text, JSON Lines, Parquet or tar file. Name a token file by its own path."
+        )
     if others := sorted(set(files) - set(chosen)):
         notice(f"{len(others):,} of the {len(files):,} files in {folder} are not read as data, such as {others[0]}")
     return chosen

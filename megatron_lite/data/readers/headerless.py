@@ -25,13 +25,19 @@ def read_headerless(name: str, reading: Reading) -> Iterator[Record]:
     reading.require_one_key(name)
     if path.with_suffix(".idx").exists():
         raise DataError(f"{path} and its .idx are a token file already. Give {path.with_suffix('')} as a data path.")
-    dtype = reading.token_dtype or _declared_type(metadata_file, "data_dtype")
+    declared = _declared_type(metadata_file, "data_dtype")
+    dtype = reading.token_dtype or declared
+    if declared not in (None, dtype):
+        raise DataError(f"--token-dtype is {dtype}, but {metadata_file} says {declared}. Leave the flag out.")
     if dtype is None:
         raise DataError(
             f"{path} does not say how wide its tokens are, and no metadata.json with a data_dtype is beside it. "
             "Run preprocess with --token-dtype."
         )
     tokens = _map(path, dtype)
+    # Read at half its width, an array gives valid ids, of which every second is the tiny upper half of a real one.
+    if tokens.itemsize == 2 and len(tokens) >= 256 and tokens[1:4096:2].max() < 8 <= tokens[:4096:2].max():
+        raise DataError(f"{path} is declared as {dtype}, but seems to hold 32-bit ids. Give its type as uint32.")
     edges: Iterator[int]
     if starts_file.exists():
         starts = _map(starts_file, _declared_type(metadata_file, "doc_offset_dtype") or "uint64")

@@ -50,6 +50,8 @@ class Reading:
         return keys
 
     def document(self, key: str, value: Any) -> Document:
+        if isinstance(value, BadRecord):
+            raise value
         if isinstance(value, str):
             if not is_unicode(value):
                 raise BadRecord(f"'{key}' holds half of a surrogate pair, which is no character")

@@ -3,6 +3,7 @@
 import io
 import tarfile
 from collections.abc import Iterator
+from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import urlsplit
 
@@ -79,15 +80,17 @@ def _read_shard(shard: Shard, reading: Reading) -> list[Record]:
     with open_bytes(shard.path) as file, tarfile.open(fileobj=file, mode="r|") as archive:
         for member in archive:
             name = member.name.removesuffix(".gz")
-            if name.endswith((".json", ".txt")) and (content := archive.extractfile(member)) is not None:
+            is_row = name.endswith((".json", ".txt")) and not Path(name).name.startswith(".")  # macOS adds ._NAME
+            if is_row and (content := archive.extractfile(member)) is not None:
                 text = decompressed(io.BufferedReader(io.BytesIO(content.read()))).read()
                 try:
                     records.append(_record(name, text.decode("utf-8-sig", "surrogateescape"), reading))
                 except BadRecord as problem:
                     rejected.append((f"{shown(shard.path)}, member {member.name}", problem))
-        # An archive that is cut between two members reads without error, but lacks its closing blocks of zeros.
-        if len(archive.fileobj.read(tarfile.BLOCKSIZE)) < tarfile.BLOCKSIZE:
-            raise EOFError("the archive ends early")
+        # The library takes a missing or damaged header for the end. A true end is followed by zeros.
+        rest = archive.fileobj.read(1 << 20)  # also reaches the checksum, if the archive is compressed
+        if len(rest) < tarfile.BLOCKSIZE or rest.strip(b"\0"):
+            raise EOFError("the archive is cut short or damaged")
     found = len(records) + len(rejected)
     if shard.rows is not None and found != shard.rows:
         raise BadRecord(f"it holds {found:,} rows, and the manifest says {shard.rows:,}")

@@ -1,6 +1,8 @@
 """JSON Lines, with a document on each line, and plain text, with one in each file."""
 
 import json
+import re
+from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
@@ -8,13 +10,14 @@ from megatron_lite.data.readers.records import BadRecord, Reading, Record, is_un
 from megatron_lite.data.readers.streams import open_text, shown
 from megatron_lite.errors import DataError
 
+_ARRAY_OF_RECORDS = re.compile(r"\[\s*(\{|$)")
 _NOT_UTF8 = "the bytes are not UTF-8 (convert the file, with iconv for example)"
 
 
 def read_json_lines(path: str, reading: Reading) -> Iterator[Record]:
     keys = None
     for number, line in numbered_lines(path):
-        if keys is None and line == "[":
+        if keys is None and _ARRAY_OF_RECORDS.match(line):
             raise DataError(f"{shown(path)} is one JSON array, not a record on each line. Convert it: jq -c '.[]'")
         try:
             fields = parse_line(line)
@@ -62,12 +65,13 @@ def parse_line(line: str) -> Any:
         raise BadRecord("this JSON is nested too deeply, or holds a number that is too long") from None
 
 
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def _mark_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """A key that is given twice has no value. That is an error only if the key is read."""
     fields = dict(pairs)
     if len(fields) < len(pairs):
-        keys = [key for key, _ in pairs]
-        raise BadRecord(f"the key {next(key for key in fields if keys.count(key) > 1)!r} is given twice")
+        counts = Counter(key for key, _ in pairs)
+        fields |= {key: BadRecord(f"the key {key!r} is given twice") for key in fields if counts[key] > 1}
     return fields
 
 
-_DECODER = json.JSONDecoder(object_pairs_hook=_without_repeats)
+_DECODER = json.JSONDecoder(object_pairs_hook=_mark_repeats)

@@ -95,7 +95,7 @@ def _on_hub(model: str) -> Finder:
     import huggingface_hub as hub
 
     def find(name: str) -> Path | None:
-        # A copy fetched before is used as it is: compute nodes often have no network, and a run must keep its tokenizer.
+        # An earlier copy is used as it is: compute nodes often have no network, and a run must keep its tokenizer.
         if (known := hub.try_to_load_from_cache(model, name)) is not None:
             return Path(known) if isinstance(known, str) else None
         try:

@@ -1,0 +1,162 @@
+"""Corpora in the formats of other trainers."""
+
+import functools
+import gzip
+import http.server
+import io
+import json
+import tarfile
+import threading
+from pathlib import Path
+
+import numpy as np
+import pyarrow
+import pyarrow.parquet
+import pytest
+
+from megatron_lite.errors import DataError
+
+ROWS = [[n, 0, n + 1, n + 2, 0] for n in range(1, 13)]
+
+
+def write_parquet(path, **columns):
+    pyarrow.parquet.write_table(pyarrow.table(columns), path, row_group_size=5)
+
+
+@pytest.fixture
+def shards():
+    Path("shards").mkdir()
+    for shard in range(4):
+        with tarfile.open(f"shards/{shard:08}.tar", "w", format=tarfile.USTAR_FORMAT) as archive:
+            for n, row in enumerate(ROWS[3 * shard : 3 * shard + 3]):
+                content, member = gzip.compress(json.dumps(row).encode()), tarfile.TarInfo(f"{n}.json.gz")
+                member.size = len(content)
+                archive.addfile(member, io.BytesIO(content))
+    entries = [{"shard": f"{n:08}", "num_chunks" if n else "num_sequences": 3} for n in range(4)]
+    Path("shards/manifest.jsonl").write_text("\n".join(map(json.dumps, entries)))
+
+
+@pytest.fixture
+def server(tmp_path):
+    """The test's folder over HTTP. Each name in `failing` answers 503 once."""
+
+    class Handler(http.server.SimpleHTTPRequestHandler):
+        def do_GET(self):
+            if self.path in served.failing:
+                served.failing.remove(self.path)
+                self.send_error(503)
+            else:
+                super().do_GET()
+
+        def log_message(self, *arguments):
+            pass
+
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), functools.partial(Handler, directory=tmp_path)) as served:
+        served.url, served.failing = f"http://127.0.0.1:{served.server_port}", []
+        threading.Thread(target=served.serve_forever, args=(0.01,), daemon=True).start()
+        yield served
+        served.shutdown()
+
+
+@pytest.mark.parametrize(
+    "kind", [pyarrow.list_(pyarrow.int64()), pyarrow.large_list(pyarrow.uint16()), pyarrow.list_(pyarrow.int32(), 5)]
+)
+def test_parquet_rows_of_ids(preprocess, kind):
+    write_parquet("a.parquet", other=range(12), input_ids=pyarrow.array(ROWS, kind))
+    assert preprocess("a.parquet") == ROWS
+
+
+def test_parquet_text_and_faults(preprocess, refusal):
+    write_parquet("a.parquet", text=["a", None, "é"], input_ids=[[1], [2], [3, None]])
+    assert "a.parquet, row 2: 'text' is null" in refusal("a.parquet")
+    assert preprocess("a.parquet", "--skip-bad-records") == [[97], [195, 169]]
+    assert "a.parquet, row 3" in refusal("a.parquet", "--jsonl-keys", "input_ids")
+    assert "no key 'body' (it has 'text', 'input_ids'" in refusal("a.parquet", "--jsonl-keys", "body")
+    Path("a.parquet").write_bytes(Path("a.parquet").read_bytes()[:-9])
+    assert "a.parquet cannot be read as Parquet" in refusal("a.parquet")
+
+
+def test_shards(preprocess, corpus, shards):
+    assert preprocess("shards/manifest.jsonl") == preprocess("shards") == preprocess("shards/*.tar") == ROWS
+    keys = {"train_data_paths": "shards/manifest.jsonl", "pack_impl": "prepacked", "seq_length": 4}
+    assert sorted(corpus(**keys).stream("train", 12).rows(0, 12).tokens.tolist()) == ROWS
+    Path("shards/00000001.tar").write_bytes(Path("shards/00000000.tar").read_bytes())
+    assert sorted(corpus(**keys).stream("train", 12).rows(0, 12).tokens.tolist()) == sorted(ROWS[:3] * 2 + ROWS[6:])
+    Path("shards/00000001.tar").unlink()
+    with pytest.raises(DataError, match=r"00000001\.tar"):
+        corpus(**keys)
+
+
+SHARD_DAMAGE = {
+    "empty": lambda data: b"",
+    "cut between members": lambda data: data[:2048],
+    "cut within a member": lambda data: data[:2570],
+    "damaged header": lambda data: data[:1030] + b"!" + data[1031:],
+    "damaged member": lambda data: data[:1548] + b"!" + data[1549:],
+}
+
+
+@pytest.mark.parametrize("damage", SHARD_DAMAGE)
+def test_a_bad_shard_is_left_out_whole_within_the_tolerance(preprocess, refusal, shards, damage):
+    shard = Path("shards/00000001.tar")
+    shard.write_bytes(SHARD_DAMAGE[damage](shard.read_bytes()))
+    assert "00000001.tar" in refusal(str(shard))
+    assert "00000001.tar is bad" in refusal("shards")
+    assert preprocess("shards", "--bad-shard-tolerance", "0.25") == ROWS[:3] + ROWS[6:]
+    Path("shards/00000003.tar").unlink()
+    assert "2 of the 4 shards" in refusal("shards", "--bad-shard-tolerance", "0.25")
+
+
+@pytest.mark.parametrize(
+    ("entry", "message"),
+    [
+        ({"shard": "00000000", "num_sequences": 4}, "holds 3 rows, and the manifest says 4"),
+        ({"shard": "../00000000", "num_sequences": 3}, "line 1: the shard '../00000000' is not within"),
+        ({"text": "a"}, "line 1: a manifest has lines such as"),
+    ],
+)
+def test_a_wrong_manifest(refusal, shards, entry, message):
+    Path("shards/manifest.jsonl").write_text(json.dumps(entry))
+    assert message in refusal("shards")
+
+
+def test_urls(preprocess, refusal, corpus, shards, server):
+    server.failing.append("/shards/00000002.tar")
+    assert preprocess(f"{server.url}/shards/manifest.jsonl") == ROWS
+    assert server.failing == []
+    write_parquet("a.parquet", input_ids=ROWS)
+    assert preprocess(f"{server.url}/a.parquet") == ROWS
+
+    Path("shards/00000002.tar").unlink()
+    message = refusal(f"{server.url}/shards/manifest.jsonl?token=hush")
+    assert "00000002.tar is bad: HTTP 404" in message
+    assert "hush" not in message
+    with pytest.raises(DataError, match="Run preprocess on that URL"):
+        corpus(data_path=f"{server.url}/a.parquet")
+
+
+@pytest.mark.parametrize("dtype", ["uint16", "uint32"])
+def test_headerless_tokens_with_starts(preprocess, refusal, corpus, dtype):
+    np.array([1, 2, 0, 4, 5, 300], dtype).tofile("train.bin")
+    np.array([0, 2, 5], "uint64").tofile("train.bin.idx")
+    assert "--token-dtype" in refusal("train.bin")
+    assert preprocess("train.bin", "--token-dtype", dtype) == [[1, 2], [0, 4, 5], [300]]
+
+    Path("metadata.json").write_text(json.dumps({"data_dtype": dtype, "doc_offset_dtype": "uint64"}))
+    assert preprocess("train.bin") == [[1, 2], [0, 4, 5], [300]]
+    assert corpus(train_data_paths="train.bin", append_eod=False).describe()["train"][0]["tokens"] == 6
+    assert f"metadata.json says {dtype}" in refusal("train.bin", "--token-dtype", "int64")
+    np.array([0, 2, 7], "uint64").tofile("train.bin.idx")
+    assert "does not list the starts" in refusal("train.bin")
+    Path("train.bin").write_bytes(Path("train.bin").read_bytes()[:-1])
+    assert "Is it truncated?" in refusal("train.bin")
+
+
+def test_headerless_tokens_without_starts_end_at_each_eod(preprocess, refusal, write_pair):
+    np.array([1, 2, 0, 4, 0, 6], "uint16").tofile("train.bin")
+    assert preprocess("train.bin", "--token-dtype", "uint16") == [[1, 2, 0], [4, 0], [6]]
+    assert "token id 131073" in refusal("train.bin", "--token-dtype", "uint32")
+    np.arange(500, dtype="uint32").tofile("train.bin")
+    assert "seems to hold 32-bit ids" in refusal("train.bin", "--token-dtype", "uint16")
+    write_pair("ready", [[1]])
+    assert "a token file already" in refusal("ready.bin")
