@@ -3,7 +3,7 @@
 from megatron_lite.kernels.backend import Kernel
 from megatron_lite.kernels.linear_cross_entropy.reference import LossResult, VocabularyShard
 from megatron_lite.kernels.operations import OPERATIONS
-from megatron_lite.kernels.selector import Choice, KernelSelector, SelfTestResult, self_test
+from megatron_lite.kernels.selector import Choice, KernelSelector, SelfTestResult, usual_dtype
 
 __all__ = [
     "OPERATIONS",
@@ -13,5 +13,5 @@ __all__ = [
     "LossResult",
     "SelfTestResult",
     "VocabularyShard",
-    "self_test",
+    "usual_dtype",
 ]

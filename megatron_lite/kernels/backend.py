@@ -5,6 +5,7 @@ import importlib
 import importlib.util
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -21,6 +22,8 @@ class Request:
     dtype: torch.dtype
     documents: bool = False
     needs: Mapping[str, Any] = field(default_factory=dict)
+    compiled: bool = False
+    """The caller is traced by `torch.compile`."""
 
     def need(self, name: str, default: Any = None) -> Any:
         return self.needs.get(name, default)
@@ -40,8 +43,6 @@ class Backend:
     limits: tuple[Limit, ...] = ()
     plain: bool = False
     """Made of PyTorch's own operators, so a candidate even when no fused kernel is asked for."""
-    parts: tuple[str, ...] = ()
-    """Operations that it is built from. The back end chosen for each is passed to it by keyword."""
 
     def refusal(self, request: Request) -> str | None:
         if self.device not in (None, request.device.type):
@@ -103,7 +104,18 @@ def late(module: str, function: str, **bound: Any) -> Callable[[], Kernel]:
 
 
 def installed(module: str, distribution: str) -> Limit:
-    return lambda request: None if importlib.util.find_spec(module) else f"{distribution} is not installed"
+    """Looks for the module without importing its package, which may be slow or broken."""
+    package, *inner = module.split(".")
+
+    def limit(request: Request) -> str | None:
+        spec = importlib.util.find_spec(package)
+        folders = (spec and spec.submodule_search_locations) or ()
+        found = any(
+            Path(folder, *inner).exists() or Path(folder, *inner).with_suffix(".py").exists() for folder in folders
+        )
+        return None if (found if inner else spec) else f"{distribution} is not installed"
+
+    return limit
 
 
 def at_most_32_bits(request: Request) -> str | None:
@@ -122,12 +134,37 @@ def without(need: str, description: str) -> Limit:
     return lambda request: f"does not support {description}" if request.need(need) else None
 
 
+def not_compiled(request: Request) -> str | None:
+    return "would break torch.compile's graph" if request.compiled else None
+
+
+def within(need: str, smallest: int, largest: int, description: str) -> Limit:
+    def limit(request: Request) -> str | None:
+        value = request.need(need)
+        fits = value is None or smallest <= value <= largest
+        return None if fits else f"takes a {description} from {smallest} to {largest}, not {value}"
+
+    return limit
+
+
+def capability(oldest: int, cards: str) -> Limit:
+    return lambda request: None if torch.cuda.get_device_capability(request.device)[0] >= oldest else f"needs {cards}"
+
+
+def vendor_backend(name: str, module: str, distribution: str, load: Callable[[], Kernel], *limits: Limit) -> Backend:
+    return Backend(name, load, "cuda", (installed(module, distribution), at_most_32_bits, *limits))
+
+
 def numba_backend(load: Callable[[], Kernel]) -> Backend:
-    return Backend("numba", load, "cpu", (at_most_32_bits, installed("numba", "numba")))
+    def load_with_numba() -> Kernel:
+        importlib.import_module(f"{__package__}.simd.launch")  # so that a broken Numba fails now, not in the first step
+        return load()
+
+    return Backend("numba", load_with_numba, "cpu", (at_most_32_bits, installed("numba", "numba")))
 
 
-def triton_backend(load: Callable[[], Kernel], *limits: Limit) -> Backend:
-    return Backend("triton", load, "cuda", (at_most_32_bits, installed("triton", "triton"), *limits))
+def triton_backend(load: Callable[[], Kernel]) -> Backend:
+    return Backend("triton", load, "cuda", (at_most_32_bits, installed("triton", "triton")))
 
 
 def kernels_of(package: str | None, backend: str) -> Any:

@@ -41,12 +41,8 @@ class SelfTestResult:
     """It claims to serve the request, yet raised or gave wrong values."""
 
     @property
-    def usable(self) -> bool:
-        return self.reason is None
-
-    def __str__(self) -> str:
-        verdict = f"ok, relative error {self.error:.1e}" if self.usable else self.reason
-        return f"{self.operation}/{self.backend}: {verdict}"
+    def verdict(self) -> str:
+        return self.reason or f"ok, relative error {self.error:.1e}"
 
 
 class KernelSelector:
@@ -58,26 +54,29 @@ class KernelSelector:
         dtype: torch.dtype,
         documents: bool = False,
         forced: Mapping[str, str] | None = None,
+        compiled: bool = False,
     ) -> None:
         self.choices: list[Choice] = []
-        self._request = Request(torch.device(device), dtype, documents)
+        self._request = Request(torch.device(device), dtype, documents, compiled=compiled)
         self._forced = dict(forced or {})
-        self._selected: dict[tuple[Any, ...], tuple[Backend, Kernel]] = {}
+        self._selected: dict[tuple[Any, ...], Kernel] = {}
         for operation, backend in self._forced.items():
             _check_name("operation", operation, OPERATIONS)
             _check_name(f"{operation} back end", backend, [known.name for known in OPERATIONS[operation].backends])
 
     def select(self, operation_name: str, fused: bool = True, **needs: Any) -> Kernel:
         """The kernel for an operation. Without `fused`, only PyTorch's own operators are used, unless forced."""
-        return self._select(operation_name, fused, needs)[1]
-
-    def _select(self, operation_name: str, fused: bool, needs: Mapping[str, Any]) -> tuple[Backend, Kernel]:
         key = (operation_name, fused, *sorted(needs.items()))
         if key not in self._selected:
             self._selected[key] = self._choose(OPERATIONS[operation_name], fused, replace(self._request, needs=needs))
         return self._selected[key]
 
-    def _choose(self, operation: Operation, fused: bool, request: Request) -> tuple[Backend, Kernel]:
+    def self_test(self, operation_name: str) -> list[SelfTestResult]:
+        """Run every back end of an operation on a small input."""
+        operation = OPERATIONS[operation_name]
+        return [self._test(operation, backend, self._request) for backend in operation.backends]
+
+    def _choose(self, operation: Operation, fused: bool, request: Request) -> Kernel:
         if forced := self._forced.get(operation.name):
             candidates = [backend for backend in operation.backends if backend.name == forced]
         else:
@@ -88,40 +87,30 @@ class KernelSelector:
         for backend in candidates:
             # An import proves nothing on a GPU: a package built for another PyTorch or card fails only when called.
             must_run = request.device.type == "cuda" and backend.name != "reference"
-            reason = self._test(operation, backend, request).reason if must_run else backend.refusal(request)
+            reason = self._test(operation, backend, request).reason if must_run else _failure_to_load(backend, request)
             if reason is None:
-                kernel = self._load(backend, request)
+                kernel = backend.load()
                 if (choice := Choice(operation.name, backend.name, passed_over)) not in self.choices:
                     self.choices.append(choice)
-                return backend, kernel
+                return kernel
             passed_over[backend.name] = reason
         raise ConfigError(
             f"kernel_backends asks for '{forced}' to do {operation.name}, which it cannot: {reason}. "
             "Remove that entry to have a back end chosen for you."
         )
 
-    def _load(self, backend: Backend, request: Request) -> Kernel:
-        parts = {}
-        for name in backend.parts:
-            part_backend, part_kernel = self._select(name, True, request.needs)
-            parts[name] = (part_backend.name, part_kernel)
-        return functools.partial(backend.load(), **parts) if parts else backend.load()
-
     def _test(self, operation: Operation, backend: Backend, request: Request) -> SelfTestResult:
         result = functools.partial(SelfTestResult, operation.name, backend.name)
         if reason := backend.refusal(request):
             return result(reason)
         try:
-            kernel = self._load(backend, request)
+            kernel = backend.load()
             # Selection must not depend on its caller's mode, nor move the random state that dropout uses.
             gpus = [request.device] if request.device.type == "cuda" else []
             with torch.inference_mode(False), torch.enable_grad(), torch.device("cpu"), torch.random.fork_rng(gpus):
                 errors = errors_against_reference(kernel, operation.reference, operation.example(Example(request)))
-        except ConfigError:
-            raise
         except Exception as failure:  # Whatever a broken install raises, the next back end must get its turn.
-            first_line = next(iter(str(failure).strip().splitlines()), "")
-            return result(f"its self-test raised {type(failure).__name__}: {first_line}", broken=True)
+            return result(f"its self-test raised {_in_one_line(failure)}", broken=True)
         worst = max(errors, key=errors.__getitem__)
         tolerance = max(TOLERANCES[request.dtype], _SMALLEST_GPU_TOLERANCE if gpus else 0.0)
         if errors[worst] > tolerance:
@@ -129,17 +118,25 @@ class KernelSelector:
         return result(None, errors[worst])
 
 
-def self_test(device: torch.device, dtype: torch.dtype | None = None) -> list[SelfTestResult]:
-    """Run every back end of every operation on a small input. The dtype defaults to 16 bits on a GPU, else fp32."""
-    device = torch.device(device)
-    if dtype is None and device.type == "cuda":
-        dtype = torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
-    selector = KernelSelector(device, dtype or torch.float32)
-    return [
-        selector._test(operation, backend, selector._request)
-        for operation in OPERATIONS.values()
-        for backend in operation.backends
-    ]
+def _failure_to_load(backend: Backend, request: Request) -> str | None:
+    if reason := backend.refusal(request):
+        return reason
+    try:
+        backend.load()
+    except (ImportError, OSError) as failure:
+        return f"loading it raised {_in_one_line(failure)}"
+    return None
+
+
+def _in_one_line(failure: Exception) -> str:
+    return f"{type(failure).__name__}: {next(iter(str(failure).strip().splitlines()), '')}"
+
+
+def usual_dtype(device: torch.device) -> torch.dtype:
+    """16 bits on a GPU, else fp32."""
+    if device.type != "cuda":
+        return torch.float32
+    return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
 
 
 def _check_name(kind: str, name: str, known: Iterable[str]) -> None:

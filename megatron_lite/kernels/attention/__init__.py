@@ -3,7 +3,32 @@
 from typing import Any
 
 from megatron_lite.kernels.attention import reference
-from megatron_lite.kernels.backend import Backend, Example, Operation, late
+from megatron_lite.kernels.backend import (
+    Backend,
+    Example,
+    Limit,
+    Operation,
+    Request,
+    capability,
+    late,
+    not_compiled,
+    only_16_bits,
+    vendor_backend,
+    within,
+    without,
+)
+
+
+def _head_sizes_up_to(largest: int) -> tuple[Limit, Limit]:
+    return within("head_size", 1, largest, "head size"), within("value_head_size", 1, largest, "head size")
+
+
+def _documents_not_compiled(request: Request) -> str | None:
+    return not_compiled(request) if request.documents else None
+
+
+def _needs_a_mask(request: Request) -> str | None:
+    return None if request.documents or request.need("window") is not None else "is only for windows and documents"
 
 
 def _example(draw: Example) -> dict[str, Any]:
@@ -22,6 +47,49 @@ def _example(draw: Example) -> dict[str, Any]:
     }
 
 
+_AMPERE = capability(8, "an Ampere GPU or newer")
+_NO_ALIBI_OR_DROPOUT = (without("alibi", "ALiBi"), without("dropout", "dropout"))
+
 OPERATION = Operation(
-    "attention", reference.attention, (Backend("sdpa", late("attention.sdpa", "attention"), plain=True),), _example
+    "attention",
+    reference.attention,
+    (
+        vendor_backend(
+            "flash_attn_4",
+            "flash_attn.cute.cache_utils",
+            "flash-attn-4",
+            late("attention.flash", "flash_attn_4"),
+            only_16_bits,
+            not_compiled,
+            *_NO_ALIBI_OR_DROPOUT,
+            *_head_sizes_up_to(256),
+            capability(9, "a Hopper GPU or newer"),
+        ),
+        vendor_backend(
+            "flash_attn_2",
+            "flash_attn.flash_attn_interface",
+            "flash-attn",
+            late("attention.flash", "flash_attn_2"),
+            only_16_bits,
+            _documents_not_compiled,
+            *_head_sizes_up_to(256),
+            _AMPERE,
+        ),
+        Backend(
+            "torch_varlen",
+            late("attention.flash", "torch_varlen"),
+            "cuda",
+            (
+                _needs_a_mask,
+                only_16_bits,
+                _documents_not_compiled,
+                *_NO_ALIBI_OR_DROPOUT,
+                *_head_sizes_up_to(256),
+                _AMPERE,
+            ),
+            plain=True,
+        ),
+        Backend("sdpa", late("attention.sdpa", "attention"), plain=True),
+    ),
+    _example,
 )

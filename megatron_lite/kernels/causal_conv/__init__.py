@@ -2,7 +2,15 @@
 
 from typing import Any
 
-from megatron_lite.kernels.backend import Example, Operation, late, numba_backend
+from megatron_lite.kernels.backend import (
+    Example,
+    Operation,
+    late,
+    numba_backend,
+    triton_backend,
+    vendor_backend,
+    within,
+)
 from megatron_lite.kernels.causal_conv import reference
 
 
@@ -19,6 +27,16 @@ def _example(draw: Example) -> dict[str, Any]:
 OPERATION = Operation(
     "causal_conv",
     reference.causal_conv,
-    (numba_backend(late("causal_conv.fused", "causal_conv", backend="numba")),),
+    (
+        vendor_backend(
+            "causal_conv1d",
+            "causal_conv1d",
+            "causal-conv1d",
+            late("causal_conv.vendor", "causal_conv"),
+            within("width", 2, 4, "width"),
+        ),
+        triton_backend(late("causal_conv.fused", "causal_conv", backend="triton")),
+        numba_backend(late("causal_conv.fused", "causal_conv", backend="numba")),
+    ),
     _example,
 )

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from megatron_lite.kernels.backend import Backend, Example, Operation, late, numba_backend
+from megatron_lite.kernels.backend import Backend, Example, Operation, late, numba_backend, triton_backend
 from megatron_lite.kernels.linear_cross_entropy import reference
 
 
@@ -23,6 +23,7 @@ OPERATION = Operation(
     "linear_cross_entropy",
     reference.linear_cross_entropy,
     (
+        triton_backend(late("linear_cross_entropy.chunked", "linear_cross_entropy", backend="triton")),
         numba_backend(late("linear_cross_entropy.chunked", "linear_cross_entropy", backend="numba")),
         Backend("chunked", late("linear_cross_entropy.chunked", "linear_cross_entropy", backend="torch")),
     ),

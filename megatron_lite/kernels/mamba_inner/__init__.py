@@ -2,7 +2,19 @@
 
 from typing import Any
 
-from megatron_lite.kernels.backend import Example, Operation, late, numba_backend
+from megatron_lite.kernels.backend import (
+    Example,
+    Operation,
+    installed,
+    late,
+    no_documents,
+    not_compiled,
+    numba_backend,
+    triton_backend,
+    vendor_backend,
+    within,
+    without,
+)
 from megatron_lite.kernels.mamba_inner import reference
 
 
@@ -26,6 +38,21 @@ def _example(draw: Example) -> dict[str, Any]:
 OPERATION = Operation(
     "mamba_inner",
     reference.mamba_inner,
-    (numba_backend(late("mamba_inner.fused", "mamba_inner", backend="numba")),),
+    (
+        vendor_backend(
+            "mamba_ssm",
+            "mamba_ssm",
+            "mamba-ssm",
+            late("mamba_inner.vendor", "mamba_inner"),
+            installed("causal_conv1d", "causal-conv1d"),
+            no_documents,
+            not_compiled,
+            without("reduce", "tensor parallelism"),
+            within("state_size", 1, 256, "state size"),
+            within("width", 2, 4, "convolution width"),
+        ),
+        triton_backend(late("mamba_inner.fused", "mamba_inner", backend="triton")),
+        numba_backend(late("mamba_inner.fused", "mamba_inner", backend="numba")),
+    ),
     _example,
 )

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from megatron_lite.kernels.backend import Example, Operation, late, numba_backend
+from megatron_lite.kernels.backend import Example, Operation, late, numba_backend, triton_backend
 from megatron_lite.kernels.rotary import reference
 
 
@@ -18,5 +18,11 @@ def _example(draw: Example) -> dict[str, Any]:
 
 
 OPERATION = Operation(
-    "rotary", reference.rotary, (numba_backend(late("rotary.fused", "rotary", backend="numba")),), _example
+    "rotary",
+    reference.rotary,
+    (
+        triton_backend(late("rotary.fused", "rotary", backend="triton")),
+        numba_backend(late("rotary.fused", "rotary", backend="numba")),
+    ),
+    _example,
 )

@@ -2,7 +2,17 @@
 
 from typing import Any
 
-from megatron_lite.kernels.backend import Example, Operation, late, numba_backend
+from megatron_lite.kernels.backend import (
+    Example,
+    Operation,
+    late,
+    no_documents,
+    not_compiled,
+    numba_backend,
+    triton_backend,
+    vendor_backend,
+    within,
+)
 from megatron_lite.kernels.selective_scan import reference
 
 
@@ -26,6 +36,18 @@ def _example(draw: Example) -> dict[str, Any]:
 OPERATION = Operation(
     "selective_scan",
     reference.selective_scan,
-    (numba_backend(late("selective_scan.fused", "selective_scan", backend="numba")),),
+    (
+        vendor_backend(
+            "mamba_ssm",
+            "mamba_ssm",
+            "mamba-ssm",
+            late("selective_scan.vendor", "selective_scan"),
+            no_documents,
+            not_compiled,
+            within("state_size", 1, 256, "state size"),
+        ),
+        triton_backend(late("selective_scan.fused", "selective_scan", backend="triton")),
+        numba_backend(late("selective_scan.fused", "selective_scan", backend="numba")),
+    ),
     _example,
 )

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from megatron_lite.kernels.backend import Backend, Example, Operation, late
+from megatron_lite.kernels.backend import Backend, Example, Operation, late, not_compiled, vendor_backend
 from megatron_lite.kernels.ssd import reference
 
 
@@ -23,4 +23,12 @@ def _example(draw: Example) -> dict[str, Any]:
     }
 
 
-OPERATION = Operation("ssd", reference.ssd, (Backend("chunked", late("ssd.chunked", "ssd"), plain=True),), _example)
+OPERATION = Operation(
+    "ssd",
+    reference.ssd,
+    (
+        vendor_backend("mamba_ssm", "mamba_ssm", "mamba-ssm", late("ssd.vendor", "ssd"), not_compiled),
+        Backend("chunked", late("ssd.chunked", "ssd"), plain=True),
+    ),
+    _example,
+)

@@ -2,7 +2,15 @@
 
 from typing import Any
 
-from megatron_lite.kernels.backend import Example, Operation, late, numba_backend
+from megatron_lite.kernels.backend import (
+    Example,
+    Operation,
+    late,
+    not_compiled,
+    numba_backend,
+    triton_backend,
+    vendor_backend,
+)
 from megatron_lite.kernels.swiglu import reference
 
 
@@ -10,4 +18,13 @@ def _example(draw: Example) -> dict[str, Any]:
     return {"x": draw.normal(draw.batch, draw.length, 2 * draw.need("example_channels", 64), std=2.0)}
 
 
-OPERATION = Operation("swiglu", reference.swiglu, (numba_backend(late("swiglu.fused", "swiglu")),), _example)
+OPERATION = Operation(
+    "swiglu",
+    reference.swiglu,
+    (
+        triton_backend(late("swiglu.fused", "swiglu", backend="triton")),
+        vendor_backend("liger", "liger_kernel", "liger-kernel", late("swiglu.vendor", "swiglu"), not_compiled),
+        numba_backend(late("swiglu.fused", "swiglu", backend="numba")),
+    ),
+    _example,
+)

@@ -1,0 +1,138 @@
+"""Time each kernel, forward plus backward, beside every peer that is installed.
+
+    python -m benchmarks.kernel_speed [OPERATION ...] [--device cuda] [--length 2048] [--documents]
+
+The shapes are those of one layer of a 160M model.
+"""
+
+import argparse
+import functools
+import importlib.util
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from benchmarks.timing import describe_machine, interleaved_medians, matrix_product_rate
+from megatron_lite.errors import ConfigError
+from megatron_lite.kernels import OPERATIONS, Kernel, KernelSelector
+from megatron_lite.kernels.backend import Example, Request
+
+WIDTH, CHANNELS, STATE, HEAD, VOCABULARY = 768, 1536, 16, 64, 50304
+# These references loop over tokens in Python, or hold all scores: they define a result, and nobody trains with them.
+UNTIMED_REFERENCES = {"selective_scan", "mamba_inner", "ssd", "attention"}
+
+
+def full_size_arguments(operation: str, draw: Example) -> dict[str, Any]:
+    tokens, heads = (draw.batch, draw.length), CHANNELS // HEAD
+    arguments = OPERATIONS[operation].example(draw)
+    if "documents" in arguments and draw.request.documents:
+        arguments["documents"] = (draw.integers(512, *tokens) == 0).cumsum(1).int()
+    match operation:
+        case "mamba_inner":
+            arguments["x_proj_weight"] = draw.normal(WIDTH // 16 + 2 * STATE, CHANNELS, std=0.02)
+            arguments["dt_proj_weight"] = draw.normal(CHANNELS, WIDTH // 16, std=0.1)
+            arguments["out_proj_weight"] = draw.normal(WIDTH, CHANNELS, std=0.02)
+        case "ssd":
+            arguments |= {name: draw.normal(*tokens, 1, 128, std=0.1) for name in ("B", "C")}
+            arguments |= {name: draw.normal(heads, fp32=True) for name in ("D", "dt_bias")}
+            arguments |= {"x": draw.normal(*tokens, heads, HEAD), "dt": draw.normal(*tokens, heads, mean=-3.0)}
+            arguments |= {"A": draw.decay_rates(heads), "chunk_size": 256}
+        case "attention":
+            arguments |= {name: draw.normal(*tokens, WIDTH // HEAD, HEAD) for name in "qkv"}
+        case "rotary":
+            arguments["x"] = draw.normal(*tokens, WIDTH // HEAD, HEAD)
+        case "linear_cross_entropy":
+            arguments["hidden"] = draw.normal(draw.batch * draw.length, WIDTH)
+            arguments["weight"] = draw.normal(VOCABULARY, WIDTH, std=0.02)
+    return arguments
+
+
+def mambapy_scan(
+    u: Tensor, delta: Tensor, A: Tensor, B: Tensor, C: Tensor, D: Tensor, z: Tensor, delta_bias: Tensor, documents: None
+) -> Tensor:
+    from mambapy.mamba import MambaBlock
+
+    steps = F.softplus(delta + delta_bias)
+    return (MambaBlock.selective_scan(None, u.float(), steps, A, B.float(), C.float(), D) * F.silu(z)).to(u.dtype)
+
+
+def torch_conv(x: Tensor, weight: Tensor, bias: Tensor, documents: None) -> Tensor:
+    convolved = F.conv1d(x.mT, weight[:, None], bias, padding=weight.shape[1] - 1, groups=len(weight))
+    return F.silu(convolved[..., : x.shape[1]]).mT
+
+
+def torch_rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    return F.rms_norm(x, weight.shape, weight, eps)
+
+
+PEERS: dict[str, tuple[str, str, Kernel]] = {
+    "selective_scan": ("mambapy", "mambapy", mambapy_scan),
+    "causal_conv": ("F.conv1d", "torch", torch_conv),
+    "rms_norm": ("F.rms_norm", "torch", torch_rms_norm),
+}
+"""For an operation: a peer's name, the module it needs, and its call. Vendors' kernels are among our back ends."""
+
+
+def contenders(operation: str, request: Request) -> dict[str, Kernel]:
+    found = {}
+    for backend in OPERATIONS[operation].backends:
+        if backend.name == "reference" and operation in UNTIMED_REFERENCES:
+            continue
+        selector = KernelSelector(request.device, request.dtype, request.documents, {operation: backend.name})
+        try:
+            found[backend.name] = selector.select(operation, head_size=HEAD)
+        except ConfigError:  # not for this device, or not installed; `megatron-lite doctor` says which
+            continue
+    if operation in PEERS and not request.documents:
+        name, module, kernel = PEERS[operation]
+        if importlib.util.find_spec(module):
+            found[name] = kernel
+    return found
+
+
+def forward_and_backward(kernel: Kernel, arguments: dict[str, Any]) -> Callable[[], object]:
+    inputs = [value for value in arguments.values() if isinstance(value, Tensor) and value.requires_grad]
+    incoming = functools.cache(lambda shape, dtype: torch.ones(shape, dtype=dtype, device=inputs[0].device))
+
+    def job() -> object:
+        returned = kernel(**arguments)
+        output = returned if isinstance(returned, Tensor) else returned.loss
+        return torch.autograd.grad(output, inputs, incoming(output.shape, output.dtype))
+
+    return job
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("operations", nargs="*", metavar="OPERATION", help=f"of {', '.join(OPERATIONS)}; default: all")
+    parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
+    parser.add_argument("--dtype", choices=["float32", "bfloat16", "float16"], help="default: bfloat16 on a GPU")
+    parser.add_argument("--batch", type=int, help="default: 1 on a CPU, 8 on a GPU")
+    parser.add_argument("--length", type=int, default=2048)
+    parser.add_argument("--documents", action="store_true", help="pack documents of about 512 tokens")
+    parser.add_argument("--repeats", type=int, default=5)
+    options = parser.parse_args()
+    if unknown := set(options.operations) - set(OPERATIONS):
+        parser.error(f"no such operation: {', '.join(sorted(unknown))}")
+
+    device = torch.device(options.device)
+    dtype = getattr(torch, options.dtype or ("bfloat16" if device.type == "cuda" else "float32"))
+    batch = options.batch or (8 if device.type == "cuda" else 1)
+    print(f"{describe_machine(device)}; {dtype}; {batch} x {options.length:,} tokens")
+    print(f"matrix product: {matrix_product_rate(device, dtype) / 1e9:,.0f} GFLOP/s")
+    for operation in options.operations or OPERATIONS:
+        needs = {"batch": batch, "length": options.length, "head_size": HEAD}
+        needs["example_channels"] = WIDTH if operation == "rms_norm" else CHANNELS
+        request = Request(device, dtype, options.documents, needs)
+        arguments = full_size_arguments(operation, Example(request))
+        jobs = {name: forward_and_backward(each, arguments) for name, each in contenders(operation, request).items()}
+        medians = interleaved_medians(jobs, device, options.repeats)
+        for name, median in medians.items():
+            print(f"{operation:22}{name:16}{median * 1e3:10.2f} ms{median / min(medians.values()):8.1f}x", flush=True)
+
+
+if __name__ == "__main__":
+    main()

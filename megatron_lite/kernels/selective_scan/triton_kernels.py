@@ -1,0 +1,303 @@
+"""The selective scan on a GPU.
+
+All chunks run at once, so that one long sequence fills the card as well as many short ones do. Each direction takes
+three launches: what every chunk adds to the state on its own, the carry from chunk to chunk, and then the results.
+
+A program is one warp, and a thread owns one channel of one chunk. A value per token is a tuple, which is to say a set
+of registers, so the recurrence needs no exchange between threads. No sum uses atomics: every run gives the same bits.
+"""
+
+import torch
+import torch.nn.functional as F
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from megatron_lite.kernels.tensors import blocks
+from megatron_lite.kernels.triton_support import launch, load, rows, store
+
+CHUNK = 16
+CHANNEL_BLOCK = 32
+CARRY_BLOCK = 128
+
+_CHUNK, _CHANNEL_BLOCK, _CARRY_BLOCK = map(tl.constexpr, (CHUNK, CHANNEL_BLOCK, CARRY_BLOCK))
+_LOG2_E = tl.constexpr(1.4426950408889634)
+
+
+class _Launcher:
+    """The arguments that all launches of a pass share."""
+
+    def __init__(self, inputs: tuple[Tensor, ...]) -> None:
+        u, delta, self.A, B, C, self.D, z, delta_bias, documents = inputs
+        self.batch, length, self.channels = u.shape
+        self.chunks, self.channel_blocks = blocks(length, CHUNK), blocks(self.channels, CHANNEL_BLOCK)
+        padding = (0, self.chunks * CHUNK - length)
+        self.B, self.C = (F.pad(each.mT.float(), padding).contiguous() for each in (B, C))
+        # Added to the exponent of a token's decay, this drops the state where a document starts.
+        self.cuts = F.pad(torch.where(documents.diff(prepend=documents[:, :1]) == 0, 0.0, -torch.inf), padding).float()
+        self.u, self.z = rows(u), rows(z)
+        self.elapsed = self.A.new_empty(self.batch, self.chunks, self.channels)
+        self.shared = (rows(delta), delta_bias, self.A, self.cuts, length, self.channels, len(self.A))
+
+    def on_chunks(self, kernel: triton.JITFunction, *arguments: object) -> None:
+        launch(kernel, self.batch * self.chunks * self.channel_blocks, *self.shared, *arguments, warps=1)
+
+    def carry(self, states: Tensor, backwards: bool) -> None:
+        chunk_cuts = self.cuts.view(self.batch, self.chunks, CHUNK).amin(2)
+        programs = self.batch * blocks(self.A.numel(), CARRY_BLOCK)
+        launch(
+            _carry,
+            programs,
+            states,
+            self.A,
+            self.elapsed,
+            chunk_cuts,
+            self.chunks,
+            self.channels,
+            len(self.A),
+            backwards,
+        )
+
+
+def forward(inputs: tuple[Tensor, ...], y: Tensor, states: Tensor) -> None:
+    run = _Launcher(inputs)
+    run.on_chunks(_own_states, run.u, run.B, states, run.elapsed)
+    run.carry(states, backwards=False)
+    run.on_chunks(_outputs, run.u, run.z, run.B, run.C, run.D, states, rows(y))
+
+
+def backward(
+    inputs: tuple[Tensor, ...],
+    states: Tensor,
+    grad_y: Tensor,
+    y: Tensor,
+    grad_u: Tensor,
+    grad_delta: Tensor,
+    grad_z: Tensor,
+) -> tuple[Tensor, Tensor, Tensor]:
+    run = _Launcher(inputs)
+    grad_states = torch.empty_like(states)
+    grad_states[:, -1] = 0
+    run.on_chunks(_own_state_gradients, run.z, run.C, rows(grad_y), grad_states, run.elapsed)
+    run.carry(grad_states, backwards=True)
+    grad_B_and_C = states.new_empty(run.batch, run.channel_blocks, *run.B.shape[1:], 2)
+    grad_D_and_bias = states.new_empty(run.batch, run.chunks, 2, run.channels)
+    run.on_chunks(
+        _gradients,
+        *(run.u, run.z, run.B, run.C, run.D, states, grad_states),
+        *map(rows, (grad_y, y, grad_u, grad_delta, grad_z)),
+        *(grad_B_and_C, grad_D_and_bias, 0),
+    )
+    grad_A = grad_states[:, 1:].sum((0, 1))
+    return grad_A, grad_B_and_C.sum(1).permute(3, 0, 2, 1)[:, :, : y.shape[1]], grad_D_and_bias.sum((0, 1))
+
+
+@triton.jit
+def _place(length, channels):
+    """This program's row of the batch, its chunk, its channels, and the number of chunks. All offsets are 64-bit."""
+    program = tl.program_id(0).to(tl.int64)
+    channel_blocks, chunks = tl.cdiv(channels, _CHANNEL_BLOCK), tl.cdiv(length, _CHUNK)
+    c = program % channel_blocks * _CHANNEL_BLOCK + tl.arange(0, _CHANNEL_BLOCK)
+    return program // channel_blocks // chunks, program // channel_blocks % chunks, c, chunks
+
+
+@triton.jit
+def _inside(t, c, length, channels):
+    return c < tl.where(t < length, channels, 0)
+
+
+@triton.jit
+def _softplus(x):
+    # log(1 + e) as 2 atanh(e / (2 + e)), by its series: forming 1 + e would lose the digits of a small step.
+    e = tl.exp(-tl.abs(x))
+    s = e / (2.0 + e)
+    q = s * s
+    return tl.maximum(x, 0.0) + s * (
+        2 + q * (2 / 3 + q * (2 / 5 + q * (2 / 7 + q * (2 / 9 + q * (2 / 11 + q * (2 / 13))))))
+    )
+
+
+@triton.jit
+def _steps_and_cuts(delta, delta_bias, cuts, length, channels):
+    """Two tuples over the chunk. Past the end of the sequence the step is 0, which leaves the state as it is."""
+    b, chunk, c, chunks = _place(length, channels)
+    bias = tl.load(delta_bias + c, c < channels, 0.0)
+    steps, cut = (), ()
+    for i in tl.static_range(_CHUNK):
+        t = chunk * _CHUNK + i
+        inside = _inside(t, c, length, channels)
+        steps += (tl.where(inside, _softplus(load(delta, b, t, c, inside) + bias), 0.0),)
+        cut += (tl.load(cuts + b * chunks * _CHUNK + t),)
+    return steps, cut
+
+
+@triton.jit
+def _written(u, steps, length, channels):
+    b, chunk, c, _ = _place(length, channels)
+    written = ()
+    for i in tl.static_range(_CHUNK):
+        t = chunk * _CHUNK + i
+        written += (steps[i] * load(u, b, t, c, _inside(t, c, length, channels)),)
+    return written
+
+
+@triton.jit
+def _ungated(grad_y, z, length, channels):
+    b, chunk, c, _ = _place(length, channels)
+    grad_read = ()
+    for i in tl.static_range(_CHUNK):
+        t = chunk * _CHUNK + i
+        inside = _inside(t, c, length, channels)
+        gate = load(z, b, t, c, inside)
+        grad_read += (load(grad_y, b, t, c, inside) * gate * tl.sigmoid(gate),)
+    return grad_read
+
+
+@triton.jit
+def _store_elapsed(elapsed, steps, length, channels):
+    b, chunk, c, chunks = _place(length, channels)
+    total = steps[0]
+    for i in tl.static_range(1, _CHUNK):
+        total += steps[i]
+    tl.store(elapsed + (b * chunks + chunk) * channels + c, total, c < channels)
+
+
+@triton.jit
+def _offsets(n, length, channels, state_size):
+    """Where state n is in A, in B and C (for the chunk's first token), and in the states (before the chunk)."""
+    b, chunk, c, chunks = _place(length, channels)
+    in_states = ((b * (chunks + 1) + chunk) * state_size + n) * channels + c
+    return n * channels + c, ((b * state_size + n) * chunks + chunk) * _CHUNK, in_states
+
+
+@triton.jit
+def _zeros():
+    return (tl.zeros([_CHANNEL_BLOCK], tl.float32),) * _CHUNK
+
+
+@triton.jit
+def _own_states(delta, delta_bias, A, cuts, length, channels, state_size, u, B, states, elapsed):
+    """The state after the chunk, had it been 0 before."""
+    real = _place(length, channels)[2] < channels
+    steps, cut = _steps_and_cuts(delta, delta_bias, cuts, length, channels)
+    written = _written(u, steps, length, channels)
+    _store_elapsed(elapsed, steps, length, channels)
+    for n in range(state_size):
+        in_A, in_B, in_states = _offsets(n, length, channels, state_size)
+        rate, h = tl.load(A + in_A, real, 0.0) * _LOG2_E, written[0] * tl.load(B + in_B)
+        for i in tl.static_range(1, _CHUNK):
+            h = tl.exp2(steps[i] * rate + cut[i]) * h + written[i] * tl.load(B + in_B + i)
+        tl.store(states + in_states + state_size * channels, h, real)
+
+
+@triton.jit
+def _carry(states, A, elapsed, chunk_cuts, chunks, channels, state_size, BACKWARDS: tl.constexpr):
+    """Add to each state what is left of its neighbour's after the chunk between them."""
+    program, size = tl.program_id(0).to(tl.int64), state_size * channels
+    b = program // tl.cdiv(size, _CARRY_BLOCK)
+    item = program % tl.cdiv(size, _CARRY_BLOCK) * _CARRY_BLOCK + tl.arange(0, _CARRY_BLOCK)
+    real, c = item < size, item % channels
+    rate = tl.load(A + item, real, 0.0) * _LOG2_E
+    h = tl.load(states + (b * (chunks + 1) + (chunks if BACKWARDS else 0)) * size + item, real, 0.0)
+    for count in range(chunks):
+        chunk = b * chunks + (chunks - 1 - count if BACKWARDS else count)
+        state = states + (b + chunk + (0 if BACKWARDS else 1)) * size + item
+        decay = tl.exp2(tl.load(elapsed + chunk * channels + c) * rate + tl.load(chunk_cuts + chunk))
+        h = decay * h + tl.load(state, real, 0.0)
+        tl.store(state, h, real)
+
+
+@triton.jit
+def _outputs(delta, delta_bias, A, cuts, length, channels, state_size, u, z, B, C, D, states, y):
+    b, chunk, c, _ = _place(length, channels)
+    real = c < channels
+    steps, cut = _steps_and_cuts(delta, delta_bias, cuts, length, channels)
+    written, read = _written(u, steps, length, channels), _zeros()
+    for n in range(state_size):
+        in_A, in_B, in_states = _offsets(n, length, channels, state_size)
+        rate, h = tl.load(A + in_A, real, 0.0) * _LOG2_E, tl.load(states + in_states, real, 0.0)
+        more_read = ()
+        for i in tl.static_range(_CHUNK):
+            h = tl.exp2(steps[i] * rate + cut[i]) * h + written[i] * tl.load(B + in_B + i)
+            more_read += (read[i] + h * tl.load(C + in_B + i),)
+        read = more_read
+    skip = tl.load(D + c, real, 0.0)
+    for i in tl.static_range(_CHUNK):
+        t = chunk * _CHUNK + i
+        inside = _inside(t, c, length, channels)
+        gate = load(z, b, t, c, inside)
+        store(y, b, t, c, inside, (read[i] + skip * load(u, b, t, c, inside)) * gate * tl.sigmoid(gate))
+
+
+@triton.jit
+def _own_state_gradients(delta, delta_bias, A, cuts, length, channels, state_size, z, C, grad_y, grad_states, elapsed):
+    """The gradient of the state before the chunk, through the chunk's own outputs."""
+    real = _place(length, channels)[2] < channels
+    steps, cut = _steps_and_cuts(delta, delta_bias, cuts, length, channels)
+    grad_read = _ungated(grad_y, z, length, channels)
+    _store_elapsed(elapsed, steps, length, channels)
+    for n in range(state_size):
+        in_A, in_B, in_states = _offsets(n, length, channels, state_size)
+        rate, grad_h = tl.load(A + in_A, real, 0.0) * _LOG2_E, tl.zeros([_CHANNEL_BLOCK], tl.float32)
+        for i in tl.static_range(_CHUNK - 1, -1, -1):
+            grad_h = (grad_h + grad_read[i] * tl.load(C + in_B + i)) * tl.exp2(steps[i] * rate + cut[i])
+        tl.store(grad_states + in_states, grad_h, real)
+
+
+@triton.jit
+def _gradients(
+    delta, delta_bias, A, cuts, length, channels, state_size,
+    u, z, B, C, D, states, grad_states,
+    grad_y, y, grad_u, grad_delta, grad_z, grad_B_and_C, grad_D_and_bias, zero,
+):  # fmt: skip
+    """Replaces the gradient of the state after the chunk with the chunk's share of A's gradient."""
+    b, chunk, c, chunks = _place(length, channels)
+    real, channel_blocks = c < channels, tl.cdiv(channels, _CHANNEL_BLOCK)
+    steps, cut = _steps_and_cuts(delta, delta_bias, cuts, length, channels)
+    written, grad_read = _written(u, steps, length, channels), _ungated(grad_y, z, length, channels)
+    read, grad_steps, grad_written = _zeros(), _zeros(), _zeros()
+    for n in range(state_size):
+        in_A, in_B, in_states = _offsets(n, length, channels, state_size)
+        block = b * channel_blocks + tl.program_id(0) % channel_blocks
+        sums = grad_B_and_C + ((block * state_size + n) * chunks + chunk) * _CHUNK * 2
+        a, h = tl.load(A + in_A, real, 0.0), tl.load(states + in_states, real, 0.0)
+        decays, earlier, more_read = (), (), ()
+        for i in tl.static_range(_CHUNK):
+            decays += (tl.exp2(steps[i] * (a * _LOG2_E) + cut[i]),)
+            earlier += (h,)
+            h = decays[i] * h + written[i] * tl.load(B + in_B + i)
+            more_read += (read[i] + h * tl.load(C + in_B + i),)
+            tl.store(sums + 2 * i + 1, tl.sum(h * grad_read[i]))
+
+        grad_state = grad_states + in_states + state_size * channels
+        grad_h, grad_a = tl.load(grad_state, real, 0.0), tl.zeros([_CHANNEL_BLOCK], tl.float32)
+        more_grad_steps, more_grad_written = (), ()
+        for i in tl.static_range(_CHUNK - 1, -1, -1):
+            grad_h += grad_read[i] * tl.load(C + in_B + i)
+            tl.store(sums + 2 * i, tl.sum(grad_h * written[i]))
+            more_grad_written = (grad_written[i] + grad_h * tl.load(B + in_B + i),) + more_grad_written
+            grad_h *= decays[i]
+            more_grad_steps = (grad_steps[i] + grad_h * earlier[i] * a,) + more_grad_steps
+            grad_a += grad_h * earlier[i] * steps[i]
+        tl.store(grad_state, grad_a, real)
+        read, grad_steps, grad_written = more_read, more_grad_steps, more_grad_written
+
+    skip, bias = tl.load(D + c, real, 0.0), tl.load(delta_bias + c, real, 0.0)
+    grad_skip, grad_bias = tl.zeros([_CHANNEL_BLOCK], tl.float32), tl.zeros([_CHANNEL_BLOCK], tl.float32)
+    for i in tl.static_range(_CHUNK):
+        # Were it seen that these are the addresses read above, they would sit in registers all through the loop.
+        t = chunk * _CHUNK + i + zero
+        inside = _inside(t, c, length, channels)
+        x, gate = load(u, b, t, c, inside), load(z, b, t, c, inside)
+        opening, ungated = tl.sigmoid(gate), read[i] + skip * x
+        slope = tl.where(inside, tl.sigmoid(load(delta, b, t, c, inside) + bias), 0.0)
+        grad_step = (grad_steps[i] + grad_written[i] * x) * slope
+        store(grad_z, b, t, c, inside, load(grad_y, b, t, c, inside) * ungated * opening * (1 + gate * (1 - opening)))
+        store(grad_u, b, t, c, inside, grad_written[i] * steps[i] + grad_read[i] * skip)
+        store(grad_delta, b, t, c, inside, grad_step)
+        store(y, b, t, c, inside, ungated * gate * opening)
+        grad_skip += grad_read[i] * x
+        grad_bias += grad_step
+    totals = grad_D_and_bias + (b * chunks + chunk) * 2 * channels + c
+    tl.store(totals, grad_skip, real)
+    tl.store(totals + channels, grad_bias, real)
