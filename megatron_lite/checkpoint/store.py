@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from types import TracebackType
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from megatron_lite.checkpoint.contents import WEIGHT, Description, Piece
 from megatron_lite.checkpoint.folder import LATEST, latest_in, step_name, steps_in, update_latest
@@ -23,6 +23,9 @@ from megatron_lite.config.checkpoint import CheckpointConfig
 from megatron_lite.errors import CheckpointError, TrainingError
 from megatron_lite.notices import notice, say
 from megatron_lite.phases import enter_phase
+
+if TYPE_CHECKING:
+    from megatron_lite.checkpoint.tensor_files import HostBuffer
 
 GRACE_SECONDS = 5.0  # how long a failing job lets a save finish
 
@@ -39,6 +42,7 @@ class CheckpointStore:
         self._ranks = Ranks(group)
         self._events: deque[dict[str, Any]] = deque()
         self._writer: threading.Thread | None = None
+        self._buffer: HostBuffer | None = None
         self._failure: Exception | None = None  # of the last save; the same on all ranks
         # The rest is used on the first rank only.
         self._damage = Damage(self._report)
@@ -93,25 +97,24 @@ class CheckpointStore:
         If a write fails in the background, that is said at once and training goes on. The next save then
         waits for its own write, and raises if that fails too.
         """
-        from megatron_lite.checkpoint.tensor_files import copied_to_host, is_finite
+        from megatron_lite.checkpoint.tensor_files import HostBuffer, is_finite
 
         if self._shelf is None:
             raise ValueError("save is not set")
         began, shelf = time.monotonic(), self._shelf
         self._join_writer()
         in_background = self._config.background_save and self._failure is None
-        own: list[Piece] = []
+        own = [piece for piece in pieces if piece.kind == WEIGHT or not self._config.no_save_optim]
 
         def take_pieces() -> None:
-            for piece in pieces:
-                if piece.kind != WEIGHT and self._config.no_save_optim:
-                    continue
-                if not is_finite(piece):
-                    raise TrainingError(
-                        f"{piece.name} ({piece.kind}) holds a NaN or an infinity, so step {step} was not saved. "
-                        "Earlier checkpoints are intact"
-                    )
-                own.append(copied_to_host(piece) if in_background else piece)
+            if bad := next((piece for piece in own if not is_finite(piece)), None):
+                raise TrainingError(
+                    f"{bad.name} ({bad.kind}) holds a NaN or an infinity, so step {step} was not saved. "
+                    "Earlier checkpoints are intact"
+                )
+            if in_background:
+                self._buffer = self._buffer or HostBuffer()
+                own[:] = self._buffer.copy(own)
 
         self._ranks.on_each(take_pieces, then=lambda _: None)
         config, state = json.loads(json.dumps([description.config, description.state]))
@@ -240,8 +243,6 @@ class CheckpointStore:
                 shutil.rmtree(staging, ignore_errors=True)
             if paused is not None and isinstance(error, CheckpointError):
                 say(f"warning: {error}. Training goes on for now, and stops if the next save fails too")
-        finally:
-            pieces.clear()  # a stored failure must not keep the copy alive
 
     def _commit(
         self, shelf: Shelf, staging: Path, step: int, receipts: list[Receipt], description: Description, keep: bool

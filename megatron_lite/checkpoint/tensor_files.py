@@ -6,12 +6,14 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
+import numpy as np
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from megatron_lite.checkpoint.contents import Piece
 from megatron_lite.checkpoint.manifest import DamagedCheckpoint, StoredFile, StoredPiece, checksum_of
+from megatron_lite.errors import CheckpointError
 from megatron_lite.parallel.sharding import Block, Shape
 
 _DTYPE_NAMES = {
@@ -36,9 +38,29 @@ def is_finite(piece: Piece) -> bool:
     return data.numel() == 0 or bool(torch.stack(data.aminmax()).isfinite().all())
 
 
-def copied_to_host(piece: Piece) -> Piece:
-    data = piece.block.data.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
-    return piece._replace(block=Block(piece.block.offset, data))
+class HostBuffer:
+    """Room for a copy of a rank's pieces. It is used again, because new memory is several times slower to fill."""
+
+    def __init__(self) -> None:
+        self._bytes = torch.empty(0, dtype=torch.uint8, device="cpu")
+
+    def copy(self, pieces: list[Piece]) -> list[Piece]:
+        """Contiguous copies, valid until the next call."""
+        aligned_sizes = (piece.block.data.nbytes + -piece.block.data.nbytes % 64 for piece in pieces)
+        *starts, size = itertools.accumulate(aligned_sizes, initial=0)
+        if size > self._bytes.numel():
+            try:
+                self._bytes = torch.from_numpy(np.empty(size, np.uint8))  # NumPy asks the kernel for huge pages
+            except MemoryError:
+                raise CheckpointError(
+                    f"this host has no room for a {size / 2**30:.1f} GiB copy of the state. Set background_save: false"
+                ) from None
+        copies = []
+        for piece, start in zip(pieces, starts, strict=True):
+            offset, data = piece.block
+            room = self._bytes[start : start + data.nbytes].view(data.dtype).view(data.shape)
+            copies.append(piece._replace(block=Block(offset, room.copy_(data.detach()))))
+        return copies
 
 
 def write_tensor_file(path: Path, pieces: list[Piece]) -> StoredFile:

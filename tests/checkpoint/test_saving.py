@@ -10,6 +10,7 @@ from pydantic import ValidationError
 
 from megatron_lite.checkpoint import Checkpoint, lock
 from megatron_lite.checkpoint import store as store_module
+from megatron_lite.checkpoint.tensor_files import HostBuffer
 from megatron_lite.errors import CheckpointError, TrainingError
 from tests.checkpoint import toy
 
@@ -36,6 +37,22 @@ def test_training_goes_on_while_a_copy_is_written(tmp_path, monkeypatch):
         [event] = store.take_events()
         assert (event["event"], event["step"], store.take_events()) == ("checkpoint_saved", 1, [])
         assert event["paused_seconds"] < event["seconds"]
+
+
+def test_the_host_copy_takes_any_dtype_and_grows(tmp_path):
+    tensors = {"odd": torch.randn(3).half(), "wide": torch.randn(5, 3).double().T, "scalar": torch.tensor(2.0)}
+    with toy.job(save=tmp_path) as (store, _):
+        for step in (1, 3, 2):
+            store.save(step, [toy.whole(name, tensors[name]) for name in list(tensors)[:step]], toy.description())
+            checkpoint = store.newest()
+            assert len(checkpoint.shapes) == step
+            for name in checkpoint.shapes:
+                torch.testing.assert_close(checkpoint.read(name), tensors[name], rtol=0, atol=0)
+
+
+def test_no_room_for_the_host_copy_names_the_way_out():
+    with pytest.raises(CheckpointError, match="background_save: false"):
+        HostBuffer().copy([toy.whole("huge", torch.zeros(1).expand(1 << 58))])
 
 
 def test_background_save_off_writes_before_it_returns(tmp_path, monkeypatch):
