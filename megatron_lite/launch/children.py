@@ -31,9 +31,12 @@ class Children:
                 return f"{name} was ended by signal {-code}, {signal.strsignal(-code)}{hint}"
         return None
 
-    def end(self, patience: float) -> None:
+    def have_exited(self) -> bool:
+        return all(process.poll() is not None for process in self._processes.values())
+
+    def end(self) -> None:
         """SIGTERM comes before SIGKILL so that srun and mpirun can take their remote processes with them."""
-        for number, seconds in ((0, patience), (signal.SIGTERM, 2.0), (signal.SIGKILL, 10.0)):
+        for number, seconds in ((signal.SIGTERM, 2.0), (signal.SIGKILL, 10.0)):
             running = [process for process in self._processes.values() if process.poll() is None]
             for process in running:
                 with suppress(ProcessLookupError):

@@ -7,9 +7,9 @@ from pathlib import Path
 
 import megatron_lite
 from megatron_lite.config.launch import LaunchConfig
+from megatron_lite.errors import UserError
 from megatron_lite.launch import network, slurm
 from megatron_lite.launch.identity import Identity
-from megatron_lite.launch.runners import read_deepspeed_env
 
 _SENT_TO_OTHER_HOSTS = (
     *("NCCL", "PYTHON", "MV2", "UCX", "MLFLOW"),  # as DeepSpeed does
@@ -32,6 +32,22 @@ def variables_for_ranks(config: LaunchConfig, inherited: bool) -> tuple[dict[str
         variables["PYTHONPATH"] = os.pathsep.join(filter(None, (home, search_path)))
     early = {name: value for name, value in variables.items() if name.startswith(_READ_AS_PYTHON_STARTS)}
     return early, {name: value for name, value in variables.items() if name not in early}
+
+
+def read_deepspeed_env() -> dict[str, str]:
+    """The NAME=VALUE lines of `.deepspeed_env`, from the home folder and then the working folder."""
+    variables = {}
+    for path in (Path.home() / ".deepspeed_env", Path(".deepspeed_env")):
+        lines = path.read_text(encoding="utf-8-sig", errors="replace").splitlines() if path.is_file() else []
+        for number, line in enumerate(lines, start=1):
+            if not line.strip() or line.lstrip().startswith("#"):
+                continue
+            name, equals, value = (part.strip() for part in line.strip().removeprefix("export ").partition("="))
+            if not equals or not (name.isascii() and name.isidentifier()) or "\0" in value:
+                raise UserError(f"{path}, line {number}: write NAME=VALUE")
+            is_quoted = len(value) > 1 and value[0] == value[-1] and value[0] in "'\""
+            variables[name] = value[1:-1] if is_quoted else value
+    return variables
 
 
 def prepare_environment(identity: Identity, variables: dict[str, str]) -> None:

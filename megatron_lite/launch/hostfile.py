@@ -13,7 +13,7 @@ Slots = dict[str, list[int]]
 """The GPU numbers to use on each host, in the order of the ranks."""
 
 _DEFAULT_HOSTFILE = Path("/job/hostfile")
-_LINE = re.compile(rf"({HOST_NAME})\s+slots\s*=\s*([0-9]{{1,4}})", re.IGNORECASE | re.ASCII)
+_LINE = re.compile(rf"({HOST_NAME})\s+slots\s*=\s*([0-9]{{1,4}})", re.IGNORECASE)
 
 
 def find_hostfile(config: LaunchConfig) -> Path | None:

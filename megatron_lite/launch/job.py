@@ -84,10 +84,10 @@ def _attempt(args: NeoXArgs, placement: Placement, program: str, deadline: float
                 children.start(command)
             ending = monitor.watch(children.find_dead)
             # Our own exit code tells the story. A rank's would only make srun or mpirun tell it again.
-            monitor.dismiss(ending, exit_code=0)
+            monitor.dismiss(ending, exit_code=0, all_have_exited=children.have_exited)
         finally:
             monitor.close()
-            children.end(patience=5.0)
+            children.end()
         ending.show()
         if rules.may_requeue(args):
             slurm.requeue_if_cut_short(ending)

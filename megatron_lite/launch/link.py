@@ -51,7 +51,7 @@ class StopRequest:
 
 class Link:
     def __init__(self, ticket: Ticket, rank: int, stop: StopRequest) -> None:
-        self.training_has_begun = False
+        self._training_has_begun = False
         self._stop = stop
         self._reported = False
         self._released = threading.Event()
@@ -62,9 +62,15 @@ class Link:
         os.register_at_fork(after_in_child=self._channel.socket.close)  # or a child would hide this rank's death
         while (welcome := self._channel.next_message()) is None:
             if not self._channel.receive():
-                raise ConnectionError("the monitor has closed the connection")
+                _exit_now(0)  # the job has ended while this rank was starting
         self.briefing: Message = welcome["briefing"]
         threading.Thread(target=self._keep_in_touch, name="monitor link", daemon=True).start()
+
+    def begin_training(self) -> None:
+        """Start-up is over, and with it the watchdog's extra patience."""
+        enter_phase("setting up")
+        self._training_has_begun = True
+        self._send_phase()
 
     def report(self, ending: Ending) -> None:
         """Say how this rank ended, and wait for the job's verdict. Returns only if all ranks ended well.
@@ -74,6 +80,11 @@ class Link:
         enter_phase("leaving")
         self._send_ending(ending)
         self._released.wait()
+
+    def _send_phase(self) -> None:
+        phase = current_phase()
+        age = time.monotonic() - phase.since
+        self._channel.send("phase", **phase._asdict(), age=age, begun=self._training_has_begun)
 
     def _send_ending(self, ending: Ending) -> None:
         if not self._reported:
@@ -86,11 +97,9 @@ class Link:
         while True:
             while message := self._channel.next_message():
                 self._obey(message)
-            phase = current_phase()
-            age = time.monotonic() - phase.since
-            self._channel.send("phase", **phase._asdict(), age=age, begun=self.training_has_begun)
+            self._send_phase()
             # Nobody should wait hours for a data cache after Ctrl-C. A time limit does wait, so that each job advances.
-            loop_is_far_off = not self._stop.was_polled and not (self.training_has_begun and phase.bounded)
+            loop_is_far_off = not self._stop.was_polled and not (self._training_has_begun and current_phase().bounded)
             if self._stop.reason not in (None, WALL_TIME) and loop_is_far_off:
                 self._send_ending(Ending(Cause.ABANDONED, str(self._stop.reason)))
             if poller.poll(HEARTBEAT_SECONDS * 1000) and not self._channel.receive():

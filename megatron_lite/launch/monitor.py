@@ -8,15 +8,15 @@ import signal
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from megatron_lite.launch import network
 from megatron_lite.launch.channel import Channel, Message, Ticket
 from megatron_lite.launch.ending import WALL_TIME, Cause, Ending, tell
 from megatron_lite.launch.signals import STACKS_SIGNAL
-from megatron_lite.launch.watchdog import Pulse, describe_hang, is_hung
+from megatron_lite.launch.watchdog import QUIET_SECONDS, Pulse, describe_hang, is_hung
 
-_TICK_SECONDS = 0.1
+_TICK_SECONDS = 0.05
 _LONGEST_HELLO = 4096
 _TIDY_EXIT_SECONDS = 60
 # After the first bad news, how long the other ranks get to add theirs. A deliberate error usually strikes all of them,
@@ -50,6 +50,7 @@ class Monitor:
         self._owners: dict[Channel, _Rank] = {}
         self._signals: list[str] = []
         self._endings: list[Ending] = []
+        self._is_over = False
         self._clock = 0.0
         self._clock_read_at = time.monotonic()
 
@@ -76,14 +77,18 @@ class Monitor:
         self._serve_until(lambda: find_dead_process() is not None, 1.0)
         return Ending(Cause.LOST, "; ".join(part for part in (ending.text, find_dead_process()) if part))
 
-    def dismiss(self, ending: Ending, exit_code: int) -> None:
+    def dismiss(self, ending: Ending, exit_code: int, all_have_exited: Callable[[], bool] = lambda: True) -> None:
         """Let the ranks go: at their own pace after a good run, else at once and with `exit_code`."""
+        self._is_over = True
         tidy = ending.cause in (Cause.FINISHED, Cause.STOPPED)
         self._broadcast("release" if tidy else "exit", code=exit_code)
         self._serve_until(lambda: not any(rank.connected for rank in self._ranks), _TIDY_EXIT_SECONDS if tidy else 2)
         for rank in self._ranks:
             if tidy and rank.guard and not rank.connected:
                 rank.guard.send_line("FAREWELL")
+            elif rank.guard:
+                self._drop(rank.guard)
+        self._serve_until(all_have_exited, 5)  # to turn away ranks that were still starting
 
     def close(self) -> None:
         """Each guard that has had no farewell now kills its rank."""
@@ -120,7 +125,9 @@ class Monitor:
             self._broadcast("stop", reason=reason)
 
     def _examine_hang(self) -> Ending:
-        pulses, now = [Pulse(**vars(rank.pulse)) for rank in self._ranks], self._clock  # before frozen ranks wake
+        now = self._clock
+        self._serve_until(lambda: all(rank.pulse.heard_at > now for rank in self._ranks), QUIET_SECONDS)
+        pulses = [replace(rank.pulse) for rank in self._ranks]  # as they are before frozen ranks wake
         self._signal_ranks(STACKS_SIGNAL.name.removeprefix("SIG"))
         self._signal_ranks("CONT")
         self._serve_until(lambda: all(rank.guard.unread for rank in self._ranks if rank.guard), 3.0)
@@ -183,7 +190,7 @@ class Monitor:
             admitted = secrets.compare_digest(hello["token"], self.ticket.token) and seat is None
         except (ValueError, LookupError, TypeError, RecursionError):
             admitted = False
-        if not admitted:  # a port scanner, or a rank of an earlier job
+        if not admitted or self._is_over:
             self._drop(channel)
             return
         self._owners[channel] = rank
@@ -198,7 +205,8 @@ class Monitor:
 
     def _note_phase(self, rank: _Rank, message: Message) -> None:
         pulse = rank.pulse
-        pulse.heard_at, pulse.training_has_begun = self._clock, message["begun"]
+        pulse.heard_at = self._clock
+        pulse.training_has_begun |= message["begun"]
         if message["since"] != rank.phase_id:
             rank.phase_id = message["since"]
             pulse.phase, pulse.bounded = message["name"], message["bounded"]
@@ -210,12 +218,15 @@ class Monitor:
             self._endings.append(ending)
 
     def _drop(self, channel: Channel) -> None:
-        self._selector.unregister(channel.socket)
+        with suppress(ValueError):  # dropped before
+            self._selector.unregister(channel.socket)
         channel.socket.close()
         rank = self._owners.get(channel)
         if rank and channel is rank.link:
             rank.connected = False
-            self._note_ending(rank, Ending(Cause.LOST, f"{rank.pulse.name} died in phase '{rank.pulse.phase}'"))
+            self._note_ending(
+                rank, Ending(Cause.LOST, f"{rank.pulse.name} died, last seen in phase '{rank.pulse.phase}'")
+            )
 
 
 def _allow_open_files(count: int) -> None:

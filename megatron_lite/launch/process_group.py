@@ -1,6 +1,8 @@
 """Choosing a rank's device and joining the other ranks. Importing this loads torch."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from datetime import timedelta
 
 import torch
@@ -17,6 +19,19 @@ _COLLECTIVE_TIMEOUT = timedelta(days=20)  # fits the 32-bit count of millisecond
 _MEETING_TIMEOUT = timedelta(minutes=15)
 
 
+@contextmanager
+def _native_stderr_hidden() -> Iterator[None]:
+    original = os.dup(2)
+    try:
+        with open(os.devnull, "w") as nowhere:
+            os.dup2(nowhere.fileno(), 2)
+        yield
+    finally:
+        os.dup2(original, 2)
+        os.close(original)
+
+
+@_native_stderr_hidden()  # torch warns of each address that has no name; real failures are raised
 def open_store(identity: Identity) -> dist.Store:
     """The key-value store through which the ranks find each other."""
     host, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])

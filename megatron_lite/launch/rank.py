@@ -19,7 +19,7 @@ from megatron_lite.launch.environment import prepare_environment
 from megatron_lite.launch.identity import Identity, given_identity
 from megatron_lite.launch.link import Link, StopRequest
 from megatron_lite.notices import notice
-from megatron_lite.phases import current_phase, enter_phase
+from megatron_lite.phases import current_phase
 
 if TYPE_CHECKING:
     from torch.distributed import Store
@@ -51,8 +51,7 @@ def train_in_group(
 
     device = join_group(args.launch, identity, store)
     train = pkgutil.resolve_name(program)
-    enter_phase("starting")
-    link.training_has_begun = True
+    link.begin_training()
     outcome = train(args, device, stop)
     return Ending(Cause.FINISHED) if outcome.finished else Ending(Cause.STOPPED, outcome.stopped_by or "")
 

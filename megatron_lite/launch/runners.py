@@ -10,7 +10,6 @@ import subprocess
 import sys
 from argparse import Namespace
 from contextlib import redirect_stdout
-from pathlib import Path
 from typing import Any
 
 from megatron_lite.config.launch import LaunchConfig
@@ -32,36 +31,41 @@ def place_on_hosts(config: LaunchConfig, slots: Slots) -> Placement:
     build = _mpirun if use_mpi else _pdsh
     return Placement(
         sum(map(len, slots.values())),
-        network.address_seen_from(list(slots)),
-        lambda variables: [build(config, slots, variables | meeting)],
+        network.address_seen_from([*slots, meeting["MASTER_ADDR"]]),
+        lambda variables: build(config, slots, variables | meeting),
         inherits_environment=False,
         is_cluster_job=len(slots) > 1,
     )
 
 
-def _pdsh(config: LaunchConfig, slots: Slots, variables: dict[str, str]) -> Command:
-    """pdsh joins its arguments into a line for the remote shell, after expanding % in them."""
+def _pdsh(config: LaunchConfig, slots: Slots, variables: dict[str, str]) -> list[Command]:
+    """One pdsh for each host: a single one would not tell us that a host has failed until all had ended."""
 
-    def as_text(value: str) -> str:
+    def as_text(value: str) -> str:  # pdsh expands %, and hands its arguments to the remote shell as one line
         return shlex.quote(value).replace("%", "%%")
 
     arguments = _runner_arguments(
-        ["-N", "-k", *config.launcher_args],  # no host name before each line; give up when one host fails
+        ["-N", *config.launcher_args],  # no host name before each line
         master_addr=as_text(variables["MASTER_ADDR"]),
         master_port=variables["MASTER_PORT"],
     )
     runner = _runners().PDSHRunner(arguments, base64.urlsafe_b64encode(json.dumps(slots).encode()).decode())
+    if config.device == "cpu":  # or DeepSpeed's program on each host warns that it finds no GPU
+        variables = variables | {"DS_ACCELERATOR": "cpu"}
     runner.exports = {name: as_text(value) for name, value in variables.items()}  # add_export leaves $(...) live
-    command, _, environment = runner.get_cmd({}, slots)
-    mended = {  # the runner quotes neither path
-        f"cd {os.getcwd()};": [f"cd {as_text(os.getcwd())} &&"],
-        sys.executable: [as_text(sys.executable)],
-        "--module": ["--module", "--quiet"],
-    }
-    return Command("pdsh", [word for item in command for word in mended.get(item, [item])], environment)
+    commands = []
+    for index, host in enumerate(slots):
+        words, _, environment = runner.get_cmd({}, {host: slots[host]})
+        mended = {
+            f"cd {os.getcwd()};": f"cd {as_text(os.getcwd())} &&",  # the runner quotes neither path
+            sys.executable: as_text(sys.executable),
+            "--node_rank=%n": f"--node_rank={index} --quiet",
+        }
+        commands.append(Command(f"pdsh to {host}", [mended.get(word, word) for word in words], environment))
+    return commands
 
 
-def _mpirun(config: LaunchConfig, slots: Slots, variables: dict[str, str]) -> Command:
+def _mpirun(config: LaunchConfig, slots: Slots, variables: dict[str, str]) -> list[Command]:
     if partial := [host for host, numbers in slots.items() if numbers != list(range(len(numbers)))]:
         raise UserError(f"openmpi cannot skip slots, as include or exclude asks on {partial[0]}. Use launcher: pdsh")
     # mpirun would tie each rank to one core, and its threads with it.
@@ -73,7 +77,7 @@ def _mpirun(config: LaunchConfig, slots: Slots, variables: dict[str, str]) -> Co
     # The selected hosts, since mpirun would use the whole file and reads fewer spellings of it.
     at = command.index("-hostfile")
     command[at : at + 2] = ["--host", ",".join(f"{host}:{count}" for host, count in counts.items())]
-    return Command("mpirun", command)
+    return [Command("mpirun", command)]
 
 
 def _runner_arguments(launcher_args: list[str], **more: str) -> Namespace:
@@ -112,19 +116,3 @@ def _check_ssh(host: str) -> None:
             f"ssh cannot reach {host} without a password. Set up a key, or skip this test with no_ssh_check: true\n"
             + result.stderr.strip()
         )
-
-
-def read_deepspeed_env() -> dict[str, str]:
-    """The NAME=VALUE lines of `.deepspeed_env`, from the home folder and then the working folder."""
-    variables = {}
-    for path in (Path.home() / ".deepspeed_env", Path(".deepspeed_env")):
-        lines = path.read_text(encoding="utf-8-sig", errors="replace").splitlines() if path.is_file() else []
-        for number, line in enumerate(lines, start=1):
-            if not line.strip() or line.lstrip().startswith("#"):
-                continue
-            name, equals, value = (part.strip() for part in line.strip().removeprefix("export ").partition("="))
-            if not equals or not (name.isascii() and name.isidentifier()) or "\0" in value:
-                raise UserError(f"{path}, line {number}: write NAME=VALUE")
-            is_quoted = len(value) > 1 and value[0] == value[-1] and value[0] in "'\""
-            variables[name] = value[1:-1] if is_quoted else value
-    return variables

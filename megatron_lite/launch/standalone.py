@@ -66,7 +66,7 @@ def _meeting_point(config: LaunchConfig, identity: Identity) -> dict[str, str]:
 
 
 def _start_monitor(args: NeoXArgs | None, config: LaunchConfig, identity: Identity) -> str:
-    """Returns its ticket. It has a process group of its own, so that it outlives rank 0 and can say that rank 0 died."""
+    """Returns its ticket. In a process group of its own it outlives rank 0, and can say that rank 0 died."""
     on_one_machine = identity.local_world_size == identity.world_size
     settings = {
         "world_size": identity.world_size,

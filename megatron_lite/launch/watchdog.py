@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 START_UP_SECONDS = 300  # the least that is allowed for loading torch from a cold network file system
-_QUIET_SECONDS = 3  # several missed heartbeats
+QUIET_SECONDS = 3  # several missed heartbeats
 _IN_A_COLLECTIVE = re.compile(r"torch/distributed/|deepspeed/comm/")
 
 
@@ -32,17 +32,20 @@ def is_hung(pulses: Sequence[Pulse], now: float, timeout: float) -> bool:
         return False
     if not all(pulse.training_has_begun for pulse in pulses):
         timeout = max(timeout, START_UP_SECONDS)
-    if any(now - pulse.heard_at > max(timeout, _QUIET_SECONDS) for pulse in pulses):
+    if any(now - pulse.heard_at > max(timeout, QUIET_SECONDS) for pulse in pulses):
         return True
     # While one rank advances or builds a cache, the others may rightly be waiting for it.
     return all(pulse.bounded and now - pulse.entered_at > timeout for pulse in pulses)
 
 
 def describe_hang(pulses: Sequence[Pulse], stacks: dict[int, str], now: float) -> str:
-    """Name the likeliest culprit, with all its stacks. Ranks that are in the same place share one entry."""
+    """Name the likeliest culprit, with all its stacks. Ranks that are in the same place share one entry.
+
+    `now` is when the hang was found; every rank that is able to has sent a heartbeat since.
+    """
 
     def is_silent(pulse: Pulse) -> bool:
-        return now - pulse.heard_at > _QUIET_SECONDS
+        return pulse.heard_at <= now
 
     def innocence(pulse: Pulse) -> tuple[bool, bool, float]:
         innermost = _main_thread(stacks.get(pulse.rank, "")).partition("\n")[0]
@@ -52,7 +55,7 @@ def describe_hang(pulses: Sequence[Pulse], stacks: dict[int, str], now: float) -
     symptom = "stopped answering" if is_silent(culprit) else "is stuck"
     lines = [
         f"the watchdog ended the job: {culprit.name} {symptom} in phase '{culprit.phase}', "
-        f"which began {now - culprit.entered_at:.0f} s ago. If that phase is only slow, raise watchdog_timeout.",
+        f"which began {max(0.0, now - culprit.entered_at):.0f} s ago. If that phase is only slow, raise watchdog_timeout.",
         f"\nStacks of rank {culprit.rank}:\n{stacks.get(culprit.rank, '').rstrip() or '  none could be had'}",
     ]
     others = defaultdict(list)

@@ -61,6 +61,7 @@ def train(args, device, stop_requested):
             Path(args.checkpoint.save).mkdir(exist_ok=True)
             (Path(args.checkpoint.save) / "latest").write_text(str(step))
         time.sleep(0.02)
+    time.sleep(float(os.environ.get("SAVE_SECONDS", 0)))
     (logs / f"outcome{rank}.json").write_text(json.dumps([step, reason]))
     helper.kill()
     helper.wait()
@@ -71,6 +72,8 @@ _OF_INTEREST = ("RANK", "LOCAL_", "WORLD_", "MASTER_", "PROBE", "PYTHONPROBE", "
 
 
 def _suffer(fault):
+    if fault in ("kill", "freeze"):
+        time.sleep(1)  # for a heartbeat to carry the phase
     match fault:
         case "crash":
             raise RuntimeError(f"planted crash {os.environ.get('PROBE_TOKEN', '')}")
@@ -82,6 +85,7 @@ def _suffer(fault):
             os.kill(os.getpid(), signal.SIGKILL)
         case "freeze":
             os.kill(os.getpid(), signal.SIGSTOP)
+            time.sleep(600)  # the watchdog wakes a rank to get its stacks
         case "hang":
             _wait_for_ever()
         case "cache":

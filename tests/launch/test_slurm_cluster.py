@@ -1,0 +1,121 @@
+"""The shipped sbatch scripts and `srun train.py`, on a real two-node SLURM cluster."""
+
+import os
+import signal
+import sys
+import time
+
+import pytest
+
+from tests.launch.jobs import FOR_EVER, ROOT, SHELL_TRAP, STAND_IN
+from tests.launch.services import require, slurm_cluster
+
+pytestmark = pytest.mark.slow
+
+PYTHON = sys.executable
+
+
+@pytest.fixture(scope="module")
+def cluster(tmp_path_factory):
+    require("slurmctld", "slurmd", "sbatch", "munged")
+    with slurm_cluster(tmp_path_factory.mktemp("slurm")) as slurm:
+        yield slurm
+
+
+@pytest.fixture
+def slurm(cluster, workspace):
+    yield cluster
+    workspace.clean_up()
+    cluster.cancel_all()
+
+
+def submit_stand_in(slurm, workspace, *options, through="exec", **variables):
+    return slurm.submit(
+        workspace, "--nodes=2", *options, "--wrap", f"{through} {' '.join(STAND_IN)} run.yml", **variables
+    )
+
+
+def test_launcher_takes_ranks_from_the_job_and_scancel_saves_without_requeue(slurm, workspace):
+    workspace.configure(
+        train_iters=FOR_EVER,
+        save="saved",
+        comment=SHELL_TRAP,
+        env={"PROBE": SHELL_TRAP},
+        launcher_args=["--job-name", "from launcher_args"],
+    )
+    job = submit_stand_in(slurm, workspace, "--ntasks=3", "--requeue", SAVE_SECONDS="4")
+    workspace.wait_for_ranks(3)
+
+    seen = [workspace.seen_by(rank)[0]["environment"] for rank in range(3)]
+    places = [(each["SLURM_NODEID"], each["LOCAL_RANK"], each["LOCAL_WORLD_SIZE"]) for each in seen]
+    assert places == [("0", "0", "2"), ("0", "1", "2"), ("1", "0", "1")]
+    assert {(each["WORLD_SIZE"], each["MASTER_PORT"], each["PROBE"]) for each in seen} == {
+        ("3", str(15000 + int(job)), SHELL_TRAP)
+    }
+    assert slurm("squeue", "--noheader", f"--steps={job}.0", "--format=%j") == "from launcher_args"
+
+    slurm("scancel", job)
+    record = slurm.wait_for(job)
+    workspace.assert_no_process_is_left()
+    assert (record["JobState"], record["Restarts"]) == ("CANCELLED", "0")
+    assert workspace.outcome(0) == workspace.outcome(2)
+    assert workspace.outcome(0)[1] == "SIGTERM"
+    assert "queue" not in workspace.output
+    assert not (workspace.folder / "pwned").exists()
+
+
+def test_launcher_restarts_a_job_whose_rank_was_killed(slurm, workspace):
+    workspace.configure(deepspeed_slurm=True, max_restarts=1, save="saved")
+    job = submit_stand_in(slurm, workspace, FAULTS="kill:1:3 mistake:1:4")
+    assert slurm.wait_for(job)["ExitCode"] == "2:0"
+    workspace.assert_no_process_is_left()
+    assert [seen["first_step"] for seen in workspace.seen_by(1)] == [0, 2]
+    assert workspace.output.count("error: rank 1 ") == workspace.output.count("error: planted mistake") == 1
+    assert "Traceback" not in workspace.output
+
+
+def test_bare_srun_requeues_at_its_time_limit_and_ends_a_frozen_rank(slurm, workspace):
+    workspace.configure(train_iters=FOR_EVER, save="saved", exit_duration_in_mins=0.001, watchdog_timeout=1)
+    job = submit_stand_in(slurm, workspace, "--requeue", "--open-mode=append", through="srun")
+    workspace.wait_for_ranks(2)
+    assert slurm.wait_for(job, "PENDING")["Restarts"] == "1"
+    assert workspace.outcome(1) == [1, "exit_duration_in_mins"]
+
+    workspace.configure(train_iters=FOR_EVER, save="saved", watchdog_timeout=1)
+    slurm.start_again_now(job)
+    workspace.wait_for_ranks(2, attempt=2)
+    assert workspace.seen_by(0)[1]["first_step"] == 1
+    os.kill(workspace.seen_by(0)[1]["pids"][0], signal.SIGSTOP)
+    frozen_at = time.monotonic()
+    assert slurm.wait_for(job)["JobState"] == "FAILED"
+    assert time.monotonic() - frozen_at < 30
+    workspace.assert_no_process_is_left()
+    assert workspace.output.count("the watchdog ended the job: rank 0") == 1
+
+
+def test_requeue_can_be_turned_off(slurm, workspace):
+    workspace.configure(train_iters=FOR_EVER, save="saved", exit_duration_in_mins=0.001, requeue=False, exclude="node1")
+    record = slurm.wait_for(submit_stand_in(slurm, workspace, "--requeue"))
+    assert (record["JobState"], record["Restarts"]) == ("COMPLETED", "0")
+    environment = workspace.seen_by(0)[0]["environment"]
+    assert (environment["WORLD_SIZE"], environment["SLURM_STEP_NODELIST"]) == ("1", "node2")
+
+
+def test_config_mistake_under_srun_is_shown_once(slurm, workspace):
+    workspace.configure(hiden_size=8)
+    job = slurm.submit(workspace, "--nodes=2", "--wrap", f"srun {PYTHON} {ROOT / 'train.py'} run.yml")
+    assert slurm.wait_for(job)["ExitCode"] == "2:0"
+    assert workspace.output.count("hidden_size") == 1
+    assert "Traceback" not in workspace.output
+
+
+def test_outside_a_job_the_printed_sbatch_line_works(slurm, workspace):
+    workspace.configure(launcher="slurm", account="lab", comment=SHELL_TRAP)
+    assert workspace.run(*slurm.prefix, *STAND_IN, "run.yml") == 2
+    (line,) = (line for line in workspace.output.splitlines() if line.startswith("  sbatch"))
+    job = slurm("sh", "-c", line, cwd=workspace.folder, env=workspace.environment).split()[-1]
+    record = slurm.wait_for(job)
+    assert (record["JobState"], record["Account"]) == ("COMPLETED", "lab")
+    assert SHELL_TRAP in slurm("scontrol", "show", "job", job)
+    assert workspace.outcome(0) == [5, None]
+    assert not (workspace.folder / "pwned").exists()
