@@ -159,7 +159,15 @@ class NeoXArgs:
         optimizer = self.optimization.optimizer
         if optimizer and self.schedule.min_lr > optimizer.params.lr:
             raise KeyProblem("min_lr is above the peak learning rate; lower it", "min_lr", "optimizer")
+        if self.optimization.kahan_summation and not (
+            self.precision.pure_bf16 and (optimizer is None or optimizer.family == "adam")
+        ):
+            raise KeyProblem("it needs pure_bf16 and Adam", "kahan_summation")
+        if self.precision.pure_bf16 and self.layout.zero_optimization.offloads:
+            raise KeyProblem("DeepSpeed offloads only an fp32 optimizer; keep one", "pure_bf16", "zero_optimization")
         if self.has_model:
+            if self.model.reinitialize and not self.checkpoint.finetune:
+                raise KeyProblem("it concerns a base model, so it needs finetune: true", "reinitialize")
             if (self.batch.seq_length or 0) > self.model.max_position_embeddings:
                 raise KeyProblem("a sample is longer than the model allows", "seq_length", "max_position_embeddings")
             scaling = self._settings.get("apply_query_key_layer_scaling")

@@ -97,7 +97,7 @@ class LayoutConfig(Section):
     """How many blocks are recomputed as one."""
 
     checkpoint_selectively: bool = False
-    """With `checkpoint_activations`, keep the results of matrix products and attention, and recompute the cheap rest."""
+    """With `checkpoint_activations`, keep the results of matrix products and attention, and recompute the rest."""
 
     partition_activations: bool = False
     """With `checkpoint_activations`, each tensor-parallel rank keeps only its share of those inputs."""

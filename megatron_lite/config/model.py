@@ -1,12 +1,13 @@
 """The keys that define the model: its function, its parameters and their initial values."""
 
 import math
+from collections.abc import Mapping
 from difflib import get_close_matches
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, ValidationInfo, field_validator, model_validator
 
-from megatron_lite.config.section import Count, Fraction, KeyProblem, Positive, Section
+from megatron_lite.config.section import ONE_OR_MANY, Count, Fraction, KeyProblem, Positive, Section
 
 ATTENTION_TYPES = {"global", "flash", "mla"}
 BLOCK_TYPE_NAMES = {*ATTENTION_TYPES, "mamba", "mamba2"}
@@ -16,6 +17,14 @@ GATED_ACTIVATIONS = ("swiglu", "geglu", "reglu", "glu", "bilinear")
 MAX_LAYERS = 10_000
 
 _NEOX_ONLY_TYPES = {"rwkv", "gmlp", "amlp", "local", "sparse_fixed", "sparse_variable", "bigbird", "bslongformer"}
+
+_NOT_THE_FUNCTION = {
+    *("init_method", "output_layer_init_method", "init_method_std", "init_truncation", "reinitialize"),
+    *("hidden_dropout", "attention_dropout", "mamba_selective_fp32_params", "mamba2_chunk_size"),
+    # These count through the sizes that they give.
+    *("make_vocab_size_divisible_by", "num_attention_heads", "num_kv_heads", "head_size"),
+    *("intermediate_size", "expansion_factor", "ffn_hidden_size", "mlp_multiple_of"),
+}
 
 InitMethod = Literal[
     "normal",
@@ -213,6 +222,26 @@ class ModelConfig(Section):
 
     init_truncation: AboveZero | None = None
     """Cut every normal initialisation at this many deviations."""
+
+    reinitialize: Annotated[tuple[str, ...], ONE_OR_MANY] = ()
+    """With `finetune`: patterns, such as `*.mlp.*`, of the parameters to draw anew instead of loading them."""
+
+    @classmethod
+    def from_resolved(cls, keys: Mapping[str, Any]) -> Self:
+        """The model in a whole config, such as a checkpoint's."""
+        return cls(**{key: value for key, value in keys.items() if key in cls.model_fields})
+
+    def function(self) -> dict[str, Any]:
+        """What must be equal for the same weights to mean the same model, however the config spells it."""
+        keys = self.model_dump(exclude=_NOT_THE_FUNCTION)
+        keys["attention_config"] = [name.replace("flash", "global") for name in self.attention_config]
+        keys["max_position_embeddings"] = self.max_position_embeddings if self.pos_emb == "learned" else None
+        if self.has_attention:
+            keys |= {"num_attention_heads": self.heads, "num_kv_heads": self.kv_heads, "head_size": self.head_width}
+            keys["ffn_hidden_size"] = self.mlp_width
+        if not ATTENTION_TYPES.issuperset(self.attention_config):
+            keys["intermediate_size"] = self.mamba_width
+        return keys
 
     @property
     def vocab_size(self) -> int:

@@ -1,4 +1,4 @@
-"""GPT-NeoX's keys that are not settings here: other spellings, hints, copies of other keys, and unsupported features."""
+"""GPT-NeoX's keys that are not settings here: other spellings, hints, copies of others, unsupported features."""
 
 from typing import Any
 
@@ -36,6 +36,7 @@ HINTS = {
     "steps_per_print": "`log_interval` paces the log",
     "synchronize_each_layer": _ENGINE,
     "use_cpu_initialization": "initial weights are the same on every device",
+    "use_shared_fs": "a cache is built, under a lock, wherever it is missing",
     "zero_allow_untested_optimizer": _ENGINE,
 }
 """Keys that cannot change a result, each with the reason. They are accepted, and listed at start-up."""

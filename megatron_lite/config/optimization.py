@@ -80,6 +80,9 @@ class OptimizerConfig(Section):
     gradient_clipping: NonNegative = 1.0
     """Scale the gradient down to this global norm. 0 turns clipping off."""
 
+    kahan_summation: bool = False
+    """With `pure_bf16` and Adam, carry what rounding takes from each update, and from the decay, into the next."""
+
     @property
     def choice(self) -> OptimizerChoice:
         assert self.optimizer is not None, "check_trainable() comes first"
@@ -91,7 +94,8 @@ class GuardConfig(Section):
     """Skip the update of a step that is a spike, or whose loss or gradient is not finite."""
 
     rollback_after_spikes: Positive | None = None
-    """After this many spikes in a row, go back to the newest checkpoint before them and pass over their batches."""
+    """After this many spikes in a row, go back to the newest checkpoint and pass over their batches.
+    It implies `skip_spikes`."""
 
     spike_threshold: Annotated[float, Field(gt=0)] = 6.0
     """A step is a spike when its loss or gradient norm lies this many deviations above the recent mean."""

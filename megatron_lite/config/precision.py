@@ -62,6 +62,9 @@ class PrecisionConfig(Section):
     bf16: HalfPrecision = HalfPrecision()
     """bfloat16. It takes the keys of `fp16`, but needs no loss scaling."""
 
+    pure_bf16: bool = False
+    """With bfloat16, keep no fp32 copy: the optimizer's weights and moments are bf16 too."""
+
     force_precision: bool = False
     """Keep 16 bits on a CPU, where they are many times slower than fp32."""
 
@@ -92,6 +95,8 @@ class PrecisionConfig(Section):
                 raise KeyProblem(f"{key} needs `enabled: true` or `enabled: false`", key)
         if self.data_types.grad_accum_dtype not in (None, "fp32", self.format):
             raise KeyProblem(f"grad_accum_dtype must be fp32 or the model's format, {self.format}", "data_types")
+        if self.pure_bf16 and (self.format != "bfloat16" or self.data_types.grad_accum_dtype == "fp32"):
+            raise KeyProblem("it needs precision: bfloat16, and gradients added up in that", "pure_bf16", "data_types")
         return self
 
 

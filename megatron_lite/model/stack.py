@@ -39,6 +39,8 @@ class LanguageModel(nn.Module):
         """The parameters by their logical names, which are the same in every layout."""
         if self.holds_tied_copy:
             self.weights[TIED_WEIGHT] = self.weights.pop("head.weight")
+        self.on_progress: Callable[[float], None] | None = None
+        """Told of each further fraction of a forward and backward pass."""
         self.specs: dict[str, ParameterSpec] = {name: vars(weight)["spec"] for name, weight in self.weights.items()}
 
     @property
@@ -70,12 +72,13 @@ class LanguageModel(nn.Module):
             cache.length += context.shape[1]
         if self.embedding is not None:
             x = self.embedding(x, context.for_layer(-1))
-        depths = list(self.blocks)
-        if not (self.layout.checkpoint_activations and torch.is_grad_enabled()):
-            return self._run_blocks(depths, context, cache, x)
-        for first in range(0, len(depths), self.layout.checkpoint_num_layers):
-            run = partial(self._run_blocks, depths[first : first + self.layout.checkpoint_num_layers], context, cache)
-            x = recomputed(run, x, self.layout, self.tensor)
+        depths, together = list(self.blocks), self.layout.checkpoint_num_layers
+        recompute = self.layout.checkpoint_activations and torch.is_grad_enabled()
+        for first in range(0, len(depths), together):
+            run = partial(self._run_blocks, depths[first : first + together], context, cache)
+            x = recomputed(run, x, self.layout, self.tensor) if recompute else run(x)
+            if self.on_progress is not None and x.requires_grad:
+                _report_progress(self.on_progress, x, min(together, len(depths) - first) / len(depths))
         return x
 
     def _run_blocks(self, depths: list[str], context: Context, cache: DecodingCache | None, x: Tensor) -> Tensor:
@@ -90,9 +93,12 @@ class LanguageModel(nn.Module):
         """Give zeroed storage to all parameters, or to those of one part, unless they have some."""
         (part or self).to(device)
         for weight in (part or self).parameters():
-            if (spec := vars(weight).pop("spec", None)) is not None:
-                shape = spec.sharding.local_shape(self.tensor.size)
-                weight.data = torch.zeros(shape, dtype=torch.float32 if spec.fp32 else dtype, device=device)
+            self.allocate_parameter(weight, device, dtype)
+
+    def allocate_parameter(self, weight: nn.Parameter, device: torch.device, dtype: torch.dtype) -> None:
+        if (spec := vars(weight).pop("spec", None)) is not None:
+            shape = spec.sharding.local_shape(self.tensor.size)
+            weight.data = torch.zeros(shape, dtype=torch.float32 if spec.fp32 else dtype, device=device)
 
     @torch.no_grad()
     def fill(self, logical_tensor: Callable[[str], Tensor]) -> None:
@@ -105,3 +111,8 @@ class LanguageModel(nn.Module):
     def initial_values(self, name: str, seed: int) -> Tensor:
         spec = self.specs[name]
         return initial_values(name, spec.sharding.shape, spec.init, seed)
+
+
+def _report_progress(report: Callable[[float], None], output: Tensor, share: float) -> None:
+    report(share / 3)
+    output.register_hook(lambda gradient: report(2 * share / 3))

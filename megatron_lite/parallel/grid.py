@@ -1,9 +1,12 @@
 """The ranks of a job as a pipeline x data x tensor grid."""
 
 from dataclasses import dataclass
+from datetime import timedelta
 
 import torch
 import torch.distributed as dist
+
+GROUP_TIMEOUT = timedelta(days=20)  # a rank may rightly wait for hours; it is the watchdog that ends a hang
 
 
 @dataclass(frozen=True)
@@ -38,7 +41,8 @@ def build_grid(tensor_size: int, pipe_size: int) -> Grid:
 def _group_along(ranks: torch.Tensor, axis: int) -> Group:
     own = Group()
     for members in ranks.movedim(axis, -1).flatten(0, 1).tolist():
-        handle = dist.group.WORLD if len(members) == dist.get_world_size() else dist.new_group(members)
+        is_everyone = len(members) == dist.get_world_size()
+        handle = dist.group.WORLD if is_everyone else dist.new_group(members, timeout=GROUP_TIMEOUT)
         if dist.get_rank() in members:
             own = Group(members.index(dist.get_rank()), len(members), handle)
     return own

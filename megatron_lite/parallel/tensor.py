@@ -6,7 +6,7 @@ with sequence parallelism is divided by tokens.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -55,7 +55,7 @@ class _Exchange(torch.autograd.Function):
 
 @dataclass(frozen=True)
 class TensorParallel:
-    group: Group = Group()
+    group: Group = field(default_factory=Group)
     sequence_parallel: bool = False
 
     @property

@@ -1,0 +1,25 @@
+# A small Mamba and attention hybrid that learns Python's standard library, byte by byte, in about a minute on a laptop.
+num_layers: 4
+hidden_size: 96
+num_attention_heads: 3
+attention_config: [mamba, mamba, flash, mamba]
+seq_length: 256
+norm: rmsnorm
+rms_norm_epsilon: 1e-5
+pos_emb: rotary
+activation: swiglu
+ffn_hidden_size: 256
+mamba_inner_func_fusion: true
+
+optimizer: {type: Adam, params: {lr: 6e-3, betas: [0.9, 0.95]}}
+lr_decay_style: cosine
+min_lr: 3e-4
+warmup: 0.05
+train_micro_batch_size_per_gpu: 8
+train_iters: 300
+
+split: 90,5,5
+eval_at_start: true
+eval_interval: 100
+eval_iters: 8
+log_interval: 25

@@ -1,0 +1,24 @@
+"""Print the global batch of one training step, as a JSON list of token rows."""
+
+import argparse
+import json
+
+from megatron_lite.cli.options import add_config_arguments, config_from, positive_integer
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_config_arguments(parser)
+    parser.add_argument("--step", type=positive_integer, required=True, metavar="N", help="the first step is 1")
+    parser.add_argument("--text", action="store_true", help="decode each row")
+    parser.add_argument(
+        "--world-size", type=positive_integer, metavar="N", help="the job's ranks, if its batch size depends on them"
+    )
+
+
+def run(arguments: argparse.Namespace) -> None:
+    args = config_from(arguments)
+
+    from megatron_lite.training.lookup import batch_of_step
+
+    rows, tokenizer = batch_of_step(args, arguments.step, arguments.world_size)
+    print(json.dumps([tokenizer.decode(row) for row in rows] if arguments.text else rows, ensure_ascii=False))

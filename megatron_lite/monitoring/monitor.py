@@ -1,0 +1,153 @@
+"""The one object that the trainer reports to. Every rank calls it, and the first one writes."""
+
+import math
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from types import TracebackType
+from typing import Any, Self
+
+import torch
+import torch.distributed as dist
+
+from megatron_lite.config import NeoXArgs
+from megatron_lite.errors import ConfigError
+from megatron_lite.model import LanguageModel
+from megatron_lite.monitoring.console import Console
+from megatron_lite.monitoring.dashboards import Dashboards
+from megatron_lite.monitoring.facts import RunFacts
+from megatron_lite.monitoring.metrics_file import MetricsFile
+from megatron_lite.monitoring.record import RunRecord
+from megatron_lite.monitoring.throughput import device_peak_tflops, speed_metrics
+from megatron_lite.monitoring.timers import Timers
+from megatron_lite.notices import notice, say
+from megatron_lite.phases import current_phase, enter_phase
+
+RECORD_SECONDS = 30  # how stale run.json may get when nothing happens
+
+
+class _Outputs:
+    def __init__(self, facts: RunFacts, device: torch.device) -> None:
+        folder = Path(facts.args.logging.log_dir)
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            self.record = RunRecord(folder, facts, device)
+            self.record.write()
+            self.metrics = MetricsFile(folder, facts.step)
+        except OSError as error:
+            raise ConfigError(f"log_dir {folder} cannot be written ({error.strerror}). Choose another.") from None
+        self.dashboards = Dashboards(facts)
+        self.console = Console(facts)
+        self.record_written = -math.inf
+
+
+class Monitor:
+    def __init__(self, args: NeoXArgs, device: torch.device, take_events: Callable[[], list[dict[str, Any]]]) -> None:
+        self.timers = Timers(device, args.logging.wall_clock_breakdown)
+        self._device, self._take_events = device, take_events
+        self._out: _Outputs | None = None
+        self._status, self._step, self._schedule_phase = "running", 0, ""
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        if self._out is None:
+            return
+        self._out.console.close()
+        if error is not None:
+            self._status = "failed"
+            self._out.record.add_event("failed", step=self._step, error=type(error).__name__)
+        self._update_record(now=True)
+        with self._surviving_a_full_disk():
+            self._out.metrics.close()
+        self._out.dashboards.close()
+
+    def begin(self, facts: RunFacts, model: LanguageModel) -> None:
+        self._facts, self._step = facts, facts.step
+        self._peak = facts.args.logging.peak_theoretical_tflops or device_peak_tflops(self._device, facts.dtype)
+        self._out = _Outputs(facts, self._device) if dist.get_rank() == 0 else None
+        model.on_progress = self._advance
+
+    def show_activity(self, text: str) -> None:
+        if self._out:
+            self._out.console.show_activity(text)
+
+    def record_step(self, step: int, metrics: dict[str, float], seconds: float, schedule_phase: str) -> None:
+        self._step, timers, facts = step, self.timers.take(), self._facts
+        if self._out is None:
+            return
+        metrics = metrics | speed_metrics(seconds, facts.sizes, facts.flops, dist.get_world_size(), self._peak) | timers
+        self.record_metrics(step, metrics)
+        self._out.console.finish_step(step, metrics)
+        if schedule_phase != self._schedule_phase:
+            self._schedule_phase = schedule_phase
+            self.record_event("schedule_phase", step=step, phase=schedule_phase)
+        self._update_record()
+
+    def record_evaluation(self, name: str, step: int, loss: float) -> None:
+        perplexity = math.exp(loss) if loss < 700 else math.inf
+        self.record_metrics(step, {f"{name}/lm_loss": loss, f"{name}/lm_loss_ppl": perplexity})
+        say(f"{name} at step {step:,} | loss {loss:.4f} | perplexity {perplexity:,.2f}")
+
+    def record_metrics(self, step: int, metrics: dict[str, float]) -> None:
+        if self._out:
+            with self._surviving_a_full_disk():
+                self._out.metrics.write(step, metrics)
+            self._out.dashboards.write(step, metrics)
+
+    def record_skip(self, step: int, reason: str, loss: float, norm: float, where: str | None = None) -> None:
+        say(
+            f"step {step:,} is skipped: {reason} (loss {loss:.4g}, gradient norm {norm:.4g}){f'; {where}' * bool(where)}"
+        )
+        self.record_event("step_skipped", step=step, reason=reason, loss=loss, grad_norm=norm, layer=where)
+
+    def record_rollback(self, step: int, back_to: int, samples: list[int]) -> None:
+        say(
+            f"the spike lasts: going back to step {back_to:,}, and passing over samples {samples[0]:,} to {samples[1] - 1:,}"
+        )
+        self._step = back_to
+        self.record_event("rollback", step=step, back_to=back_to, samples_passed_over=samples)
+        if self._out:
+            with self._surviving_a_full_disk():
+                self._out.metrics.rewind(back_to)
+
+    def record_event(self, event: str, **details: Any) -> None:
+        if self._out:
+            self._out.record.add_event(event, **details)
+            self._update_record(now=True)
+
+    def flush(self) -> None:
+        if self._out:
+            with self._surviving_a_full_disk():
+                self._out.metrics.flush()
+
+    def conclude(self, stopped_by: str | None) -> None:
+        self._status = "stopped" if stopped_by else "finished"
+        self.record_event(self._status, step=self._step, **({"reason": stopped_by} if stopped_by else {}))
+        say(f"stopped at step {self._step:,} by {stopped_by}" if stopped_by else f"finished at step {self._step:,}")
+
+    def _advance(self, fraction_of_micro_batch: float) -> None:
+        enter_phase(current_phase().name)  # a slow step that moves is not a hang
+        if self._out:
+            self._out.console.advance_step(fraction_of_micro_batch / self._facts.sizes.accumulation)
+
+    def _update_record(self, now: bool = False) -> None:
+        assert self._out is not None
+        events = self._take_events()
+        for event in events:
+            self._out.record.add_event(**event)
+        if now or events or time.monotonic() - self._out.record_written > RECORD_SECONDS:
+            self._out.record_written = time.monotonic()
+            with self._surviving_a_full_disk():
+                self._out.record.write(status=self._status, step=self._step)
+
+    @contextmanager
+    def _surviving_a_full_disk(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            notice(f"{self._facts.args.logging.log_dir} cannot be written ({error.strerror}); training goes on")

@@ -1,0 +1,40 @@
+"""Build this rank's part of the model, in one fixed order: split, compile, hand to DeepSpeed."""
+
+import torch
+
+from megatron_lite.config import NeoXArgs
+from megatron_lite.config.schedule import BatchSizes
+from megatron_lite.kernels import KernelSelector
+from megatron_lite.model import Build, LanguageModel
+from megatron_lite.model.stages import balance_stages
+from megatron_lite.monitoring.timers import Timers
+from megatron_lite.notices import notice
+from megatron_lite.parallel.grid import build_grid
+from megatron_lite.parallel.tensor import TensorParallel
+from megatron_lite.training.engine import Engine
+
+DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bfloat16": torch.bfloat16}
+
+
+def working_dtype(args: NeoXArgs, device: torch.device) -> torch.dtype:
+    precision = args.precision
+    if device.type == "cpu" and precision.format != "fp32" and not precision.force_precision:
+        notice(f"{precision.format} is slow on a CPU, so training is in fp32. Set force_precision: true to keep it")
+        return torch.float32
+    return DTYPES[precision.format]
+
+
+def assemble(args: NeoXArgs, sizes: BatchSizes, device: torch.device, timers: Timers) -> tuple[Engine, KernelSelector]:
+    """Collective. The weights have no values yet: `Engine.load` sets them."""
+    layout, dtype = args.layout, working_dtype(args, device)
+    torch.backends.cuda.matmul.fp32_precision = "tf32" if args.precision.allow_tf32 else "ieee"
+    grid = build_grid(layout.tensor_size, layout.pipe_size)
+    kernels = KernelSelector(device, dtype, args.loss.document_masking, args.kernels.kernel_backends)
+    tensor = TensorParallel(grid.tensor, layout.sequence_parallel and grid.tensor.size > 1)
+    stages = balance_stages(LanguageModel(Build(args.model)), sizes.seq_length, grid.pipe.size)
+
+    model = LanguageModel(Build(args.model, kernels, args.kernels, layout, tensor), stages[grid.pipe.rank])
+    if args.kernels.compile:
+        for block in model.blocks.values():
+            block.forward = torch.compile(block.forward, fullgraph=True)  # not __call__, where ZeRO-3 has its hooks
+    return Engine(args, model, grid, sizes, device, dtype, timers), kernels

@@ -1,0 +1,45 @@
+"""Name the layer in which numbers first stopped being finite."""
+
+import re
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from megatron_lite.training.batches import MicroBatch
+from megatron_lite.training.engine import Engine
+
+
+def first_bad_layer(engine: Engine, batch: list[MicroBatch], squared_norms: dict[str, Tensor]) -> str:
+    """Collective. Runs the batch forward once more, watching every layer's output."""
+    model, bad_outputs = engine.model, set()
+
+    def watch(name: str, module: torch.nn.Module, inputs: Any, output: Any) -> None:
+        if not (output if isinstance(output, Tensor) else output.loss).isfinite().all():
+            bad_outputs.add(name)
+
+    names = {module: name for name, module in model.named_modules()}
+    hooks = [layer.register_forward_hook(partial(watch, names[layer])) for layer in model.layers]
+    try:
+        with torch.compiler.set_stance("force_eager"):
+            engine.forward(batch)
+    finally:
+        for hook in hooks:
+            hook.remove()
+
+    bad_gradients = {name for name, square in squared_norms.items() if not square.isfinite()}
+    findings: list[Any] = [None] * dist.get_world_size()
+    dist.all_gather_object(findings, (bad_outputs, bad_gradients))
+    outputs, gradients = (sorted(set().union(*each), key=_position) for each in zip(*findings, strict=True))
+    if outputs:
+        return f"the first output that is not finite is that of {outputs[0]}"
+    if gradients:  # the backward pass begins at the head
+        return f"all outputs are finite, and the first gradient that is not is that of {gradients[-1]}"
+    return "every layer's output and gradient is finite, but their sum is too large"
+
+
+def _position(name: str) -> tuple[float, str]:
+    block = re.match(r"blocks\.(\d+)", name)
+    return int(block[1]) if block else -1 if name.startswith("embedding") else float("inf"), name

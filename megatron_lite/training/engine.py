@@ -1,0 +1,179 @@
+"""A model and its optimizer under one layout. Above this file, nothing depends on what that layout is."""
+
+import io
+from collections.abc import Callable, Iterator
+from contextlib import redirect_stdout
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from megatron_lite.checkpoint import Piece
+from megatron_lite.config import NeoXArgs
+from megatron_lite.config.schedule import BatchSizes
+from megatron_lite.model import LanguageModel
+from megatron_lite.model.stack import TIED_WEIGHT
+from megatron_lite.monitoring.timers import Timers
+from megatron_lite.parallel.grid import Grid
+from megatron_lite.parallel.sharding import Block
+from megatron_lite.training.batches import MicroBatch
+from megatron_lite.training.fragments import Fragment, find_fragment, refresh_working_weights, whole_fragment
+from megatron_lite.training.optimizers import Update, build_optimizer
+from megatron_lite.training.runners import PipelineRunner, SequentialRunner, Stage
+from megatron_lite.training.stock_deepspeed import engine_config, import_deepspeed
+
+StateSource = Callable[[str, str, list[Block]], None]
+"""Fills blocks of the logical tensor with the given name and kind."""
+
+_NORM_CHUNK = 1 << 16  # a longer fp32 sum of squares would lose digits on a CPU
+
+
+class Engine:
+    def __init__(
+        self,
+        args: NeoXArgs,
+        model: LanguageModel,
+        grid: Grid,
+        sizes: BatchSizes,
+        device: torch.device,
+        dtype: torch.dtype,
+        timers: Timers,
+    ) -> None:
+        self.model, self.grid, self.device, self.dtype, self._timers = model, grid, device, dtype, timers
+        self._stage = Stage(model)
+        deepspeed = import_deepspeed(device.type)
+        config = engine_config(args, dtype, sizes, device)
+
+        # DeepSpeed casts all that it sees to one format, so parameters that stay in fp32 get an optimizer apart.
+        apart = [name for name, spec in model.specs.items() if spec.fp32 and dtype != torch.float32]
+        managed = [name for name in model.weights if name not in apart]
+        with redirect_stdout(io.StringIO()):
+            deepspeed.init_distributed(dist.get_backend())
+            self._allocate(deepspeed, config, dtype, apart)
+            optimizer = build_optimizer(self._groups(args, managed), args.optimization)
+            runner = PipelineRunner if grid.pipe.size > 1 else SequentialRunner
+            self._runner = runner(deepspeed, self._stage, grid, timers, optimizer=optimizer, config=config)
+        self._zero = self._runner.engine.optimizer
+        groups_apart = self._groups(args, apart)
+        self._optimizer = optimizer
+        self._optimizer_apart = build_optimizer(groups_apart, args.optimization) if groups_apart else None
+
+        found = {name: find_fragment(model.weights[name], self._zero, optimizer, grid.data.rank) for name in managed}
+        found |= {name: whole_fragment(model.weights[name], self._optimizer_apart) for name in apart}
+        self.fragments: dict[str, Fragment] = {name: fragment for name, fragment in found.items() if fragment}
+        self._apart = apart
+
+    def forward_backward(self, batch: list[MicroBatch]) -> Tensor:
+        """Leave the mean gradient over all micro-batches and replicas. Returns this rank's part of the loss sums."""
+        self._runner.engine.train()
+        sums = self._run(self._runner.forward_backward, batch)
+        if self.grid.data.size > 1 and (apart := list(self._gradients(self._apart).values())):
+            total = torch.cat(apart) / self.grid.data.size
+            dist.all_reduce(total, group=self.grid.data.handle)
+            torch._foreach_copy_(apart, list(total.split([len(each) for each in apart])))
+        if self.grid.pipe_ends.size > 1 and not self.model.config.no_weight_tying:
+            for gradient in self._gradients([TIED_WEIGHT]).values():
+                dist.all_reduce(gradient, group=self.grid.pipe_ends.handle)
+        return sums
+
+    @torch.no_grad()
+    def forward(self, batch: list[MicroBatch]) -> Tensor:
+        self._runner.engine.eval()
+        return self._run(self._runner.forward, batch)
+
+    def squared_gradient_norms(self) -> dict[str, Tensor]:
+        """This rank's part of each parameter's. Over all ranks, every element is counted once."""
+        squares = {}
+        for name, gradient in self._gradients(list(self.fragments)).items():
+            # Multiplied rather than left out, so that a NaN in a copy is noticed too.
+            squares[name] = _sum_of_squares(gradient).to(self.device) * self.owns(name)
+        return squares
+
+    def step(self, update: Update | None) -> None:
+        """Apply the update, or with None only drop the gradients."""
+        with self._timers("optimizer"):
+            self._optimizer.update = update
+            self._runner.step()
+            if self._optimizer_apart is not None:
+                self._optimizer_apart.update = update
+                self._optimizer_apart.step()
+                self._optimizer_apart.zero_grad()
+
+    def owns(self, name: str) -> bool:
+        """Whether this rank speaks for its fragment, of which others may hold copies."""
+        return not (
+            (self.fragments[name].on_every_replica and self.grid.data.rank > 0)
+            or (self.model.specs[name].sharding.axis is None and self.grid.tensor.rank > 0)
+            or (name == TIED_WEIGHT and self.model.holds_tied_copy)
+        )
+
+    def pieces(self) -> Iterator[Piece]:
+        for name, kind, blocks in self._blocks():
+            if self.owns(name):
+                yield from (Piece(name, kind, self.model.specs[name].sharding.shape, block) for block in blocks)
+
+    def load(self, source: StateSource) -> None:
+        """Collective: set all weights and optimizer state."""
+        for name, kind, blocks in self._blocks():
+            source(name, kind, blocks)
+        refresh_working_weights(self._zero)
+
+    def _blocks(self) -> Iterator[tuple[str, str, list[Block]]]:
+        tensor = self.grid.tensor
+        for name, fragment in self.fragments.items():
+            sharding = self.model.specs[name].sharding
+            for kind, values in fragment.tensors.items():
+                yield name, kind, list(sharding.blocks(values, tensor.rank, tensor.size, fragment.start))
+
+    def _gradients(self, names: list[str]) -> dict[str, Tensor]:
+        fragments = {name: self.fragments[name] for name in names if name in self.fragments}
+        return {name: fragment.gradient() for name, fragment in fragments.items() if fragment.gradient}
+
+    def _run(self, run: Callable[[list[MicroBatch]], None], batch: list[MicroBatch]) -> Tensor:
+        self._stage.contexts.extend(micro_batch.context for micro_batch in batch)
+        run(batch)
+        sums, self._stage.loss_sums = self._stage.loss_sums, []
+        if not sums or self.grid.tensor.rank > 0:
+            return torch.zeros(3, dtype=torch.float64, device=self.device)
+        return torch.stack(sums).double().sum(0)
+
+    def _allocate(self, deepspeed: Any, config: dict[str, Any], dtype: torch.dtype, apart: list[str]) -> None:
+        for name in apart:
+            self.model.allocate_parameter(self.model.weights[name], self.device, dtype)
+            _hide(self.model, name)
+        for layer in self.model.layers:
+            self.model.allocate(self.device, dtype, layer)
+            if config["zero_optimization"]["stage"] == 3:
+                # Divided at once, so that no rank ever holds more than one layer whole.
+                deepspeed.zero.Init(
+                    layer, data_parallel_group=self.grid.data.handle, config_dict_or_path=config, dtype=dtype
+                )
+                # Fused kernels take the weights of inner modules without calling them, so a layer is gathered whole.
+                deepspeed.utils.set_z3_leaf_module(layer, True)
+
+    def _groups(self, args: NeoXArgs, names: list[str]) -> list[dict[str, Any]]:
+        config = args.optimization
+        groups: dict[tuple[bool, bool], list[nn.Parameter]] = {}
+        for name in names:
+            if self.model.weights[name].requires_grad:
+                decays = self.model.specs[name].kind not in config.no_weight_decay
+                # In a group of its own, a tied weight is divided alike on both of its stages.
+                is_tied = name == TIED_WEIGHT and self.grid.pipe.size > 1
+                groups.setdefault((decays, is_tied), []).append(self.model.weights[name])
+        return [{"params": each, "weight_decay": config.weight_decay * decays} for (decays, _), each in groups.items()]
+
+
+def _hide(model: nn.Module, name: str) -> None:
+    """Turn a parameter into a plain attribute, which `parameters()` does not list."""
+    path, _, attribute = name.rpartition(".")
+    owner = model.get_submodule(path)
+    vars(owner)[attribute] = owner._parameters.pop(attribute)
+
+
+def _sum_of_squares(values: Tensor) -> Tensor:
+    if values.is_cuda or len(values) <= _NORM_CHUNK:
+        return torch.linalg.vector_norm(values, dtype=torch.float32).double().square()
+    whole = len(values) - len(values) % _NORM_CHUNK
+    rows = torch.linalg.vector_norm(values[:whole].view(-1, _NORM_CHUNK), dim=1, dtype=torch.float32)
+    return rows.double().square().sum() + _sum_of_squares(values[whole:])

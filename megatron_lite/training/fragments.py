@@ -1,0 +1,92 @@
+"""Find each parameter inside DeepSpeed. This is the one file that knows how each ZeRO stage lays out its state."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor, nn
+
+from megatron_lite.checkpoint import WEIGHT
+from megatron_lite.training.optimizers import Optimizer
+
+
+@dataclass(frozen=True)
+class Fragment:
+    """The flat run of one parameter's elements for which this rank keeps the master weights and optimizer state."""
+
+    start: int
+    """Where the run begins in this tensor rank's part of the parameter."""
+    tensors: dict[str, Tensor]
+    """Views of the weights, and of each kind of optimizer state."""
+    gradient: Callable[[], Tensor] | None
+    """Valid between the last backward pass and the step. None if the parameter is frozen."""
+    on_every_replica: bool
+
+
+def whole_fragment(parameter: nn.Parameter, optimizer: Optimizer | None) -> Fragment:
+    """For a parameter that is its own master."""
+
+    def gradient() -> Tensor:
+        if parameter.grad is None:
+            parameter.grad = parameter.new_zeros(parameter.shape)
+        return parameter.grad.view(-1)
+
+    state = optimizer.state_of(parameter) if optimizer and parameter.requires_grad else {}
+    tensors = {kind: tensor.detach().view(-1) for kind, tensor in {WEIGHT: parameter, **state}.items()}
+    return Fragment(0, tensors, gradient if parameter.requires_grad else None, on_every_replica=True)
+
+
+def find_fragment(parameter: Any, zero: Any, optimizer: Optimizer, replica: int) -> Fragment | None:
+    """`zero` is the engine's optimizer: DeepSpeed's wrapper, or at stage 0 `optimizer` itself."""
+    if hasattr(parameter, "ds_id"):
+        return _stage_3_fragment(parameter, zero, optimizer, replica)
+    if zero is optimizer or not parameter.requires_grad:
+        return whole_fragment(parameter, optimizer)
+    if (mapping := parameter._hp_mapping) is None:
+        return None
+    group, place = mapping.param_group_index, mapping.hp_fragment_address
+    master = optimizer.param_groups[group]["params"][0]
+
+    def gradient() -> Tensor:
+        if hasattr(zero, "fp32_groups_gradient_flat_partition"):  # bf16 with fp32 accumulation has its own wrapper
+            return zero.fp32_groups_gradient_flat_partition[group].narrow(0, place.start, place.numel)
+        if zero.cpu_offload:
+            zero._wait_for_offload_copies()
+            return master.grad.narrow(0, place.start, place.numel)
+        return mapping.get_lp_grad_fragment(parameter._index_in_param_group).view(-1)
+
+    views = _views(master, optimizer, place.start, place.numel)
+    return Fragment(mapping.lp_fragment_address.start, views, gradient, on_every_replica=False)
+
+
+def _stage_3_fragment(parameter: Any, zero: Any, optimizer: Optimizer, replica: int) -> Fragment | None:
+    share = parameter.ds_tensor.ds_numel
+    length = min(share, parameter.ds_numel - replica * share)  # the last shares are padded
+    if length <= 0:
+        return None
+    if not parameter.requires_grad:
+        return Fragment(replica * share, {WEIGHT: parameter.ds_tensor.data[:length]}, None, on_every_replica=False)
+    group, offset, _ = zero.grad_position[zero.get_param_id(parameter)]
+    views = _views(zero.fp32_partitioned_groups_flat[group], optimizer, offset, length)
+
+    def gradient() -> Tensor:
+        return zero._get_fp32_grad_state_partition(parameter, release_swap_buffers=True)[0].view(-1)[:length]
+
+    return Fragment(replica * share, views, gradient, on_every_replica=False)
+
+
+def _views(master: Tensor, optimizer: Optimizer, start: int, length: int) -> dict[str, Tensor]:
+    tensors = {WEIGHT: master, **optimizer.state_of(master)}
+    return {kind: tensor.detach().narrow(0, start, length) for kind, tensor in tensors.items()}
+
+
+def refresh_working_weights(zero: Any) -> None:
+    """Collective: bring the model's weights up to date with the masters."""
+    if hasattr(zero, "fp32_partitioned_groups_flat"):
+        zero._partition_all_parameters()
+        for group in range(len(zero.fp32_partitioned_groups_flat)):
+            zero._reassign_or_swap_out_partitioned_parameters(group)
+        if persistent := zero.persistent_parameters:
+            persistent[0].all_gather(persistent)
+    elif hasattr(zero, "update_lp_params"):
+        zero.update_lp_params()

@@ -1,0 +1,29 @@
+"""Tell a spike from the ordinary noise of the loss and the gradient norm."""
+
+import math
+
+import numpy as np
+from pydantic import BaseModel
+
+from megatron_lite.config.optimization import GuardConfig
+
+
+class SpikeHistory(BaseModel):
+    losses: list[float] = []
+    gradient_norms: list[float] = []
+    in_a_row: int = 0
+    rollbacks: int = 0
+
+    def judge(self, loss: float, gradient_norm: float, config: GuardConfig) -> bool:
+        """Record a step, and say whether it is a spike."""
+        is_spike = not math.isfinite(loss + gradient_norm)
+        if not is_spike:
+            for history, value in ((self.losses, loss), (self.gradient_norms, gradient_norm)):
+                known = len(history) >= config.spike_window // 2
+                limit = float(np.mean(history) + config.spike_threshold * np.std(history)) if known else math.inf
+                is_spike |= value > limit
+                # Cut off at the limit: one outlier cannot hide the next, yet a lasting shift becomes the new normal.
+                history.append(min(value, limit))
+                del history[: -config.spike_window]
+        self.in_a_row = self.in_a_row + 1 if is_spike else 0
+        return is_spike

@@ -1,0 +1,95 @@
+"""Two ways to take micro-batches through the model: one after the other, or through a pipeline."""
+
+from collections import deque
+from itertools import repeat
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from megatron_lite.model import Context, LanguageModel
+from megatron_lite.monitoring.timers import Timers
+from megatron_lite.parallel.grid import Grid
+from megatron_lite.training.batches import MicroBatch
+from megatron_lite.training.stock_deepspeed import GridView
+
+
+class Stage(nn.Module):
+    """What DeepSpeed wraps: this rank's layers.
+
+    Every stage reads the batch for itself and takes micro-batches in order, so only the residual stream is sent.
+    """
+
+    def __init__(self, model: LanguageModel) -> None:
+        super().__init__()
+        self.model = model
+        self.contexts: deque[Context] = deque()
+        self.loss_sums: list[Tensor] = []
+        """For each micro-batch, summed over its tokens: the cross-entropy, the objective, and the mean logit."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        context = self.contexts.popleft()
+        x = self.model.transform(x, context)
+        if self.model.head is None:
+            return x
+        assert context.objective is not None
+        result = self.model.head(x, context)
+        objective = result.loss.detach() / context.objective.weight
+        self.loss_sums.append(torch.stack([result.token_losses.sum(), objective, result.logit_sum]))
+        return result.loss
+
+
+class SequentialRunner:
+    def __init__(self, deepspeed: Any, stage: Stage, grid: Grid, timers: Timers, **engine_arguments: Any) -> None:
+        self.engine = deepspeed.initialize(model=stage, mpu=GridView(grid), **engine_arguments)[0]
+        self.engine.enable_backward_allreduce = grid.data.size > 1 or self.engine.zero_optimization()
+        self._timers = timers
+
+    def forward_backward(self, batch: list[MicroBatch]) -> None:
+        for index, micro_batch in enumerate(batch):
+            if index:
+                self.engine.step()  # before the last micro-batch, this only counts
+            with self._timers("forward"):
+                loss = self.engine(micro_batch.tokens)
+            with self._timers("backward"):
+                self.engine.backward(loss)
+
+    def forward(self, batch: list[MicroBatch]) -> None:
+        for micro_batch in batch:
+            self.engine(micro_batch.tokens)
+
+    def step(self) -> None:
+        self.engine.step()
+
+
+class PipelineRunner:
+    def __init__(self, deepspeed: Any, stage: Stage, grid: Grid, timers: Timers, **engine_arguments: Any) -> None:
+        from deepspeed.runtime.pipe.schedule import OptimizerStep
+        from deepspeed.runtime.pipe.topology import PipeModelDataParallelTopology
+
+        # The layers are divided already, so DeepSpeed is shown one for each stage, and builds only its own.
+        layers = [stage if index == grid.pipe.rank else nn.Identity() for index in range(grid.pipe.size)]
+        topology = PipeModelDataParallelTopology(grid.pipe.size, grid.tensor.size, grid.data.size)
+        module = deepspeed.PipelineModule(layers, topology=topology, partition_method="uniform")
+        self.engine = deepspeed.initialize(model=module, **engine_arguments)[0]
+        self._timers = timers
+
+        # The trainer looks at the gradients before it decides on the step.
+        schedule = self.engine._train_schedule()
+        steps = [[each for each in step if not isinstance(each, OptimizerStep)] for step in schedule]
+        schedule.steps = lambda: iter(steps)
+        self.engine._train_schedule = lambda: schedule
+
+    def forward_backward(self, batch: list[MicroBatch]) -> None:
+        with self._timers("pipeline"):
+            self.engine.train_batch(_inputs(batch))
+
+    def forward(self, batch: list[MicroBatch]) -> None:
+        self.engine.eval_batch(_inputs(batch), bcast_loss=False)
+
+    def step(self) -> None:
+        self.engine._exec_optimizer_step()
+
+
+def _inputs(batch: list[MicroBatch]) -> Any:
+    return zip((micro_batch.tokens for micro_batch in batch), repeat(None))

@@ -1,0 +1,115 @@
+"""Import and configure DeepSpeed, unforked.
+
+DeepSpeed divides and exchanges gradients, optimizer state and weights, and runs the pipeline. Loss scaling, the
+gradient norm and clipping are switched off in it and done by the trainer, in one way for every layout: DeepSpeed's own
+differ from one ZeRO stage to the next, and know nothing of how tensor parallelism splits a parameter.
+"""
+
+import io
+import logging
+import os
+from contextlib import redirect_stdout
+from functools import cache
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from megatron_lite.config import NeoXArgs
+from megatron_lite.config.schedule import BatchSizes
+from megatron_lite.notices import notice
+from megatron_lite.parallel.grid import Grid
+
+
+@cache
+def import_deepspeed(device_type: str) -> Any:
+    os.environ["DS_ACCELERATOR"] = device_type
+    with redirect_stdout(io.StringIO()):
+        import deepspeed
+
+    logger = logging.getLogger("DeepSpeed")  # it writes to stdout, which is for results
+    logger.handlers = [logging.StreamHandler()]
+    logger.setLevel(os.environ.get("LOGLEVEL", "ERROR").upper())
+    # With no operation marked as compatible, nothing is probed or compiled.
+    vars(deepspeed.ops)["__compatible_ops__"] = _NoOperations()
+    if device_type == "cpu":
+        accelerator = deepspeed.accelerator.get_accelerator()
+        accelerator.is_fp16_supported = lambda: True
+        accelerator.supported_dtypes = lambda: [torch.float32, torch.float16, torch.bfloat16]
+    return deepspeed
+
+
+class _NoOperations(dict[str, bool]):
+    def __missing__(self, name: str) -> bool:
+        return False
+
+
+def zero_stage(args: NeoXArgs, dtype: torch.dtype, replicas: int) -> int:
+    """The stage that DeepSpeed is given."""
+    zero = args.layout.zero_optimization
+    if dtype == torch.float32:  # one replica has nothing to divide, and fp32 weights need no master copy
+        return 0 if replicas == 1 and zero.stage < 3 and not zero.offloads else zero.stage
+    if zero.stage == 0 and replicas > 1:
+        notice("in 16 bits, ZeRO stage 0 runs as stage 1, which gives the same result in less memory")
+    return max(1, zero.stage)
+
+
+def engine_config(args: NeoXArgs, dtype: torch.dtype, sizes: BatchSizes, device: torch.device) -> dict[str, Any]:
+    options, precision = args.layout.zero_optimization, args.precision
+    stage = zero_stage(args, dtype, sizes.replicas)
+    zero = {"stage": stage, **options.tuning}
+    if options.offloads:
+        zero["offload_optimizer"] = {"device": "cpu", "pin_memory": options.offload_optimizer.pin_memory}
+    if device.type == "cpu" or args.layout.pipe_size > 1:
+        zero["overlap_comm"] = False  # it needs CUDA streams, and a pipeline reduces once, at its end
+    if device.type == "cpu":  # buckets are allocated whole, and sizes meant for NVLink only waste memory here
+        zero["reduce_bucket_size"] = min(options.reduce_bucket_size or 1 << 23, 1 << 23)
+
+    accumulate_in_fp32 = dtype != torch.float32 and precision.data_types.grad_accum_dtype == "fp32"
+    if stage in (1, 2) and not options.offloads and not accumulate_in_fp32:
+        zero["compute_grad_norm"] = False
+    pure_bf16 = dtype == torch.bfloat16 and precision.pure_bf16
+    return args.layout.deepspeed_extra_args | {
+        "train_micro_batch_size_per_gpu": sizes.micro,
+        "gradient_accumulation_steps": sizes.accumulation,
+        "gradient_clipping": 0.0,
+        "fp16": {"enabled": dtype == torch.float16, "loss_scale": 1.0},
+        "bf16": {
+            "enabled": dtype == torch.bfloat16,
+            "bf16_master_weights_and_grads": pure_bf16,
+            "bf16_optimizer_states": pure_bf16,
+        },
+        **({"data_types": {"grad_accum_dtype": "fp32"}} if accumulate_in_fp32 else {}),
+        **({"communication_data_type": "fp32"} if precision.fp32_allreduce else {}),
+        "zero_optimization": zero,
+        "zero_allow_untested_optimizer": True,
+        "zero_force_ds_cpu_optimizer": False,
+        # These two assume that tensor ranks hold equal activations, which sequence parallelism breaks.
+        "pipeline": {"pipe_partitioned": False, "grad_partitioned": False, "activation_checkpoint_interval": 0},
+        "timers": {"throughput": {"enabled": False}},  # it would wait for the GPU at every micro-batch
+    }
+
+
+class GridView:
+    """A `Grid` in the form in which DeepSpeed asks for it."""
+
+    def __init__(self, grid: Grid) -> None:
+        self._data, self._tensor = grid.data, grid.tensor
+
+    def get_data_parallel_group(self) -> dist.ProcessGroup | None:
+        return self._data.handle
+
+    def get_data_parallel_rank(self) -> int:
+        return self._data.rank
+
+    def get_data_parallel_world_size(self) -> int:
+        return self._data.size
+
+    def get_model_parallel_group(self) -> dist.ProcessGroup | None:
+        return self._tensor.handle
+
+    def get_model_parallel_rank(self) -> int:
+        return self._tensor.rank
+
+    def get_model_parallel_world_size(self) -> int:
+        return self._tensor.size

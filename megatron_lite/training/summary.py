@@ -1,0 +1,60 @@
+"""Describe a run as it starts."""
+
+from collections import Counter
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from megatron_lite.checkpoint import Start
+from megatron_lite.kernels import KernelSelector
+from megatron_lite.model import Build, LanguageModel
+from megatron_lite.monitoring import RunFacts
+from megatron_lite.monitoring.throughput import flops_per_token
+from megatron_lite.training.engine import Engine
+from megatron_lite.training.job import Job
+
+
+def describe_run(job: Job, engine: Engine, kernels: KernelSelector, start: Start | None) -> RunFacts:
+    """Collective, since each pipeline stage has chosen kernels for its own blocks."""
+    args, sizes, grid = job.args, job.sizes, engine.grid
+    whole = LanguageModel(Build(args.model))
+    choices: list[Any] = [None] * grid.pipe.size
+    dist.all_gather_object(choices, [str(choice) for choice in kernels.choices], grid.pipe.handle)
+
+    blocks = " + ".join(f"{count} {name}" for name, count in Counter(args.model.attention_config).items())
+    device = torch.cuda.get_device_name(engine.device) if engine.device.type == "cuda" else "CPU"
+    layout = [
+        f"{dist.get_world_size()} x {device}",
+        f"tensor {grid.tensor.size}{' with sequence parallelism' * engine.model.tensor.sequence_parallel}",
+        f"pipeline {grid.pipe.size}",
+        f"data {grid.data.size}",
+        f"ZeRO {args.layout.zero_optimization.stage}{' with offload' * args.layout.zero_optimization.offloads}",
+        str(engine.dtype).removeprefix("torch."),
+        *["recomputation"] * args.layout.checkpoint_activations,
+        *["compiled"] * args.kernels.compile,
+    ]
+    origin = "new weights" if start is None else f"{'the weights of ' * start.weights_only}{start.checkpoint.path}"
+    summary = {
+        "model": f"{whole.parameter_count:,} parameters: {blocks} blocks, width {args.model.hidden_size:,}, "
+        f"vocabulary {args.model.vocab_size:,}",
+        "data": job.train.describe(),
+        "batch": f"{sizes.tokens:,} tokens per step ({sizes.micro} samples x {sizes.accumulation} accumulated x "
+        f"{sizes.replicas} replicas x {sizes.seq_length:,} tokens)",
+        "layout": ", ".join(layout),
+        "kernels": ", ".join(dict.fromkeys(choice for stage in choices for choice in stage)),
+        "steps": f"{job.state.step:,} of {job.total_steps:,} done, from {origin}",
+        "output": args.logging.log_dir + (f", checkpoints in {args.checkpoint.save}" if args.checkpoint.save else ""),
+    }
+    return RunFacts(
+        args=args,
+        run_id=job.state.run_id,
+        step=job.state.step,
+        total_steps=job.total_steps,
+        sizes=sizes,
+        dtype=engine.dtype,
+        parameters=whole.parameter_count,
+        flops=flops_per_token(whole, sizes.seq_length, args.layout),
+        dataset=job.corpus.describe(),
+        summary=summary,
+    )

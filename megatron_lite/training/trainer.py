@@ -1,0 +1,217 @@
+"""What a training step, an evaluation and a rollback consist of."""
+
+import gc
+import math
+import time
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from megatron_lite.checkpoint import CheckpointStore, Description, Start
+from megatron_lite.data import SampleStream
+from megatron_lite.errors import TrainingError
+from megatron_lite.monitoring import Monitor
+from megatron_lite.monitoring.memory import peak_memory_bytes
+from megatron_lite.phases import enter_phase
+from megatron_lite.training.batches import Dealer, MicroBatch
+from megatron_lite.training.diagnosis import first_bad_layer
+from megatron_lite.training.engine import Engine
+from megatron_lite.training.job import Job
+from megatron_lite.training.loss_scale import starting_scale
+from megatron_lite.training.optimizers import Update
+from megatron_lite.training.resume import resumed_state, state_source
+from megatron_lite.training.state import Stride, TrainState
+
+LARGEST_NORM = 1e18  # its square is still finite in fp32
+
+
+class Totals(NamedTuple):
+    """A step's figures, summed over all ranks."""
+
+    cross_entropy: float
+    objective: float
+    logits: float
+    squared_norm: float
+    targets: float
+    stop_requests: float
+
+
+class Trainer:
+    """Every method is collective, and every rank comes to the same decisions."""
+
+    def __init__(
+        self,
+        job: Job,
+        engine: Engine,
+        start: Start | None,
+        store: CheckpointStore,
+        monitor: Monitor,
+        stop_requested: Callable[[], str | None],
+    ) -> None:
+        self.job, self.args, self.engine = job, job.args, engine
+        self._start, self._store, self._monitor, self._stop_requested = start, store, monitor, stop_requested
+        self._dealer = self._dealer_of(job.train)
+        has_dropout = self.args.model.hidden_dropout or self.args.model.attention_dropout
+        self._dropout_seed = self.args.run.seed if has_dropout else None
+        self.stopped_by: str | None = None
+        self._restore(start, job.state.model_copy(deep=True))
+
+    def train_step(self) -> None:
+        state, sizes, began = self.state, self.job.sizes, time.perf_counter()
+        step = state.step + 1
+        enter_phase(f"step {step}")
+        with self._monitor.timers("batch generator"):
+            upcoming = state.order.first_sample(step + 1) if step < self.job.total_steps else None
+            share = self._dealer.share(state.order.first_sample(step), upcoming)
+        # DeepSpeed averages over micro-batches and replicas. Masked targets are made up for in the divisor.
+        scale = state.loss_scale.scale if state.loss_scale else 1.0
+        batch = self._dealer.micro_batches(share, scale / (sizes.micro * sizes.seq_length), self._dropout_seed)
+
+        loss_sums = self.engine.forward_backward(batch)
+        squares = self.engine.squared_gradient_norms()
+        totals, peak_memory = self._add_up(loss_sums, list(squares.values()), share.target_count)
+        targets = max(1.0, totals.targets)
+        divisor = scale * targets / sizes.tokens
+        loss = totals.cross_entropy / targets
+        norm = math.sqrt(totals.squared_norm) / divisor if totals.squared_norm < LARGEST_NORM**2 else math.inf
+
+        if self._accepts(step, loss, norm, batch, squares):
+            if limit := self.args.optimization.gradient_clipping:
+                divisor *= max(1.0, (norm + 1e-6) / limit)
+            self.engine.step(Update(state.schedule.rate(state.schedule_updates), divisor, state.optimizer_updates))
+            state.schedule_updates += 1
+            state.optimizer_updates += 1
+        else:
+            self.engine.step(None)
+        state.step = step
+        if (interval := self.args.run.gc_interval) and step % interval == 0:
+            gc.collect()
+
+        metrics = {
+            "train/lm_loss": loss,
+            "train/learning_rate": state.schedule.rate(state.schedule_updates),
+            "train/grad_norm": norm,
+            "runtime/peak_memory_bytes": peak_memory,
+        }
+        if state.loss_scale:
+            metrics["train/loss_scale"] = state.loss_scale.scale
+        if self.args.loss.z_loss:
+            metrics["train/z_loss"] = (totals.objective - totals.cross_entropy) / targets
+        if self.args.logging.log_logit_mean:
+            metrics["train/logit_mean"] = totals.logits / targets
+        self._monitor.record_step(
+            step, metrics, time.perf_counter() - began, state.schedule.phase(state.schedule_updates)
+        )
+        if totals.stop_requests:
+            self.stopped_by = next(reason for reason in _from_all_ranks(self._stop_requested()) if reason)
+
+    def evaluate(self, name: str, stream: SampleStream, evaluation: int = 0) -> None:
+        """Read the `evaluation`-th run of `eval_iters` batches of a stream."""
+        dealer, batches, size = self._dealer_of(stream), self.args.run.eval_iters, self.job.sizes.samples
+        loss_sums, targets = torch.zeros(3, dtype=torch.float64, device=self.engine.device), 0
+        for index in range(batches):
+            enter_phase(f"{name} after step {self.state.step}")
+            self._monitor.show_activity(f"{name} {index + 1}/{batches}")
+            first = (evaluation * batches + index) * size
+            share = dealer.share(first, first + size if index + 1 < batches else None)
+            loss_sums += self.engine.forward(dealer.micro_batches(share))
+            targets += share.target_count
+        totals, _ = self._add_up(loss_sums, [], targets)
+        self._monitor.record_evaluation(name, self.state.step, totals.cross_entropy / max(1.0, totals.targets))
+
+    def save(self) -> None:
+        state = self.state
+        enter_phase(f"saving step {state.step}")
+        state.stream = self.job.train.state(state.order.first_sample(state.step + 1))
+        self._monitor.flush()  # a checkpoint must never be ahead of the metrics
+        description = Description(
+            self.args.resolved(), self.args.config_files, self.job.tokenizer, state.model_dump(mode="json")
+        )
+        self._store.save(state.step, self.engine.pieces(), description, keep=self.begins_annealing)
+
+    @property
+    def begins_annealing(self) -> bool:
+        return self.state.schedule_updates == self.state.schedule.anneal_start
+
+    @property
+    def spike_lasts(self) -> bool:
+        return self.state.spikes.in_a_row >= (self.args.guards.rollback_after_spikes or math.inf)
+
+    def roll_back(self) -> None:
+        """Return to the newest checkpoint, or to the start, and leave out the batches of the spike."""
+        failed = self.state
+        first_bad = failed.step - failed.spikes.in_a_row + 1
+        if failed.spikes.rollbacks >= self.args.guards.max_rollbacks:
+            raise TrainingError(
+                f"Steps {first_bad:,} to {failed.step:,} are spikes, and max_rollbacks is used up. "
+                "Look at their data with `megatron-lite batch`, or lower the learning rate."
+            )
+        enter_phase("rolling back")
+        start, state = self._start, self.job.state.model_copy(deep=True)
+        if (checkpoint := self._store.newest()) is not None and checkpoint.step > state.step:
+            start = Start(checkpoint, weights_only=False, restart=True)
+            state = resumed_state(self.args, start, state)
+        state.order, state.spikes.rollbacks, state.spikes.in_a_row = failed.order, failed.spikes.rollbacks + 1, 0
+        bad_samples = [failed.order.first_sample(first_bad), failed.order.first_sample(failed.step + 1)]
+        state.order.begin_stride(Stride(max(first_bad, state.step + 1), bad_samples[1], self.job.sizes.samples))
+        self._restore(start, state)
+        self._monitor.record_rollback(failed.step, state.step, bad_samples)
+
+    def _restore(self, start: Start | None, state: TrainState) -> None:
+        enter_phase("loading the weights")
+        in_fp16 = self.engine.dtype == torch.float16
+        state.loss_scale = starting_scale(self.args.precision.fp16, state.loss_scale) if in_fp16 else None
+        self.engine.load(state_source(self.args, self.engine.model, start, state))
+        self.state = state
+
+    def _accepts(
+        self, step: int, loss: float, norm: float, batch: list[MicroBatch], squares: dict[str, Tensor]
+    ) -> bool:
+        """Whether to apply this step's update. Raises if the run cannot go on."""
+        state, guards, is_finite = self.state, self.args.guards, math.isfinite(loss + norm)
+        if state.loss_scale is not None:
+            if not state.loss_scale.record(not is_finite, self.args.precision.fp16):
+                raise TrainingError(
+                    f"Step {step:,} overflows fp16 at loss scale {state.loss_scale.scale:g}: "
+                    f"{first_bad_layer(self.engine, batch, squares)}. Use bfloat16, or a lower learning rate."
+                )
+            if not is_finite:
+                self._monitor.record_skip(step, "overflow", loss, norm)
+                return False
+        if guards.skip_spikes or guards.rollback_after_spikes:
+            if is_spike := state.spikes.judge(loss, norm, guards):
+                where = None if is_finite else first_bad_layer(self.engine, batch, squares)
+                self._monitor.record_skip(step, "spike", loss, norm, where)
+            return not is_spike
+        if not is_finite:
+            raise TrainingError(
+                f"At step {step:,} the {'gradient' if math.isfinite(loss) else 'loss'} is not finite: "
+                f"{first_bad_layer(self.engine, batch, squares)}. Nothing was updated or saved. "
+                "Lower the learning rate, or set skip_spikes: true to pass over such steps."
+            )
+        return True
+
+    def _add_up(self, loss_sums: Tensor, squares: list[Tensor], targets: int) -> tuple[Totals, int]:
+        """The one point of a step at which the host waits for the device."""
+        grid, device = self.engine.grid, self.engine.device
+        own_targets = targets if grid.tensor.rank == grid.pipe.rank == 0 else 0
+        counts = [own_targets, self._stop_requested() is not None, peak_memory_bytes(device)]
+        squared_norm = torch.stack(squares).sum() if squares else loss_sums.new_zeros(())
+        figures = torch.cat([loss_sums, squared_norm[None], torch.tensor(counts, dtype=torch.float64).to(device)])
+        dist.all_reduce(figures[:-1])
+        dist.all_reduce(figures[-1:], dist.ReduceOp.MAX)
+        *totals, peak_memory = figures.tolist()
+        return Totals(*totals), int(peak_memory)
+
+    def _dealer_of(self, stream: SampleStream) -> Dealer:
+        replica, device = self.engine.grid.data.rank, self.engine.device
+        return Dealer(stream, self.job.sizes, self.args.loss, self.job.tokenizer.eod_id, replica, device)
+
+
+def _from_all_ranks(value: Any) -> list[Any]:
+    values = [None] * dist.get_world_size()
+    dist.all_gather_object(values, value)
+    return values
