@@ -1,7 +1,6 @@
 """What holds for a job whoever starts its ranks."""
 
 import time
-from pathlib import Path
 
 from megatron_lite.config import NeoXArgs
 from megatron_lite.errors import ConfigError
@@ -24,11 +23,8 @@ def check_job(args: NeoXArgs, world_size: int, is_cluster_job: bool) -> None:
 
 
 def resuming(args: NeoXArgs) -> NeoXArgs:
-    """The config for a later attempt: it goes on from what earlier ones saved, wherever the first began."""
-    save = args.checkpoint.save
-    if save is None or args.checkpoint.finetune or not (Path(save) / "latest").exists():
-        return args
-    return args.with_keys(load=save, iteration=None, no_load_optim=False)
+    """The config for a later attempt. With any `load`, a run recognises its own checkpoints in `save` and goes on."""
+    return args if args.checkpoint.load else args.with_keys(load=args.checkpoint.save)
 
 
 def deadline_of(args: NeoXArgs) -> float | None:

@@ -8,7 +8,7 @@ import pytest
 from megatron_lite.config import load_config
 from megatron_lite.config.launch import LaunchConfig
 from megatron_lite.errors import ConfigError, UserError
-from megatron_lite.launch import choice, environment, rules, run_job, slurm
+from megatron_lite.launch import choice, environment, run_job, slurm
 from megatron_lite.launch.choice import choose_placement
 from megatron_lite.launch.hostfile import read_hostfile, select_slots
 from megatron_lite.launch.identity import IDENTITY_VARIABLES, Identity, given_identity
@@ -223,12 +223,3 @@ def test_bad_launch_keys(keys, message):
     with pytest.raises(ConfigError, match=message) as refusal:
         load_config([], keys)
     assert "sesame" not in str(refusal.value)
-
-
-def test_later_attempt_resumes_its_own_checkpoints(tmp_path):
-    args = load_config([], TINY_RUN | {"save": "mine", "load": "theirs", "iteration": 7, "no_load_optim": True})
-    assert rules.resuming(args).checkpoint == args.checkpoint
-    (tmp_path / "mine").mkdir()
-    (tmp_path / "mine" / "latest").write_text("global_step9")
-    later = rules.resuming(args).checkpoint
-    assert (later.load, later.iteration, later.no_load_optim) == ("mine", None, False)

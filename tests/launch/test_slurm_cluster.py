@@ -7,7 +7,8 @@ import time
 
 import pytest
 
-from tests.launch.jobs import FOR_EVER, ROOT, SHELL_TRAP, STAND_IN
+from megatron_lite.launch.placement import RANK_MODULE
+from tests.launch.jobs import FOR_EVER, ROOT, SHELL_TRAP, STAND_IN, Workspace, wait_until
 from tests.launch.services import require, slurm_cluster
 
 pytestmark = pytest.mark.slow
@@ -119,3 +120,56 @@ def test_outside_a_job_the_printed_sbatch_line_works(slurm, workspace):
     assert SHELL_TRAP in slurm("scontrol", "show", "job", job)
     assert workspace.outcome(0) == [5, None]
     assert not (workspace.folder / "pwned").exists()
+
+
+def losses(workspace):
+    return [
+        (line["step"], line["train/lm_loss"]) for line in workspace.lines("metrics.jsonl") if "train/lm_loss" in line
+    ]
+
+
+def hold_after_step(workspace, step):
+    """Freeze the ranks, so that the run cannot finish before SLURM has acted."""
+    wait_until(lambda: len(losses(workspace)) >= step, lambda: f"step {step}:\n{workspace.output}")
+    ranks = [process for process in workspace.processes() if process.cmdline()[1:] == ["-P", "-m", RANK_MODULE]]
+    assert len(ranks) == 2
+    for rank in ranks:
+        rank.suspend()
+    return ranks
+
+
+def test_shipped_script_survives_preemption_and_its_time_warning(slurm, workspace, tmp_path):
+    pytest.importorskip("wandb")
+    run = {"train_iters": 200, "hidden_dropout": 0.1}
+    unbroken = Workspace(tmp_path / "unbroken")
+    unbroken.configure(**run)
+    job = slurm.submit(unbroken, ROOT / "tools/train_one_node.sbatch", "run.yml", "--nproc", 2, PYTHON=PYTHON)
+    assert slurm.wait_for(job)["JobState"] == "COMPLETED", unbroken.output
+
+    workspace.configure(**run, use_wandb=True)
+    script = ROOT / "tools/train_many_nodes.sbatch"
+    job = slurm.submit(workspace, script, "run.yml", ROOT / "configs/slurm.yml", PYTHON=PYTHON, WANDB_MODE="offline")
+    saved = workspace.folder / "checkpoints" / "run"
+
+    hold_after_step(workspace, 3)  # SLURM wakes a job's processes before it sends SIGTERM
+    slurm.submit(unbroken, "--partition=urgent", "--nodes=2", "--exclusive", "--wrap", "true")
+    assert slurm.wait_for(job, "PENDING")["Restarts"] == "1", workspace.output
+    preempted_at = len(losses(workspace))
+    assert (saved / "latest").read_text().strip() == f"global_step{preempted_at}"
+    slurm.start_again_now(job)
+
+    ranks = hold_after_step(workspace, preempted_at + 3)
+    slurm("scancel", "--batch", "--signal=USR1", job)  # what --signal=B:USR1@300 does near the time limit
+    time.sleep(1)
+    for rank in ranks:
+        rank.resume()
+    assert slurm.wait_for(job, "PENDING")["Restarts"] == "2", workspace.output
+    assert (saved / "latest").read_text().strip() == f"global_step{len(losses(workspace))}"
+    slurm.start_again_now(job)
+
+    assert slurm.wait_for(job)["JobState"] == "COMPLETED", workspace.output
+    workspace.assert_no_process_is_left()
+    assert losses(workspace) == losses(unbroken)
+    assert [step for step, _ in losses(workspace)] == list(range(1, 201))
+    run_ids = [path.name.rpartition("-")[2] for path in workspace.folder.glob("logs/wandb/offline-run-*")]
+    assert len(run_ids) == 3 and len(set(run_ids)) == 1
