@@ -175,7 +175,7 @@ def _zeros():
     return (tl.zeros([_CHANNEL_BLOCK], tl.float32),) * _CHUNK
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["length"])
 def _own_states(delta, delta_bias, A, cuts, length, channels, state_size, u, B, states, elapsed):
     """The state after the chunk, had it been 0 before."""
     real = _place(length, channels)[2] < channels
@@ -207,7 +207,7 @@ def _carry(states, A, elapsed, chunk_cuts, chunks, channels, state_size, BACKWAR
         tl.store(state, h, real)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["length"])
 def _outputs(delta, delta_bias, A, cuts, length, channels, state_size, u, z, B, C, D, states, y):
     b, chunk, c, _ = _place(length, channels)
     real = c < channels
@@ -229,7 +229,7 @@ def _outputs(delta, delta_bias, A, cuts, length, channels, state_size, u, z, B, 
         store(y, b, t, c, inside, (read[i] + skip * load(u, b, t, c, inside)) * gate * tl.sigmoid(gate))
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["length"])
 def _own_state_gradients(delta, delta_bias, A, cuts, length, channels, state_size, z, C, grad_y, grad_states, elapsed):
     """The gradient of the state before the chunk, through the chunk's own outputs."""
     real = _place(length, channels)[2] < channels
@@ -244,7 +244,7 @@ def _own_state_gradients(delta, delta_bias, A, cuts, length, channels, state_siz
         tl.store(grad_states + in_states, grad_h, real)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["length"])
 def _gradients(
     delta, delta_bias, A, cuts, length, channels, state_size,
     u, z, B, C, D, states, grad_states,
@@ -285,19 +285,19 @@ def _gradients(
     skip, bias = tl.load(D + c, real, 0.0), tl.load(delta_bias + c, real, 0.0)
     grad_skip, grad_bias = tl.zeros([_CHANNEL_BLOCK], tl.float32), tl.zeros([_CHANNEL_BLOCK], tl.float32)
     for i in tl.static_range(_CHUNK):
-        # Were it seen that these are the addresses read above, they would sit in registers all through the loop.
+        # Addresses must not pile up in registers. `zero` keeps the compiler from holding those of the loads above all
+        # through the loop, and the branch keeps it from forming every token's at once.
         t = chunk * _CHUNK + i + zero
-        inside = _inside(t, c, length, channels)
-        x, gate = load(u, b, t, c, inside), load(z, b, t, c, inside)
-        opening, ungated = tl.sigmoid(gate), read[i] + skip * x
-        slope = tl.where(inside, tl.sigmoid(load(delta, b, t, c, inside) + bias), 0.0)
-        grad_step = (grad_steps[i] + grad_written[i] * x) * slope
-        store(grad_z, b, t, c, inside, load(grad_y, b, t, c, inside) * ungated * opening * (1 + gate * (1 - opening)))
-        store(grad_u, b, t, c, inside, grad_written[i] * steps[i] + grad_read[i] * skip)
-        store(grad_delta, b, t, c, inside, grad_step)
-        store(y, b, t, c, inside, ungated * gate * opening)
-        grad_skip += grad_read[i] * x
-        grad_bias += grad_step
+        if t < length:
+            x, gate, incoming = load(u, b, t, c, real), load(z, b, t, c, real), load(grad_y, b, t, c, real)
+            grad_step = (grad_steps[i] + grad_written[i] * x) * tl.sigmoid(load(delta, b, t, c, real) + bias)
+            opening, ungated = tl.sigmoid(gate), read[i] + skip * x
+            store(grad_z, b, t, c, real, incoming * ungated * opening * (1 + gate * (1 - opening)))
+            store(grad_u, b, t, c, real, grad_written[i] * steps[i] + grad_read[i] * skip)
+            store(grad_delta, b, t, c, real, grad_step)
+            store(y, b, t, c, real, ungated * gate * opening)
+            grad_skip += grad_read[i] * x
+            grad_bias += grad_step
     totals = grad_D_and_bias + (b * chunks + chunk) * 2 * channels + c
     tl.store(totals, grad_skip, real)
     tl.store(totals + channels, grad_bias, real)

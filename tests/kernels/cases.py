@@ -1,0 +1,106 @@
+"""The inputs on which back ends are held to the reference. Importable, so that a worker process can run them."""
+
+import torch
+
+from megatron_lite.kernels import OPERATIONS
+from megatron_lite.kernels.backend import Example, Request
+from megatron_lite.kernels.comparison import errors_against_reference
+
+FP32, BF16, FP16 = torch.float32, torch.bfloat16, torch.float16
+
+# Sizes straddle the kernels' vectors, blocks and chunks. "small" cases are quick enough for Triton's interpreter.
+_MAMBA = {
+    "awkward": {"length": 133, "example_channels": 150, "state_size": 5, "width": 3},
+    "usual": {"length": 64, "documents": False},
+    "wide": {"length": 40, "example_channels": 8, "state_size": 70, "width": 7, "bias": False},
+    "small-awkward": {"length": 35, "example_channels": 33, "state_size": 2, "width": 5, "batch": 1},
+    "small-one-token": {"length": 1, "example_channels": 1, "state_size": 1, "width": 1, "documents": False},
+    "small-bf16": {"length": 17, "example_channels": 24, "state_size": 2, "dtype": BF16},
+    "fp16": {"length": 40, "example_channels": 24, "dtype": FP16},
+}
+_ROWS = {
+    "awkward": {"length": 70, "example_channels": 150},
+    "small-awkward": {"length": 3, "example_channels": 4099},
+    "small-bf16": {"length": 5, "example_channels": 40, "dtype": BF16},
+    "fp16": {"length": 5, "example_channels": 40, "dtype": FP16},
+}
+CASES = {
+    "causal_conv": _MAMBA | {"small-tiles": {"length": 70, "example_channels": 70}},
+    "selective_scan": _MAMBA,
+    "mamba_inner": {name: case for name, case in _MAMBA.items() if name not in ("small-awkward", "small-bf16")}
+    | {"bf16": _MAMBA["small-bf16"], "small": {"length": 5, "example_channels": 7, "state_size": 2}},
+    "ssd": {
+        "awkward": {"length": 77, "groups": 3, "head_size": 5, "state_size": 7, "chunk_size": 16},
+        "long-chunks": {"length": 300, "chunk_size": 256, "documents": False},
+        "one-token": {"length": 1},
+        "bf16": {"dtype": BF16},
+        "fp16": {"dtype": FP16, "documents": False},
+    },
+    "attention": {
+        "causal": {"documents": False, "example_kv_heads": 4},
+        "documents": {},
+        "window": {"length": 600, "window": 100, "head_size": 8, "documents": False},
+        "alibi": {"length": 300, "alibi": True, "head_size": 8, "documents": False},
+        "everything": {"window": 5, "alibi": True, "example_kv_heads": 1, "head_size": 12, "value_head_size": 6},
+        "decoding": {"length": 1, "cached_keys": 40, "documents": False},
+        "continuing": {"length": 9, "cached_keys": 40, "window": 7},
+        "bf16": {"dtype": BF16, "window": 9},
+        "bf16-causal": {"dtype": BF16, "documents": False},
+        "bf16-alibi": {"dtype": BF16, "alibi": True, "documents": False},
+        "fp16-window": {"dtype": FP16, "window": 9, "documents": False, "head_size": 12, "value_head_size": 6},
+    },
+    "linear_cross_entropy": _ROWS,
+    "rms_norm": _ROWS,
+    "swiglu": _ROWS,
+    "rotary": {
+        "small-whole": {"length": 3, "head_size": 64, "rotated_size": 64},
+        "small-part": {"length": 3, "head_size": 50, "rotated_size": 38},
+        "small-adjacent": {"length": 3, "head_size": 20, "rotated_size": 6, "adjacent": True},
+        "small-bf16": {"length": 3, "dtype": BF16},
+    },
+}
+
+
+def request_for(operation, case, device="cpu"):
+    needs = dict(CASES[operation][case])
+    return Request(torch.device(device), needs.pop("dtype", FP32), needs.pop("documents", True), needs)
+
+
+def backend_named(operation, name):
+    return next(backend for backend in OPERATIONS[operation].backends if backend.name == name)
+
+
+def example(operation, device="cpu", dtype=FP32, documents=True, **needs):
+    return OPERATIONS[operation].example(Example(Request(torch.device(device), dtype, documents, needs)))
+
+
+def errors_of(operation, backend, arguments):
+    return errors_against_reference(
+        backend_named(operation, backend).load(), OPERATIONS[operation].reference, arguments
+    )
+
+
+def errors_in_case(operation, backend, case, device="cpu"):
+    return errors_of(operation, backend, OPERATIONS[operation].example(Example(request_for(operation, case, device))))
+
+
+def errors_with_far_rows(operation, backend, name, device="cpu"):
+    """The last row of the batch starts past element 2^31, though each stride fits in 32 bits."""
+    arguments = example(operation, device, BF16, batch=3, length=3, example_channels=8, state_size=1)
+    near = arguments[name].detach().contiguous()
+    far = torch.empty_strided(near.shape, (2**30 + 16, *near.stride()[1:]), dtype=BF16, device=device)
+    return errors_of(operation, backend, arguments | {name: far.copy_(near).requires_grad_()})
+
+
+def decoded_in_steps(operation, backend, device="cpu"):
+    """The output of a sequence fed in three parts through `state`, and the reference's for the whole."""
+    arguments = example(operation, device, documents=False, batch=1, length=38, example_channels=20, state_size=3)
+    sequences = [name for name in ("u", "delta", "z", "x", "dt", "B", "C") if name in arguments]
+    state = torch.zeros(1, *arguments[sequences[0]].shape[2:], 3, device=device)
+    kernel = backend_named(operation, backend).load()
+    with torch.no_grad():
+        parts = [
+            kernel(**arguments | {name: arguments[name][:, tokens] for name in sequences}, state=state)
+            for tokens in (slice(0, 34), slice(34, 35), slice(35, 38))
+        ]
+        return torch.cat(parts, 1), OPERATIONS[operation].reference(**arguments)

@@ -1,0 +1,104 @@
+"""Every back end against the float64 reference: on the CPU, in Triton's interpreter, and on a GPU."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+import megatron_lite.kernels
+from megatron_lite.kernels import OPERATIONS
+from megatron_lite.kernels.comparison import TOLERANCES, relative_error
+from tests.kernels import cases
+
+ON_GPU = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
+MARKS = {"cpu": [], "interpreter": [pytest.mark.slow], "cuda": ON_GPU}
+
+
+def places(backend):
+    if backend.name == "triton":
+        return ["interpreter", "cuda"]
+    return [backend.device] if backend.device else ["cpu", "cuda"]
+
+
+def every_case():
+    for name, operation in OPERATIONS.items():
+        for backend in operation.fast_backends:
+            for place in places(backend):
+                for case in cases.CASES[name]:
+                    if place != "interpreter" or case.startswith("small"):
+                        yield pytest.param(name, backend.name, place, case, marks=MARKS[place])
+
+
+def our_kernels():
+    ours = [("numba", "cpu"), ("triton", "interpreter"), ("triton", "cuda")]
+    return [pytest.param(name, place, marks=MARKS[place]) for name, place in ours]
+
+
+@pytest.fixture
+def call(request, place):
+    if place == "interpreter":
+        return request.getfixturevalue("interpreted")
+    return lambda function, *arguments: function(*arguments, device=place)
+
+
+def assert_within(errors, tolerance):
+    assert {name: error for name, error in errors.items() if not error <= tolerance} == {}
+
+
+@pytest.mark.parametrize(("operation", "backend", "place", "case"), list(every_case()))
+def test_results_and_gradients_match_the_reference(call, operation, backend, place, case):
+    request = cases.request_for(operation, case, "cuda" if place == "cuda" else "cpu")
+    if place == "cuda" and (reason := cases.backend_named(operation, backend).refusal(request)):
+        pytest.skip(reason)
+    tolerance = TOLERANCES[request.dtype]
+    if (operation, backend) == ("ssd", "mamba_ssm"):  # its products round fp32 to TF32
+        tolerance = max(tolerance, TOLERANCES[torch.float16])
+    assert_within(call(cases.errors_in_case, operation, backend, case), tolerance)
+
+
+@pytest.mark.parametrize(("backend", "place"), our_kernels())
+@pytest.mark.parametrize(("operation", "argument"), [("selective_scan", "z"), ("causal_conv", "x"), ("rotary", "x")])
+def test_offsets_are_64_bit(call, operation, argument, backend, place):
+    assert_within(call(cases.errors_with_far_rows, operation, backend, argument), TOLERANCES[torch.bfloat16])
+
+
+@pytest.mark.parametrize(("backend", "place"), our_kernels())
+def test_the_scan_continues_from_a_state(call, backend, place):
+    assert relative_error(*call(cases.decoded_in_steps, "selective_scan", backend)) < 1e-5
+
+
+@pytest.mark.parametrize(
+    ("operation", "backend"), [("ssd", "chunked"), ("ssd", "reference"), ("selective_scan", "reference")]
+)
+def test_plain_scans_continue_from_a_state(operation, backend):
+    assert relative_error(*cases.decoded_in_steps(operation, backend)) < 1e-5
+
+
+@pytest.mark.parametrize("operation", ["causal_conv", "selective_scan", "mamba_inner", "ssd", "attention"])
+def test_the_reference_gives_a_packed_document_what_it_gets_alone(operation):
+    arguments = cases.example(operation, batch=1, length=23, window=4, alibi=True)
+    reference = OPERATIONS[operation].reference
+    sequences = [name for name, value in arguments.items() if torch.is_tensor(value) and value.shape[:2] == (1, 23)]
+    alone = [
+        reference(**arguments | {name: arguments[name][:, tokens] for name in sequences} | {"documents": None})
+        for tokens in (slice(0, 9), slice(9, 10), slice(10, 23))
+    ]
+    packed = reference(**arguments | {"documents": torch.tensor([[0] * 9 + [1] + [2] * 13])})
+    assert relative_error(packed, torch.cat(alone, 1)) < 1e-6
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("capability", "dtype"), [("80", "float16"), ("90", "bfloat16")])
+def test_triton_kernels_compile_without_spills_or_atomics(capability, dtype):
+    pytest.importorskip("triton")
+    command = [sys.executable, "-m", "tests.kernels.compile_for_gpus", capability, dtype]
+    output = subprocess.run(
+        command, cwd=Path(__file__).parents[2], stdout=subprocess.PIPE, text=True, check=True
+    ).stdout
+    kernels = [json.loads(line) for line in output.splitlines()]
+    folders = {path.parent.name for path in Path(megatron_lite.kernels.__file__).parent.glob("*/triton_kernels.py")}
+    assert {kernel["kernel"].split(".")[0] for kernel in kernels} == folders
+    assert [kernel for kernel in kernels if kernel["spilled_bytes"] or kernel["atomics"]] == []
