@@ -143,7 +143,7 @@ def main() -> int:
     parser.add_argument("--folder", help="where to write the temporary files")
     parser.add_argument("--scale", type=float, default=1.0, help="fraction of the Pile's size")
     parser.add_argument("--tokenizer", default="EleutherAI/pythia-160m")
-    parser.add_argument("--megabytes", type=float, default=50, help="size of the larger corpus")
+    parser.add_argument("--megabytes", type=float, default=30, help="size of the larger corpus")
     parser.add_argument("--repeats", type=int, default=3)
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory(dir=arguments.folder) as folder:

@@ -63,7 +63,7 @@ class Corpus:
         )
 
     def describe(self) -> dict[str, Any]:
-        splits = {
+        splits: dict[str, Any] = {
             split: [
                 {
                     "path": source.name,

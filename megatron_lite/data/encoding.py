@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
+from typing import Any
 
 import numpy as np
 
@@ -44,7 +45,7 @@ class Encoder:
         begin, end = ([tokenizer.bos_id] if self.prepend_bos else []), ([tokenizer.eod_id] if self.append_eod else [])
         begin_text = [tokenizer.bos_id] if self.prepend_bos is None and tokenizer.adds_bos else begin
         texts = iter(self._encode_texts([document for document in documents if isinstance(document, str)]))
-        parts: list[Sequence[int | None] | np.ndarray] = []
+        parts: list[Any] = []
         lengths = []
         for document in documents:
             if isinstance(document, str):
@@ -62,10 +63,10 @@ class Encoder:
         if self.ftfy:
             texts = list(map(import_extra("ftfy", extra="ftfy", needed_for="--ftfy").fix_text, texts))
         short = iter(self.tokenizer.encode_batch([text for text in texts if len(text) <= _PIECE]))
-        return [np.array(next(short), np.int32) if len(text) <= _PIECE else self._encode_long(text) for text in texts]
+        return [_as_array(next(short)) if len(text) <= _PIECE else self._encode_long(text) for text in texts]
 
     def _encode_long(self, text: str) -> np.ndarray:
-        return np.concatenate([np.array(self.tokenizer.encode(piece), np.int32) for piece in self._pieces(text)])
+        return np.concatenate([_as_array(self.tokenizer.encode(piece)) for piece in self._pieces(text)])
 
     def _pieces(self, text: str) -> Iterator[str]:
         """Cut only where the text around the cut gives the same tokens in two parts as in one."""
@@ -80,3 +81,7 @@ class Encoder:
                     start = cut
                     break
         yield text[start:]
+
+
+def _as_array(ids: list[int]) -> np.ndarray:
+    return np.fromiter(ids, np.int32, len(ids))

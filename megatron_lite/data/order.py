@@ -4,6 +4,7 @@ These are GPT-NeoX's orders, draw for draw, which is why they use NumPy's legacy
 change its stream, so an order can be rebuilt from its seed for good.
 """
 
+from array import array
 from typing import NamedTuple
 
 import numpy as np
@@ -44,7 +45,7 @@ def whole_documents_order(
 ) -> Order:
     """Fill each sample with shuffled documents until the next would not fit. `usable` is a mask over the documents."""
     shuffle = _permutation(samples, random)
-    deck, passes, firsts = _count_up(len(lengths)), [], []
+    deck, passes, firsts = _count_up(len(lengths)), [], array("q")
     room = place = 0
     while len(firsts) < samples:
         random.shuffle(deck)
@@ -56,7 +57,7 @@ def whole_documents_order(
                     room = seq_length + 1
                 room -= length
                 place += 1
-    return _of_whole_documents(np.concatenate(passes), np.array([*firsts, place]), shuffle, random)
+    return _of_whole_documents(np.concatenate(passes), np.append(firsts, place), shuffle, random)
 
 
 def one_document_order(usable: np.ndarray, samples: int, random: np.random.RandomState) -> Order:

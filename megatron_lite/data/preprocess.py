@@ -5,6 +5,7 @@ import os
 import signal
 import sys
 import threading
+import time
 from collections import deque
 from collections.abc import Generator, Iterable, Iterator, Mapping
 from concurrent.futures import BrokenExecutor, Executor, Future, ProcessPoolExecutor, ThreadPoolExecutor
@@ -19,12 +20,13 @@ from megatron_lite.data.encoding import Encoder
 from megatron_lite.data.readers import Record
 from megatron_lite.data.token_file import TokenFileWriter, write_token_file
 from megatron_lite.errors import DataError
-from megatron_lite.notices import is_first_rank
+from megatron_lite.notices import is_first_rank, say
 
 Encoded = list[tuple[np.ndarray, np.ndarray]]  # tokens and lengths, for each field of the records
 
 _BATCH_SIZE = 1 << 19  # characters or ids
 _RECORD_OVERHEAD = 64  # so that a batch of tiny records is bounded too
+_SECONDS_BETWEEN_LINES = 30  # of progress, in a log
 
 _worker_encoder: Encoder
 
@@ -41,28 +43,20 @@ def write_records(
     """Write each field of the records to its own prefix in `outputs`, in input order. Returns the finished writers."""
     with ExitStack() as stack:
         writers = [stack.enter_context(write_token_file(prefix, dtype)) for prefix, dtype in outputs.items()]
-        progress = stack.enter_context(_progress_bar(expected, progress_interval))
+        hidden = not (sys.stderr.isatty() and is_first_rank())
+        bar = stack.enter_context(tqdm(total=expected, unit=" documents", miniters=progress_interval, disable=hidden))
+        last_line = time.monotonic()
         for encoded in stack.enter_context(closing(_encode_in_order(_batches(records), encoder, workers))):
             for writer, (tokens, lengths) in zip(writers, encoded, strict=True):
                 writer.add(tokens, lengths)
-            progress.set_postfix_str(f"{writers[0].token_count:,} tokens", refresh=False)
-            progress.update(len(encoded[0][1]))
+            bar.set_postfix_str(f"{writers[0].token_count:,} tokens", refresh=False)
+            bar.update(len(encoded[0][1]))
+            if hidden and time.monotonic() > last_line + _SECONDS_BETWEEN_LINES:
+                say(f"{writers[0].documents:,} documents, {writers[0].token_count:,} tokens so far")
+                last_line = time.monotonic()
         if not all(writer.documents for writer in writers):
             raise DataError(f"{name} holds no document: every record is empty or was skipped. Nothing was written.")
     return writers
-
-
-def _progress_bar(total: int | None, interval: int) -> tqdm:
-    on_terminal = sys.stderr.isatty()
-    return tqdm(
-        total=total,
-        unit=" documents",
-        miniters=interval,
-        mininterval=0.1 if on_terminal else 30,
-        maxinterval=60,
-        delay=0.5 if on_terminal else 30,
-        disable=not is_first_rank(),
-    )
 
 
 def _batches(records: Iterable[Record]) -> Iterator[list[Record]]:

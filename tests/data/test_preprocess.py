@@ -154,6 +154,16 @@ def test_bos_and_eod(preprocess, refusal, write_jsonl, bpe_folder):
     assert preprocess(*plain, "--prepend-bos", "--append-eod") == [[1, 5, 6, 2], [1, 5, 2]]
 
 
+def test_progress_is_a_bar_on_a_terminal_and_lines_in_a_log(preprocess, write_jsonl, capsys, monkeypatch):
+    write_jsonl("a.jsonl", ["one", "two"])
+    monkeypatch.setattr(pipeline, "_SECONDS_BETWEEN_LINES", -1)
+    preprocess("a.jsonl")
+    assert capsys.readouterr().err == "2 documents, 6 tokens so far\n"
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
+    preprocess("a.jsonl", "--num-docs", "4")
+    assert " 2/4 " in capsys.readouterr().err
+
+
 def test_ftfy(preprocess, write_jsonl):
     write_jsonl("a.jsonl", ["schÃ¶n"])
     assert preprocess("a.jsonl", "--ftfy") == [list("schön".encode())]

@@ -123,6 +123,21 @@ def test_mistakes(files, keys, message):
         load_tokenizer(TokenizerConfig(**keys), root=files)
 
 
+def test_a_hub_name_is_served_from_the_hubs_cache_without_a_network(files, monkeypatch, tmp_path):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    commit, model = "0" * 40, Path("models--some--model")
+    for folder in ("refs", f"snapshots/{commit}", f".no_exist/{commit}"):
+        (model / folder).mkdir(parents=True)
+    (model / "refs/main").write_text(commit)
+    (model / ".no_exist" / commit / "tokenizer_config.json").touch()
+    shutil.copy(files / "tokenizer.json", model / "snapshots" / commit)
+
+    assert load(vocab_file="some/model").fingerprint == load(vocab_file=str(files)).fingerprint
+    with pytest.raises(DataError, match="some/other is no file or folder here"):
+        load(vocab_file="some/other")
+
+
 @pytest.mark.parametrize("tokens", [RANKS[1:], [*RANKS, b"th"]])
 def test_incomplete_ranks_are_refused(tokens):
     write_ranks("a.tiktoken", tokens)

@@ -46,7 +46,7 @@ def load_tokenizer(config: TokenizerConfig, *, demo: bool = False, root: str | P
     except Exception as error:  # the libraries raise anything, down to a bare Exception
         raise DataError(
             f"vocab_file {name} cannot be loaded as {config.tokenizer_type or 'a tokenizer'}: "
-            f"{str(error).strip().partition(chr(10))[0]}. Check the name, and that tokenizer_type fits it."
+            f"{str(error).strip().partition(chr(10))[0].rstrip('.')}. Check the name, and that tokenizer_type fits it."
         ) from error
 
 
@@ -100,12 +100,12 @@ def _on_hub(model: str) -> Finder:
             return Path(known) if isinstance(known, str) else None
         try:
             return Path(hub.hf_hub_download(model, name))
-        except hub.errors.HfHubHTTPError as error:
-            if isinstance(error, hub.errors.EntryNotFoundError):
-                return None
+        except (hub.errors.LocalEntryNotFoundError, hub.errors.RepositoryNotFoundError) as error:
             raise DataError(
-                f"vocab_file {model} is no file or folder here, and the Hugging Face hub did not give it "
-                f"(HTTP {error.response.status_code}). Check the name; a private model needs HF_TOKEN."
+                f"vocab_file {model} is no file or folder here, and its {name} could not be fetched from the "
+                "Hugging Face hub. Check the name and the network; a private model needs HF_TOKEN."
             ) from error
+        except hub.errors.EntryNotFoundError:
+            return None
 
     return find
