@@ -89,14 +89,13 @@ class Run:
     def ranks(self) -> list[psutil.Process]:
         return psutil.Process(self._launcher.pid).children()
 
-    def kill(self, victim: str, chance: random.Random) -> None:
+    def processes(self) -> list[psutil.Process]:
         launcher = psutil.Process(self._launcher.pid)
-        everything = [launcher, *launcher.children(recursive=True)]
-        for process in {"launcher": [launcher], "rank": [chance.choice(self.ranks())], "all": everything}[victim]:
-            with suppress(psutil.NoSuchProcess):
-                process.kill()
+        return [launcher, *launcher.children(recursive=True)]
+
+    def wait_for_the_end_of(self, processes: list[psutil.Process]) -> None:
         limit = time.monotonic() + 30
-        while survivors := [process for process in everything if _is_alive(process)]:
+        while survivors := [process for process in processes if _is_alive(process)]:
             if time.monotonic() > limit:
                 self._give_up(f"30 s after the kill these still run: {survivors}")
             time.sleep(0.02)
@@ -119,35 +118,37 @@ def _is_alive(process: psutil.Process) -> bool:
         return False
 
 
+def kill_once(run: Run, moment: str, step: int, start_up_seconds: float, chance: random.Random) -> list[str]:
+    """Start the run and kill it at a `moment` from `step` on, or in start-up. Returns words for the tally."""
+    run.start()
+    if moment == "start-up":
+        until = time.monotonic() + chance.uniform(0, start_up_seconds)
+        run.wait_until(lambda: (time.monotonic() > until or run.step()) and run.ranks())
+    else:
+        run.wait_until(lambda: run.step() >= step)
+    everything = run.processes()  # listing them takes longer than a save, so it comes first
+    choices = {"the launcher": everything[:1], "one rank": [chance.choice(run.ranks())], "everything": everything}
+    victim = chance.choice(list(choices))
+    if moment == "save":  # on a fast disk a save can come and go between two looks
+        run.wait_until(lambda: run.is_saving() or run.step() >= step + STEPS_PER_KILL)
+    time.sleep(chance.uniform(0, 0.004 if moment == "save" else 0.04))
+    for process in choices[victim]:
+        with suppress(psutil.NoSuchProcess):
+            process.kill()
+    run.wait_for_the_end_of(everything)
+    when = "in start-up" if not run.step() else "with a checkpoint half done" if run.is_saving() else "in training"
+    return [f"of {victim}", when]
+
+
 def torment(run: Run, kills: int, start_up_seconds: float, chance: random.Random) -> Counter[str]:
     tally: Counter[str] = Counter()
     for number in range(kills):
         moment = ("save", "step", "start-up", "save", "step")[number % 5]
-        victim = chance.choice(("launcher", "rank", "all"))
-        target = number * STEPS_PER_KILL + chance.randint(4, STEPS_PER_KILL)
-        run.start()
-        if moment == "start-up":
-            delay = chance.uniform(0, start_up_seconds)
-            _wait_in_start_up(run, delay, unless_step=target)
-        else:
-            _wait_for_step(run, target, and_for_a_save=moment == "save")
-            time.sleep(chance.uniform(0, 0.004 if moment == "save" else 0.04))
-        run.kill(victim, chance)
-        tally.update([moment, victim])
-        tally["left a checkpoint half written or half deleted"] += moment != "start-up" and run.is_saving()
-        print(f"kill {number + 1}: {victim}, during {moment}, at step {run.step()}", flush=True)
+        step = number * STEPS_PER_KILL + chance.randint(4, STEPS_PER_KILL)
+        words = kill_once(run, moment, step, start_up_seconds, chance)
+        tally.update(words)
+        print(f"kill {number + 1}: {' '.join(words)}, at step {run.step()}", flush=True)
     return tally
-
-
-def _wait_in_start_up(run: Run, seconds: float, unless_step: int) -> None:
-    until = time.monotonic() + seconds
-    run.wait_until(lambda: run.ranks() and (time.monotonic() > until or run.step() >= unless_step))
-
-
-def _wait_for_step(run: Run, step: int, and_for_a_save: bool) -> None:
-    run.wait_until(lambda: run.step() >= step)
-    if and_for_a_save:  # on a fast disk a save can come and go between two looks
-        run.wait_until(lambda: run.is_saving() or run.step() >= step + STEPS_PER_KILL)
 
 
 def differences(unbroken: Run, broken: Run) -> list[str]:
@@ -181,7 +182,7 @@ def main() -> int:
         broken.start()
         broken.finish()
         found = differences(unbroken, broken)
-    print(f"{arguments.kills} kills in {steps} steps: " + ", ".join(f"{what} {count}" for what, count in tally.items()))
+    print(f"{arguments.kills} kills in {steps} steps: " + ", ".join(f"{tally[what]} {what}" for what in sorted(tally)))
     print("\n".join(f"FAILED: {each}" for each in found) or "The logs, weights and optimizer state are identical.")
     return 1 if found else 0
 

@@ -55,7 +55,8 @@ def describe_hang(pulses: Sequence[Pulse], stacks: dict[int, str], now: float) -
     symptom = "stopped answering" if is_silent(culprit) else "is stuck"
     lines = [
         f"the watchdog ended the job: {culprit.name} {symptom} in phase '{culprit.phase}', "
-        f"which began {max(0.0, now - culprit.entered_at):.0f} s ago. If that phase is only slow, raise watchdog_timeout.",
+        f"which began {max(0.0, now - culprit.entered_at):.0f} s ago.",
+        "If that phase is only slow, raise watchdog_timeout.",
         f"\nStacks of rank {culprit.rank}:\n{stacks.get(culprit.rank, '').rstrip() or '  none could be had'}",
     ]
     others = defaultdict(list)

@@ -144,7 +144,7 @@ PartitionName=urgent Nodes=ALL PriorityTier=2
 
 
 class Ssh:
-    """Hosts 127.0.0.2 and 127.0.0.3 take the key in `config`, as do `first` and `second`. Nothing answers at 127.0.0.4."""
+    """With `config`, ssh reaches 127.0.0.2, 127.0.0.3, `first` and `second`. Nothing answers at 127.0.0.4."""
 
     def __init__(self, config, inside):
         self.config, self.prefix = config, inside
