@@ -76,6 +76,13 @@ def test_parquet_text_and_faults(preprocess, refusal):
     assert "a.parquet cannot be read as Parquet" in refusal("a.parquet")
 
 
+def test_parquet_that_gives_fewer_rows_than_it_lists(refusal):
+    pyarrow.parquet.write_table(pyarrow.table({"text": ["a"] * 37}), "a.parquet")
+    count, more = b"\x16\x4a\x19", b"\x16\x4c\x19"  # the footer's row count in Thrift: 37, and 38
+    Path("a.parquet").write_bytes(Path("a.parquet").read_bytes().replace(count, more, 1))
+    assert "gave 37 of its 38 rows" in refusal("a.parquet")
+
+
 def test_shards(preprocess, corpus, shards):
     assert preprocess("shards/manifest.jsonl") == preprocess("shards") == preprocess("shards/*.tar") == ROWS
     keys = {"train_data_paths": "shards/manifest.jsonl", "pack_impl": "prepacked", "seq_length": 4}

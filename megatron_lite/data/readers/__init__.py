@@ -9,7 +9,7 @@ from megatron_lite.data.readers.headerless import companions, read_headerless
 from megatron_lite.data.readers.parquet import read_parquet
 from megatron_lite.data.readers.records import Document, Reading, Record
 from megatron_lite.data.readers.shards import list_shards, read_manifest, read_tar
-from megatron_lite.data.readers.streams import READ_ERRORS, shown
+from megatron_lite.data.readers.streams import COMPRESSIONS, READ_ERRORS, shown
 from megatron_lite.data.readers.text import read_json_lines, read_plain_text
 from megatron_lite.errors import DataError
 from megatron_lite.notices import notice
@@ -19,7 +19,6 @@ __all__ = ["Document", "Reading", "Record", "files_behind", "find_inputs", "is_p
 Reader = Callable[[str, Reading], Iterator[Record]]
 
 _MANIFEST = "manifest.jsonl"
-_COMPRESSIONS = (".gz", ".zst", ".zstd", ".xz", ".bz2")
 _READERS: dict[str, Reader] = {
     ".jsonl": read_json_lines,
     ".ndjson": read_json_lines,
@@ -72,7 +71,7 @@ def is_plain_text(path: str) -> bool:
 
 def _reader_for(path: str) -> Reader | None:
     name = PurePosixPath(shown(path).lower())
-    if name.suffix in _COMPRESSIONS:
+    if name.suffix in COMPRESSIONS:
         name = name.with_suffix("")
         if name.suffix in (".bin", ".parquet"):  # these are read in place
             return None

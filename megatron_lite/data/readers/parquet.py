@@ -26,11 +26,14 @@ def read_parquet(path: str, reading: Reading) -> Iterator[Record]:
             keys = reading.choose_keys(table.schema_arrow.names)
             batches = table.iter_batches(batch_size=256, columns=keys)
             rows = (row for batch in batches for row in zip(*(batch[key] for key in keys), strict=True))
+            number = 0
             for number, row in enumerate(rows, 1):
                 try:
                     yield tuple(reading.document(key, _value(cell)) for key, cell in zip(keys, row, strict=True))
                 except BadRecord as problem:
                     reading.reject(f"{shown(path)}, row {number}", problem)
+            if number != table.metadata.num_rows:
+                raise BadRecord(f"it gave {number:,} of its {table.metadata.num_rows:,} rows")
         except (arrow.ArrowException, BadRecord) as problem:
             raise DataError(f"{shown(path)} cannot be read as Parquet: {problem}") from problem
 

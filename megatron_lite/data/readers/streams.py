@@ -17,6 +17,7 @@ import zstandard
 from megatron_lite.errors import DataError
 from megatron_lite.extras import import_extra
 
+COMPRESSIONS = (".gz", ".zst", ".zstd", ".xz", ".bz2")
 READ_ERRORS = (OSError, EOFError, UnicodeError, zlib.error, lzma.LZMAError, zstandard.ZstdError, tarfile.TarError)
 
 _BYTE_ORDER_MARKS = {  # UTF-32 first: its little-endian mark begins with UTF-16's
@@ -57,6 +58,8 @@ def open_raw(path: str) -> Iterator[Any]:
 @contextmanager
 def open_bytes(path: str) -> Iterator[Any]:
     with open_raw(path) as file:
+        if shown(path).lower().endswith(COMPRESSIONS) and not file.peek(1):
+            raise EOFError("it has no bytes, not even the header of its compression")
         yield decompressed(file)
 
 
