@@ -99,10 +99,11 @@ def test_bad_records_can_be_skipped_and_are_counted(preprocess, capsys):
         ("a.json", json.dumps([{"text": "a"}], indent=1).encode(), "one JSON array"),
         ("a.json", json.dumps([{"text": "a"}]).encode(), "one JSON array"),
         ("a.jsonl", b"\n", "holds no document"),
-        ("a.jsonl.zst", b"", "it has no bytes"),
+        ("a.jsonl.zst", b"", "before the header"),
+        ("a.jsonl.gz", b"\x1f", "before the header"),
         ("a.csv", b"text\n", "does not tell its format"),
     ],
-    ids=range(9),
+    ids=range(10),
 )
 def test_an_unusable_file_is_refused_even_when_records_may_be_skipped(refusal, name, content, message):
     Path(name).write_bytes(content)

@@ -58,8 +58,8 @@ def open_raw(path: str) -> Iterator[Any]:
 @contextmanager
 def open_bytes(path: str) -> Iterator[Any]:
     with open_raw(path) as file:
-        if shown(path).lower().endswith(COMPRESSIONS) and not file.peek(1):
-            raise EOFError("it has no bytes, not even the header of its compression")
+        if shown(path).lower().endswith(COMPRESSIONS) and len(file.peek(2)) < 2:
+            raise EOFError("it ends before the header of its compression")
         yield decompressed(file)
 
 
