@@ -23,7 +23,8 @@ class CheckpointConfig(Section):
     If it holds nothing yet the run starts afresh, so it may equal `save` from the first launch."""
 
     iteration: Count | None = None
-    """Start from this step of `load` instead of its newest."""
+    """Start from this step of `load` instead of its newest.
+    When such a run is restarted it resumes its own newest checkpoint in `save`."""
 
     finetune: bool = False
     """Take only the weights from `load`, and start the optimizer, schedule and data at step 0.
@@ -42,7 +43,8 @@ class CheckpointConfig(Section):
     """After each save, delete all but this many of the newest checkpoints in `save`. By default all are kept."""
 
     no_load_optim: bool = False
-    """Leave out the optimizer's moments when starting from `load`. The step and the data position are kept."""
+    """Start the optimizer and the learning-rate schedule anew when starting from `load`.
+    The step and the data position are kept."""
 
     no_save_optim: bool = False
     """Leave the optimizer's moments out of checkpoints. A run resumed from one starts them anew."""

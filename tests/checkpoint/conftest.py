@@ -5,13 +5,6 @@ import shutil
 
 import pytest
 
-from megatron_lite.notices import forget_notices
-
-
-@pytest.fixture(autouse=True)
-def _own_notices():
-    forget_notices()
-
 
 @pytest.fixture(scope="session")
 def processes():
