@@ -3,7 +3,7 @@ import torch
 import torch.multiprocessing
 import torch.nn.functional as F
 
-from megatron_lite.kernels.comparison import relative_error
+from megatron_lite.kernels.comparison import errors_against_reference, relative_error
 from megatron_lite.kernels.linear_cross_entropy import chunked
 from tests.kernels import cases, split_loss
 
@@ -23,6 +23,17 @@ def test_the_loss_is_pytorchs_cross_entropy_over_several_chunks(backend, monkeyp
         torch.autograd.grad(result.loss * 4, inputs), torch.autograd.grad(expected.sum(), inputs), strict=True
     )
     assert max(relative_error(*pair) for pair in gradients) < 1e-5
+
+
+@pytest.mark.parametrize("backend", ["numba", "chunked"])
+def test_fp16_gradients_survive_a_tiny_weight_under_a_large_loss_scale(backend):
+    arguments = cases.example(OPERATION, dtype=torch.float16) | {"loss_weight": 2.0**-24}
+
+    def scaled(kernel):
+        return lambda **arguments: kernel(**arguments).loss * 2.0**20
+
+    kernel, reference = (cases.backend_named(OPERATION, name).load() for name in (backend, "reference"))
+    assert max(errors_against_reference(scaled(kernel), scaled(reference), arguments).values()) < 2e-3
 
 
 def test_a_target_outside_the_vocabulary_is_refused():

@@ -177,9 +177,11 @@ def torch_varlen():
 def errors_of_liger(operation, case):
     """Liger is all Triton, so its real kernels run in the interpreter."""
     import triton.language as tl
+    from triton.language.extra import libdevice
     from triton.runtime import interpreter
 
     sys.path.append(str(FOLDER / "liger_kernel"))
+    libdevice.rsqrt = lambda x: tl.rsqrt(x)  # CUDA's own is not there to call
     convert = interpreter._implicit_cvt
 
     def as_on_a_gpu(argument):  # the interpreter leaves a float argument a Python float

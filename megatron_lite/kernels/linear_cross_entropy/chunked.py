@@ -12,9 +12,12 @@ from torch import Tensor
 
 from megatron_lite.kernels.linear_cross_entropy.reference import LossResult, VocabularyShard
 from megatron_lite.kernels.linear_cross_entropy.rows import logits_to_gradient, row_statistics
+from megatron_lite.kernels.tensors import widened
 
 # Each chunk reads the weight and rewrites its gradient, so chunks must not be so small that this traffic matters.
 LOGITS_PER_CHUNK = {"cpu": 1 << 25, "cuda": 1 << 28}
+# Keeps a sum over thousands of tokens within fp16's range.
+_HEADROOM = 64
 
 
 def linear_cross_entropy(
@@ -51,7 +54,9 @@ class _ChunkedLoss(torch.autograd.Function):
         real_weight = weight[:size].to(hidden.dtype)
         counted = targets >= 0
         local_targets = torch.where((targets >= start) & (targets < start + size), targets - start, -1)
-        token_weights = counted.to(wide) * loss_weight
+        # The loss scale arrives only in the backward pass. Until then a small weight would underflow fp16's gradients.
+        weight_now, ctx.weight_later = (1.0, loss_weight) if hidden.dtype == torch.float16 else (loss_weight, 1.0)
+        token_weights = counted.to(wide) * weight_now
 
         grad_hidden = hidden.new_empty(hidden.shape) if ctx.needs_input_grad[0] else None
         grad_weight = weight.new_zeros(weight.shape, dtype=wide) if ctx.needs_input_grad[1] else None
@@ -76,29 +81,24 @@ class _ChunkedLoss(torch.autograd.Function):
             if grad_weight is not None and logits.dtype == wide:
                 grad_weight[:size].addmm_(logits.T, hidden[rows])
             elif grad_weight is not None:
-                grad_weight[:size].add_(logits.T @ hidden[rows])
+                share = torch.addmm(real_weight, logits.T, hidden[rows], beta=0, alpha=1 / _HEADROOM)
+                grad_weight[:size].add_(share, alpha=_HEADROOM)
 
         log_normalizer, target_logits, logit_sums = statistics
         token_losses = (log_normalizer - target_logits) * counted
-        loss = (token_weights * (token_losses + z_loss * log_normalizer.square())).sum()
+        loss = (token_weights * (token_losses + z_loss * log_normalizer.square())).sum() * ctx.weight_later
         logit_sum = (logit_sums * counted).sum() / total
-        ctx.save_for_backward(grad_hidden, None if grad_weight is None else grad_weight.to(weight.dtype))
+        ctx.save_for_backward(grad_hidden, grad_weight)
         ctx.mark_non_differentiable(token_losses, logit_sum)
         return loss, token_losses, logit_sum
 
     @staticmethod
     def backward(ctx: Any, grad_loss: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
-        gradients = ctx.saved_tensors
+        gradients, factor = ctx.saved_tensors, grad_loss * ctx.weight_later
         # Looking at the value saves a pass over the weight's gradient, but on a GPU it would stall the host.
-        if not (grad_loss.is_cpu and not torch.compiler.is_compiling() and grad_loss.item() == 1.0):
-            gradients = [None if gradient is None else _scaled(gradient, grad_loss) for gradient in gradients]
+        if not (factor.is_cpu and not torch.compiler.is_compiling() and factor.item() == 1.0):
+            gradients = [None if gradient is None else widened(gradient) * factor for gradient in gradients]
         return *gradients, None, None, None, None, None
-
-
-def _scaled(gradient: Tensor, factor: Tensor) -> Tensor:
-    if gradient.dtype == torch.float16:  # a loss scale can be larger than any fp16 number
-        return (gradient.float() * factor).half()
-    return gradient * factor
 
 
 def _chunk_size(tokens: int, vocabulary_size: int, device: torch.device) -> int:
