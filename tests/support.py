@@ -23,7 +23,7 @@ TINY = {
     "init_method_std": 0.1,
     "mamba_inner_func_fusion": True,
     "optimizer": {"type": "Adam", "params": {"lr": 1e-2, "betas": [0.9, 0.95], "eps": 1e-3}},
-    "gradient_clipping": 0.5,
+    "gradient_clipping": 0.25,
     "lr_decay_style": "cosine",
     "train_batch_size": 8,
     "train_micro_batch_size_per_gpu": 2,

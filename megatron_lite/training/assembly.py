@@ -29,7 +29,7 @@ def assemble(args: NeoXArgs, sizes: BatchSizes, device: torch.device, timers: Ti
     layout, dtype = args.layout, working_dtype(args, device)
     torch.backends.cuda.matmul.fp32_precision = "tf32" if args.precision.allow_tf32 else "ieee"
     grid = build_grid(layout.tensor_size, layout.pipe_size)
-    kernels = KernelSelector(device, dtype, args.loss.document_masking, args.kernels.kernel_backends)
+    kernels = KernelSelector(device, dtype, args.loss.document_masking, args.kernels.kernel_backends, args.kernels.compile)
     tensor = TensorParallel(grid.tensor, layout.sequence_parallel and grid.tensor.size > 1)
     stages = balance_stages(LanguageModel(Build(args.model)), sizes.seq_length, grid.pipe.size)
 

@@ -149,8 +149,9 @@ class Engine:
                 deepspeed.zero.Init(
                     layer, data_parallel_group=self.grid.data.handle, config_dict_or_path=config, dtype=dtype
                 )
-                # Fused kernels take the weights of inner modules without calling them, so a layer is gathered whole.
-                deepspeed.utils.set_z3_leaf_module(layer, True)
+        for block in self.model.blocks.values():
+            # Fused kernels take the weights of inner modules without calling them, so ZeRO-3 gathers a block whole.
+            deepspeed.utils.set_z3_leaf_module(block, True)
 
     def _groups(self, args: NeoXArgs, names: list[str]) -> list[dict[str, Any]]:
         config = args.optimization
