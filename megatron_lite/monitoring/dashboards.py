@@ -4,6 +4,7 @@ import netrc
 import os
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Protocol
 from urllib.parse import urlparse
@@ -40,7 +41,7 @@ class TensorBoard:
 class WeightsAndBiases:
     def __init__(self, facts: RunFacts) -> None:
         os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
-        wandb = import_extra("wandb", extra="wandb", needed_for="use_wandb")
+        wandb = self._wandb = import_extra("wandb", extra="wandb", needed_for="use_wandb")
         config = facts.args.logging
         host = config.wandb_host or os.environ.get("WANDB_BASE_URL") or "https://api.wandb.ai"
 
@@ -72,10 +73,22 @@ class WeightsAndBiases:
             notice(f"W&B is offline, since {why_offline}. To upload later: wandb sync {Path(self._run.dir).parent}")
 
     def write(self, step: int, metrics: dict[str, float]) -> None:
-        self._run.log(metrics, step=step)
+        try:
+            self._run.log(metrics, step=step)
+        except Exception:
+            self._tear_down()
+            raise
 
     def close(self) -> None:
-        self._run.finish()
+        try:
+            self._run.finish()
+        finally:
+            self._tear_down()
+
+    def _tear_down(self) -> None:
+        """A preemption kills W&B's helper process too, and its exit hook would then print a traceback."""
+        with suppress(Exception):
+            self._wandb.teardown()
 
 
 class Dashboards:

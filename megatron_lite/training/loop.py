@@ -1,22 +1,12 @@
 """The training loop. It runs on every rank, once the default process group exists."""
 
-import gc
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
-import torch.distributed as dist
 
-from megatron_lite.checkpoint import CheckpointStore
 from megatron_lite.config import NeoXArgs
-from megatron_lite.monitoring import Monitor
-from megatron_lite.notices import notice
-from megatron_lite.parallel.grid import GROUP_TIMEOUT
-from megatron_lite.phases import enter_phase
-from megatron_lite.training.assembly import assemble
-from megatron_lite.training.job import open_job
-from megatron_lite.training.summary import describe_run
+from megatron_lite.training.startup import open_trainer
 from megatron_lite.training.trainer import Trainer
 
 
@@ -27,25 +17,9 @@ class Outcome(NamedTuple):
 
 
 def train(args: NeoXArgs, device: torch.device, stop_requested: Callable[[], str | None] = lambda: None) -> Outcome:
-    _point_out_settings(args)
-    store = CheckpointStore(args.checkpoint, dist.new_group(backend="gloo", timeout=GROUP_TIMEOUT))
-    with Monitor(args, device, store.take_events) as monitor, store:
-        start = store.find_start()
-        job = open_job(args, dist.get_world_size(), start)
-        enter_phase("waiting for the other ranks' data", bounded=False)
-        run_id = [job.state.run_id]
-        dist.broadcast_object_list(run_id)
-        job.state.run_id = run_id[0]
-
-        enter_phase("building the model")
-        engine, kernels = assemble(job.args, job.sizes, device, monitor.timers)
-        trainer = Trainer(job, engine, start, store, monitor, stop_requested)
-        monitor.begin(describe_run(job, engine, kernels, start), engine.model)
-        with _garbage_collection(args):
-            outcome = _run(trainer)
-        enter_phase("finishing the last checkpoint")
-        store.wait()
-        monitor.conclude(outcome.stopped_by)
+    with open_trainer(args, device, stop_requested) as trainer:
+        outcome = _run(trainer)
+        trainer.conclude(outcome.stopped_by)
         return outcome
 
 
@@ -84,28 +58,3 @@ def _run(trainer: Trainer) -> Outcome:
     if job.test is not None:
         trainer.evaluate("test", job.test)
     return Outcome(trainer.state.step, finished=True, stopped_by=None)
-
-
-@contextmanager
-def _garbage_collection(args: NeoXArgs) -> Iterator[None]:
-    gc.freeze()  # what exists now lives to the end, and looking through it again would take a second each time
-    if args.run.gc_interval:
-        gc.disable()
-    try:
-        yield
-    finally:
-        gc.enable()
-        gc.unfreeze()
-
-
-def _point_out_settings(args: NeoXArgs) -> None:
-    if args.hints:
-        notice(f"these keys are hints that change nothing here: {', '.join(args.hints)}")
-    if args.checkpoint.save is None:
-        asked = args.checkpoint.checkpoint_factor or args.checkpoint.extra_save_iters
-        advice = "Add --set save=checkpoints --set load=checkpoints"
-        notice(f"`save` is not set, so {'NO CHECKPOINT WILL BE KEPT' if asked else 'no checkpoint is kept'}. {advice}")
-    kernels = args.kernels
-    is_fused = kernels.mamba_inner_func_fusion or kernels.mamba_selective_scan_fusion
-    if "mamba" in args.model.attention_config and not is_fused and "selective_scan" not in kernels.kernel_backends:
-        notice("Mamba's scan is not fused, which is many times slower. Set mamba_inner_func_fusion: true")

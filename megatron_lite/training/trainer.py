@@ -132,6 +132,11 @@ class Trainer:
         )
         self._store.save(state.step, self.engine.pieces(), description, keep=self.begins_annealing)
 
+    def conclude(self, stopped_by: str | None) -> None:
+        enter_phase("finishing the last checkpoint")
+        self._store.wait()
+        self._monitor.conclude(stopped_by)
+
     @property
     def begins_annealing(self) -> bool:
         return self.state.schedule_updates == self.state.schedule.anneal_start
