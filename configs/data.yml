@@ -1,0 +1,9 @@
+# Add this to a model's config, with your own paths.
+# data_path is the prefix of a .bin/.idx pair from `preprocess`, or raw JSONL or text, which is tokenised once.
+data_path: data/corpus_text_document
+split: 969,30,1
+tokenizer_type: HFTokenizer
+vocab_file: EleutherAI/pythia-160m # a tokenizer.json, a folder, or a hub name
+
+save: checkpoints
+load: checkpoints

@@ -1,0 +1,39 @@
+# Pythia-6.9B (Biderman et al. 2023).
+num_layers: 32
+hidden_size: 4096
+num_attention_heads: 32
+attention_config: [[[flash], all]]
+seq_length: 2048
+padded_vocab_size: 50432
+no_weight_tying: true
+pos_emb: rotary
+rotary_pct: 0.25
+gpt_j_residual: true
+bias_gelu_fusion: true
+init_method: small_init
+output_layer_init_method: wang_init
+model_parallel_size: 2
+
+optimizer:
+  type: Adam
+  params: {lr: 1.2e-4, betas: [0.9, 0.95], eps: 1e-8}
+weight_decay: 0.1
+gradient_clipping: 1.0
+lr_decay_style: cosine
+min_lr: 1.2e-5
+warmup: 0.01
+train_iters: 143000
+lr_decay_iters: 143000
+
+# For the Pile run's 2 million tokens per step on any number of GPUs, add train_batch_size: 1024.
+train_micro_batch_size_per_gpu: 8
+fp16: {enabled: true, loss_scale: 0, initial_scale_power: 12, loss_scale_window: 1000, hysteresis: 2, min_loss_scale: 1}
+zero_optimization: {stage: 1, overlap_comm: true, reduce_scatter: true, contiguous_gradients: true}
+checkpoint_activations: true
+partition_activations: true
+
+checkpoint_factor: 1000
+eval_interval: 1000
+eval_iters: 10
+log_interval: 10
+wall_clock_breakdown: true
