@@ -5,6 +5,7 @@
 #
 # Unless the config sets `save`, both `save` and `load` are $SAVE, by default checkpoints/<first config's name>.
 # Five minutes before the time limit the job saves and requeues itself. Submitting it again also resumes it.
+# For a time limit of a few minutes, shorten that warning: sbatch --signal=B:USR1@60 ...
 #
 #SBATCH --job-name=megatron-lite
 #SBATCH --nodes=1
@@ -15,7 +16,11 @@
 #SBATCH --open-mode=append
 set -euo pipefail
 
-first_config=$(basename -- "${1:?give at least one config}")
+if [[ ${1:--} == -* ]]; then
+    echo "error: give a config as the first argument, and options after it" >&2
+    exit 2
+fi
+first_config=$(basename "$1")
 [[ -z ${PYTHON:-} && -x .venv/bin/python ]] && PYTHON=$PWD/.venv/bin/python
 
 # exec, so that SLURM's warning reaches the launcher and not this shell.

@@ -1,10 +1,11 @@
 """Which placement a config, a command line and this machine add up to."""
 
 import shutil
+import socket
 
 from megatron_lite.config.launch import LaunchConfig
 from megatron_lite.errors import UserError
-from megatron_lite.launch import slurm
+from megatron_lite.launch import network, slurm
 from megatron_lite.launch.hostfile import find_hostfile, read_hostfile, select_slots
 from megatron_lite.launch.local import count_gpus, place_locally
 from megatron_lite.launch.placement import Placement
@@ -39,7 +40,9 @@ def choose_placement(config: LaunchConfig, nproc: int | None) -> Placement:
     slots = select_slots(config, read_hostfile(hostfile))
     if len(slots) > 1 or config.force_multi or config.deepspeed_mpi:
         return place_on_hosts(config, slots)
-    (numbers,) = slots.values()
+    ((host, numbers),) = slots.items()
+    if not network.is_loopback(host) and host.partition(".")[0] != socket.gethostname().partition(".")[0]:
+        notice(f"{hostfile} leaves one host, so the job runs on this machine. To run it on {host}, set force_multi")
     return place_locally(config, len(numbers), numbers if config.include or config.exclude else None)
 
 

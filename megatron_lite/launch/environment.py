@@ -8,7 +8,7 @@ from pathlib import Path
 import megatron_lite
 from megatron_lite.config.launch import LaunchConfig
 from megatron_lite.errors import UserError
-from megatron_lite.launch import network, slurm
+from megatron_lite.launch import network
 from megatron_lite.launch.identity import Identity
 
 _SENT_TO_OTHER_HOSTS = (
@@ -21,7 +21,7 @@ _CPU_QUOTA = Path("/sys/fs/cgroup/cpu.max")
 
 def variables_for_ranks(config: LaunchConfig, inherited: bool) -> tuple[dict[str, str], dict[str, str]]:
     """Those that must be there when Python starts, and the rest, which need appear on no command line."""
-    variables = {}
+    variables: dict[str, str] = {}
     if not inherited:
         variables |= {name: value for name, value in os.environ.items() if name.startswith(_SENT_TO_OTHER_HOSTS)}
         variables |= read_deepspeed_env()
@@ -52,7 +52,7 @@ def read_deepspeed_env() -> dict[str, str]:
 
 def prepare_environment(identity: Identity, variables: dict[str, str]) -> None:
     os.environ.update(variables | identity.variables())
-    threads = os.environ.setdefault("OMP_NUM_THREADS", str(threads_per_rank(identity.local_world_size)))
+    threads = os.environ.setdefault("OMP_NUM_THREADS", str(_threads_per_rank(identity)))
     os.environ.setdefault("NUMBA_NUM_THREADS", threads.partition(",")[0] or "1")
     if identity.local_world_size == identity.world_size or network.is_loopback(os.environ.get("MASTER_ADDR", "")):
         interface = "lo0" if os.uname().sysname == "Darwin" else "lo"
@@ -60,17 +60,19 @@ def prepare_environment(identity: Identity, variables: dict[str, str]) -> None:
         os.environ.setdefault("NCCL_SOCKET_IFNAME", interface)
 
 
-def threads_per_rank(local_ranks: int) -> int:
+def _threads_per_rank(identity: Identity) -> int:
     """Libraries start a thread for each core of the machine, and ranks that all do so spin against each other."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    is_one_task = slurm.is_task() and "TORCHELASTIC_RUN_ID" not in os.environ and _step_has_a_task_per_rank()
-    if is_one_task and os.environ.get("SLURM_CPUS_PER_TASK", "").isdecimal():
-        return max(1, min(cores, int(os.environ["SLURM_CPUS_PER_TASK"])))
-    return max(1, min(cores, _container_quota() or cores) // local_ranks)
+    is_slurm_task = os.environ.get("SLURM_STEP_NUM_TASKS") == str(identity.world_size)
+    if is_slurm_task and (own := _count_in("SLURM_CPUS_PER_TASK")):
+        return min(cores, own)
+    shared = min(filter(None, (cores, _container_quota(), _count_in("SLURM_CPUS_ON_NODE"))))
+    return max(1, shared // identity.local_world_size)
 
 
-def _step_has_a_task_per_rank() -> bool:
-    return os.environ.get("SLURM_STEP_NUM_TASKS") == os.environ.get("WORLD_SIZE")
+def _count_in(variable: str) -> int | None:
+    text = os.environ.get(variable, "")
+    return int(text) if text.isdecimal() else None
 
 
 def _container_quota() -> int | None:

@@ -4,7 +4,7 @@ import os
 from typing import NamedTuple
 
 from megatron_lite.errors import UserError
-from megatron_lite.launch import slurm
+from megatron_lite.launch import network, slurm
 
 
 class Identity(NamedTuple):
@@ -21,15 +21,15 @@ _TORCHRUN = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
 _OPEN_MPI = tuple(f"OMPI_COMM_WORLD_{name}" for name in ("RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE"))
 _DEEPSPEED_LOCAL_SIZE = "LOCAL_SIZE"
 
-IDENTITY_VARIABLES = (*_TORCHRUN, *_OPEN_MPI, _DEEPSPEED_LOCAL_SIZE)
+TORCHRUN_SERVES_STORE = "TORCHELASTIC_USE_AGENT_STORE"
+IDENTITY_VARIABLES = (*_TORCHRUN, *_OPEN_MPI, _DEEPSPEED_LOCAL_SIZE, TORCHRUN_SERVES_STORE)
+"""What a launcher must not pass down from whatever started it."""
 
 
 def given_identity() -> Identity | None:
     """None if this process is nobody's rank. The innermost starter wins, as when srun runs one torchrun per node."""
     if "RANK" in os.environ and "WORLD_SIZE" in os.environ:
-        local_rank = _number("LOCAL_RANK", default=0)
-        local_size = _number("LOCAL_WORLD_SIZE", default=_number(_DEEPSPEED_LOCAL_SIZE, default=local_rank + 1))
-        identity = Identity(_number("RANK"), _number("WORLD_SIZE"), local_rank, local_size)
+        identity = _from_torch_variables()
     elif _OPEN_MPI[0] in os.environ:
         identity = Identity(*(_number(name) for name in _OPEN_MPI))
     elif slurm.is_task():
@@ -43,6 +43,15 @@ def given_identity() -> Identity | None:
         described = " ".join(f"{name}={value}" for name, value in identity.variables().items())
         raise UserError(f"the environment describes no possible rank ({described}). Ranks count from 0")
     return identity
+
+
+def _from_torch_variables() -> Identity:
+    """Hand-written starters often leave out the local numbers."""
+    rank, world_size = _number("RANK"), _number("WORLD_SIZE")
+    on_one_machine = network.is_loopback(os.environ.get("MASTER_ADDR", ""))
+    local_rank = _number("LOCAL_RANK", default=rank if on_one_machine else 0)
+    local_size = _number(_DEEPSPEED_LOCAL_SIZE, default=world_size if on_one_machine else local_rank + 1)
+    return Identity(rank, world_size, local_rank, _number("LOCAL_WORLD_SIZE", default=local_size))
 
 
 def _number(name: str, default: int = 0) -> int:

@@ -45,9 +45,9 @@ def launch(load_config: Callable[[], NeoXArgs], nproc: int | None = None, progra
     deadline = rules.deadline_of(args)
     restarts = 0
     while True:
-        attempt_args = rules.resuming(args) if restarts or slurm.is_requeued() else args
-        ending, stop_reason = _attempt(attempt_args, placement, program, deadline)
-        if not ending.is_accident or stop_reason or restarts == args.launch.max_restarts:
+        attempt_args = rules.resuming(args) if restarts or rules.was_started_before() else args
+        ending, was_asked_to_stop = _attempt(attempt_args, placement, program, deadline)
+        if not ending.is_accident or was_asked_to_stop or restarts == args.launch.max_restarts:
             return ending.exit_code
         restarts += 1
         tell(f"Restarting from the last checkpoint ({restarts} of {args.launch.max_restarts}).")
@@ -71,7 +71,7 @@ def prepare_job(args: NeoXArgs, nproc: int | None = None) -> None:
     prepare(args, world_size)
 
 
-def _attempt(args: NeoXArgs, placement: Placement, program: str, deadline: float | None) -> tuple[Ending, str | None]:
+def _attempt(args: NeoXArgs, placement: Placement, program: str, deadline: float | None) -> tuple[Ending, bool]:
     early, late = variables_for_ranks(args.launch, placement.inherits_environment)
     briefing = {"config": args.to_json(), "program": program, "variables": late, "notices": notices_so_far()}
     monitor = Monitor(
@@ -91,4 +91,4 @@ def _attempt(args: NeoXArgs, placement: Placement, program: str, deadline: float
         ending.show()
         if rules.may_requeue(args):
             slurm.requeue_if_cut_short(ending)
-    return ending, monitor.stop_reason
+    return ending, bool(monitor.stop_requests)

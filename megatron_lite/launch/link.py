@@ -13,11 +13,12 @@ from contextlib import suppress
 from typing import NoReturn
 
 from megatron_lite.launch.channel import Channel, Message, Ticket
-from megatron_lite.launch.ending import WALL_TIME, Cause, Ending
+from megatron_lite.launch.ending import Cause, Ending
 from megatron_lite.launch.signals import STACKS_SIGNAL, STOP_SIGNALS
 from megatron_lite.phases import current_phase, enter_phase
 
 HEARTBEAT_SECONDS = 0.5
+_URGENT = ("SIGINT", "SIGTERM")
 
 # A rank that is frozen, or stuck in C with the GIL, can obey nobody. So each has a guard: a shell in its process group
 # that reads signal names from the monitor and sends them on. If the connection closes without a farewell, because the
@@ -29,18 +30,22 @@ kill -s KILL -- "-$1"
 
 
 class StopRequest:
-    """The first reason to stop that has reached this rank. Calling it is the training loop's poll."""
+    """The reasons to stop that have reached this rank. The training loop calls it to get the first."""
 
     def __init__(self) -> None:
-        self.reason: str | None = None
-        self.was_polled = False
+        self._reasons: list[str] = []
+        self._was_polled = False
 
     def __call__(self) -> str | None:
-        self.was_polled = True
-        return self.reason
+        self._was_polled = True
+        return self._reasons[0] if self._reasons else None
 
     def set(self, reason: str) -> None:
-        self.reason = self.reason or reason
+        self._reasons.append(reason)
+
+    def reason_not_to_wait(self) -> str | None:
+        """Nobody should wait hours for a data cache after Ctrl-C. Time limits do wait, so each requeue advances."""
+        return None if self._was_polled else next((each for each in self._reasons if each in _URGENT), None)
 
     def catch_signals(self) -> None:
         for each in STOP_SIGNALS:
@@ -98,10 +103,9 @@ class Link:
             while message := self._channel.next_message():
                 self._obey(message)
             self._send_phase()
-            # Nobody should wait hours for a data cache after Ctrl-C. A time limit does wait, so that each job advances.
-            loop_is_far_off = not self._stop.was_polled and not (self._training_has_begun and current_phase().bounded)
-            if self._stop.reason not in (None, WALL_TIME) and loop_is_far_off:
-                self._send_ending(Ending(Cause.ABANDONED, str(self._stop.reason)))
+            loop_is_near = self._training_has_begun and current_phase().bounded
+            if not loop_is_near and (reason := self._stop.reason_not_to_wait()):
+                self._send_ending(Ending(Cause.ABANDONED, reason))
             if poller.poll(HEARTBEAT_SECONDS * 1000) and not self._channel.receive():
                 _exit_now(1)
 

@@ -19,6 +19,7 @@ from megatron_lite.launch.watchdog import QUIET_SECONDS, Pulse, describe_hang, i
 _TICK_SECONDS = 0.05
 _LONGEST_HELLO = 4096
 _TIDY_EXIT_SECONDS = 60
+_ECHO_SECONDS = 0.3  # wrappers such as `timeout` pass on a Ctrl-C that the terminal has already given us
 # After the first bad news, how long the other ranks get to add theirs. A deliberate error usually strikes all of them,
 # and rank 0 may still be closing its logs. A crash may be the echo of a death that we have yet to hear of.
 _PATIENCE = {Cause.USER_ERROR: 8.0, Cause.TRAINING_ERROR: 8.0, Cause.CRASH: 1.0, Cause.LOST: 0.2}
@@ -42,7 +43,7 @@ class Monitor:
         _allow_open_files(2 * world_size + 256)
         self._listener = network.listen(address)
         self.ticket = Ticket(secrets.token_hex(16), address, self._listener.getsockname()[1])
-        self.stop_reason: str | None = None
+        self.stop_requests: dict[str, float] = {}  # when each reason first came
         self._briefing, self._watchdog_timeout, self._deadline = briefing, watchdog_timeout, deadline
         self._ranks = [_Rank(Pulse(rank)) for rank in range(world_size)]
         self._selector = selectors.DefaultSelector()
@@ -72,8 +73,8 @@ class Monitor:
         ending = self._worst()
         if ending.cause is not Cause.LOST:
             return ending
-        if self.stop_reason and not any(rank.pulse.training_has_begun for rank in self._ranks):
-            return Ending(Cause.ABANDONED, self.stop_reason)  # the signal also hit a rank that had no handler yet
+        if "SIGTERM" in self.stop_requests and not any(rank.pulse.training_has_begun for rank in self._ranks):
+            return Ending(Cause.ABANDONED, "SIGTERM")  # SLURM also sent it to a rank that had no handler yet
         self._serve_until(lambda: find_dead_process() is not None, 1.0)
         return Ending(Cause.LOST, "; ".join(part for part in (ending.text, find_dead_process()) if part))
 
@@ -112,16 +113,16 @@ class Monitor:
                 self._signal_ranks("STOP")
                 os.kill(os.getpid(), signal.SIGSTOP)
                 self._signal_ranks("CONT")
-            elif name == "SIGINT" and self.stop_reason:
-                self._endings.append(Ending(Cause.INTERRUPTED, "interrupted again; left without saving"))
-            else:
+            elif name not in self.stop_requests:
                 if name == "SIGINT":
                     tell("\nStopping after this step. Press Ctrl-C again to leave without saving.")
                 self._ask_to_stop(name)
+            elif name == "SIGINT" and self._clock - self.stop_requests[name] > _ECHO_SECONDS:
+                self._endings.append(Ending(Cause.INTERRUPTED, "interrupted again; left without saving"))
 
     def _ask_to_stop(self, reason: str) -> None:
-        if self.stop_reason is None:
-            self.stop_reason = reason
+        if reason not in self.stop_requests:
+            self.stop_requests[reason] = self._clock
             self._broadcast("stop", reason=reason)
 
     def _examine_hang(self) -> Ending:
@@ -200,8 +201,8 @@ class Monitor:
         rank.link, rank.connected = channel, True
         rank.pulse.place = f"{hello['host']}, pid {hello['pid']}"
         channel.send("welcome", briefing=self._briefing)
-        if self.stop_reason:
-            channel.send("stop", reason=self.stop_reason)
+        for reason in self.stop_requests:
+            channel.send("stop", reason=reason)
 
     def _note_phase(self, rank: _Rank, message: Message) -> None:
         pulse = rank.pulse

@@ -10,12 +10,11 @@ import torch.distributed as dist
 
 from megatron_lite.config.launch import LaunchConfig
 from megatron_lite.errors import ConfigError, UserError
-from megatron_lite.launch import network
-from megatron_lite.launch.identity import Identity
+from megatron_lite.launch import network, slurm
+from megatron_lite.launch.identity import TORCHRUN_SERVES_STORE, Identity
 from megatron_lite.notices import notice
+from megatron_lite.parallel.grid import GROUP_TIMEOUT
 
-# Ranks may wait hours for a data cache, so torch must never give up; the watchdog tells such a wait from a hang.
-_COLLECTIVE_TIMEOUT = timedelta(days=20)  # fits the 32-bit count of milliseconds that gloo hands to poll()
 _MEETING_TIMEOUT = timedelta(minutes=15)
 
 
@@ -35,7 +34,7 @@ def _native_stderr_hidden() -> Iterator[None]:
 def open_store(identity: Identity) -> dist.Store:
     """The key-value store through which the ranks find each other."""
     host, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
-    if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":  # torchrun serves it, and keeps it over restarts
+    if os.environ.get(TORCHRUN_SERVES_STORE) == "True":  # torchrun serves it, and keeps it over restarts
         attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
         return dist.PrefixStore(f"attempt{attempt}", dist.TCPStore(host, port, timeout=_MEETING_TIMEOUT))
     if identity.rank != 0:
@@ -56,13 +55,15 @@ def choose_device(config: LaunchConfig, identity: Identity) -> torch.device:
             build = "" if torch.version.cuda or torch.version.hip else f" (torch {torch.__version__} is a CPU build)"
             raise ConfigError(f"device is cuda, but torch finds no GPU{build}. Set device: auto to use the CPU")
         return torch.device("cpu")
-    if gpus == 1 and "SLURM_STEP_GPUS" in os.environ and os.environ.get("SLURM_GPUS_PER_TASK") == "1":
+    if gpus == 1 and slurm.is_task() and os.environ.get("SLURM_GPUS_PER_TASK") == "1":
         return torch.device("cuda", 0)  # SLURM shows each task its own GPU alone
     if identity.local_world_size > gpus:
         raise ConfigError(
             f"{identity.local_world_size} ranks run on {os.uname().nodename}, which has {gpus} GPUs. "
             "Start at most one rank for each GPU, or set device: cpu"
         )
+    if identity.local_world_size < gpus and slurm.is_task():
+        notice(f"only {identity.local_world_size} of this node's {gpus} GPUs have a rank; see srun --ntasks-per-node")
     return torch.device("cuda", identity.local_rank)
 
 
@@ -84,7 +85,7 @@ def join_group(config: LaunchConfig, identity: Identity, store: dist.Store) -> t
         store=dist.PrefixStore("group", store),
         rank=identity.rank,
         world_size=identity.world_size,
-        timeout=_COLLECTIVE_TIMEOUT,
+        timeout=GROUP_TIMEOUT,
         device_id=device if backend == "nccl" else None,
     )
     return device

@@ -1,5 +1,6 @@
 """What holds for a job whoever starts its ranks."""
 
+import os
 import time
 
 from megatron_lite.config import NeoXArgs
@@ -20,6 +21,11 @@ def check_job(args: NeoXArgs, world_size: int, is_cluster_job: bool) -> None:
     if is_cluster_job and args.data.is_demo:
         raise ConfigError("no data is configured, and a cluster job does not train on the demo corpus. Set data_path")
     args.check_trainable(world_size)
+
+
+def was_started_before() -> bool:
+    """Whether SLURM has requeued this job, or torchrun has restarted it."""
+    return any(os.environ.get(name, "0") != "0" for name in ("SLURM_RESTART_COUNT", "TORCHELASTIC_RESTART_COUNT"))
 
 
 def resuming(args: NeoXArgs) -> NeoXArgs:

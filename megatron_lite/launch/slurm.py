@@ -13,6 +13,7 @@ from megatron_lite.errors import ConfigError, UserError
 from megatron_lite.launch import network
 from megatron_lite.launch.ending import WALL_TIME, Cause, Ending, tell
 from megatron_lite.launch.placement import RANK_MODULE, Command, Placement
+from megatron_lite.notices import notice
 
 _FIRST_SPECIAL_STEP = 0xFFFFFFF0  # the batch, interactive and extern steps have numbers from here on
 _REQUEUE_AFTER = ("SIGUSR1", "SIGTERM", WALL_TIME)
@@ -28,10 +29,6 @@ def is_task() -> bool:
     step = os.environ.get("SLURM_STEP_ID", "")
     is_step = step.isdecimal() and int(step) < _FIRST_SPECIAL_STEP
     return is_step and "SLURM_STEP_TASKS_PER_NODE" in os.environ and "SLURM_PTY_PORT" not in os.environ
-
-
-def is_requeued() -> bool:
-    return os.environ.get("SLURM_RESTART_COUNT", "0") != "0"
 
 
 def has_several_tasks_or_nodes() -> bool:
@@ -68,13 +65,16 @@ def meeting_point(config: LaunchConfig, nodes: list[str]) -> dict[str, str]:
 def place_in_job(config: LaunchConfig, local_gpus: int) -> Placement:
     if shutil.which("srun") is None:
         raise UserError("this is a SLURM job, but srun is not on PATH. Add it, or pass --nproc to use this node alone")
+    if config.hostfile:
+        notice(f"the hostfile {config.hostfile} is not read, since the ranks come from the SLURM job")
     all_nodes = expand_hosts(os.environ["SLURM_JOB_NODELIST"])
     nodes = _select_nodes(config, all_nodes)
     tasks = dict(zip(all_nodes, _tasks_per_node(), strict=False))
     cpus = dict(zip(all_nodes, expand_counts(os.environ["SLURM_JOB_CPUS_PER_NODE"]), strict=False))
     counts = [tasks.get(node, 1) for node in nodes]
-    if config.num_gpus or (local_gpus and (max(counts) == 1 or "SLURM_NTASKS" not in os.environ)):
-        counts = [config.num_gpus or local_gpus] * len(nodes)
+    gpus = local_gpus or _gpus_asked_for(config)
+    if config.num_gpus or (gpus and (max(counts) == 1 or "SLURM_NTASKS" not in os.environ)):
+        counts = [config.num_gpus or gpus] * len(nodes)
     elif "SLURM_NTASKS" not in os.environ:  # SLURM then reports a task for each CPU, which nobody asked for
         counts = [1] * len(nodes)
     cpus_per_task = min(cpus[node] // count for node, count in zip(nodes, counts, strict=True))
@@ -103,6 +103,12 @@ def place_in_job(config: LaunchConfig, local_gpus: int) -> Placement:
 
 def _tasks_per_node() -> list[int]:
     return expand_counts(os.environ.get("SLURM_TASKS_PER_NODE", "1"))
+
+
+def _gpus_asked_for(config: LaunchConfig) -> int:
+    """For a launcher that sees none itself, as under salloc on a login node. SLURM writes `8` or `a100:8`."""
+    count = os.environ.get("SLURM_GPUS_PER_NODE", "").rpartition(":")[2]
+    return int(count) if count.isdecimal() and config.device != "cpu" else 0
 
 
 def _select_nodes(config: LaunchConfig, nodes: list[str]) -> list[str]:

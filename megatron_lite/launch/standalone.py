@@ -23,8 +23,6 @@ from megatron_lite.notices import notice
 
 
 def run_as_rank(load_config: Callable[[], NeoXArgs], identity: Identity, program: str) -> int:
-    stop = StopRequest()
-    stop.catch_signals()
     os.environ.update(identity.variables())  # so that only rank 0 shows the config's notices
     loaded: NeoXArgs | UserError
     try:
@@ -39,6 +37,8 @@ def run_as_rank(load_config: Callable[[], NeoXArgs], identity: Identity, program
     from megatron_lite.launch.process_group import open_store
 
     store = open_store(identity)
+    stop = StopRequest()
+    stop.catch_signals()  # not before: nobody could act on a request while the ranks are still looking for each other
     if identity.rank == 0:
         store.set("monitor", _start_monitor(args, config, identity))
     link = Link(Ticket.parse(store.get("monitor").decode()), identity.rank, stop)
@@ -49,8 +49,7 @@ def run_as_rank(load_config: Callable[[], NeoXArgs], identity: Identity, program
         rules.check_job(loaded, identity.world_size, is_cluster_job=identity.local_world_size < identity.world_size)
         if config.max_restarts:
             notice("max_restarts has no effect when srun, torchrun or mpirun starts the ranks; deepy.py honours it")
-        is_later_attempt = slurm.is_requeued() or os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") != "0"
-        attempt_args = rules.resuming(loaded) if is_later_attempt else loaded
+        attempt_args = rules.resuming(loaded) if rules.was_started_before() else loaded
         return train_in_group(attempt_args, program, identity, store, link, stop)
 
     live(link, identity, work)

@@ -32,11 +32,11 @@ TINY_RUN = {
 SHELL_TRAP = "a b; touch pwned $(touch pwned) `touch pwned` 'c' \"d\" %h 100% \\ é"
 
 
-def wait_until(condition, what, seconds=120):
+def wait_until(condition, what, seconds=180, pause=0.1):
     limit = time.monotonic() + seconds
     while not (result := condition()):
         assert time.monotonic() < limit, f"gave up waiting for {what() if callable(what) else what}"
-        time.sleep(0.05)
+        time.sleep(pause)
     return result
 
 

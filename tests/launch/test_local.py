@@ -27,7 +27,8 @@ def test_ranks_are_set_up_and_ctrl_c_stops_them_at_one_step(workspace):
     workspace.configure(
         train_iters=FOR_EVER, env={"PROBE": 7}, master_port=port, distributed_backend="nccl", hostfile="absent"
     )
-    launcher = workspace.start(*TWO_RANKS, OMP_NUM_THREADS=None, NUMBA_NUM_THREADS=None, RANK="5", WORLD_SIZE="9")
+    unset = dict.fromkeys(("OMP_NUM_THREADS", "NUMBA_NUM_THREADS", "GLOO_SOCKET_IFNAME"))
+    launcher = workspace.start(*TWO_RANKS, **unset, RANK="5", WORLD_SIZE="9")
     workspace.wait_for_ranks(2)
 
     for rank in range(2):
@@ -114,7 +115,7 @@ def test_second_ctrl_c_leaves_at_once(workspace):
     workspace.wait_for_ranks(1)
     launcher.send_signal(signal.SIGINT)
     wait_until(lambda: "Press Ctrl-C again" in workspace.output, "the first to be noticed")
-    launcher.send_signal(signal.SIGINT)
+    wait_until(lambda: launcher.send_signal(signal.SIGINT) or launcher.poll() is not None, "the end", pause=1)
     assert workspace.finish() == 130
 
 
@@ -144,6 +145,18 @@ def test_port_in_use(workspace):
         workspace.configure(master_port=squatter.getsockname()[1])
         assert workspace.run(*ONE_RANK) == 2
     assert "Set another master_port" in workspace.output
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_torchrun_on_one_machine(workspace, ranks):
+    (port,) = free_ports(1)
+    workspace.configure(save="saved")
+    options = ["--nproc-per-node", ranks, "--master-port", port, "--max-restarts", 1]
+    with private_network(workspace.folder) as inside:
+        torchrun = [*inside, sys.executable, "-m", "torch.distributed.run", *options]
+        assert workspace.run(*torchrun, STAND_IN[1], "run.yml", FAULTS="crash:0:3") == 0, workspace.output
+    assert [seen["first_step"] for seen in workspace.seen_by(ranks - 1)] == [0, 2]
+    assert workspace.outcome(ranks - 1) == [5, None]
 
 
 def test_torchrun_across_two_nodes_shows_a_crash_once(workspace):

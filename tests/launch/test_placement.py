@@ -146,6 +146,16 @@ def test_slurm_job_with_a_task_per_node_gets_a_rank_per_gpu(in_slurm_job, monkey
     assert srun.variables == {"MASTER_ADDR": "head", "MASTER_PORT": "1234"}
 
 
+def test_slurm_job_seen_from_a_login_node(in_slurm_job):
+    os.environ["SLURM_GPUS_PER_NODE"] = "a100:4"
+    (srun,) = commands(exclude="127.0.0.1", hostfile="hosts")
+    assert {"--ntasks=8", "--nodelist=127.0.0.2,127.0.0.3"} <= set(srun.arguments)
+    assert srun.variables["MASTER_ADDR"] == "127.0.0.2"
+    assert "hosts is not read" in notices_so_far()[0]
+    with pytest.raises(ConfigError, match="whole nodes"):
+        commands(include="127.0.0.1:0")
+
+
 def test_slurm_does_not_take_a_task_per_cpu_for_a_wish(in_slurm_job):
     del os.environ["SLURM_NTASKS"]
     os.environ["SLURM_TASKS_PER_NODE"] = "32(x3)"
@@ -172,6 +182,13 @@ def test_identity_of_a_slurm_task():
     assert given_identity() is None
     os.environ.update(RANK="3", WORLD_SIZE="4", LOCAL_RANK="1", LOCAL_WORLD_SIZE="2")
     assert given_identity() == Identity(3, 4, 1, 2)
+
+
+def test_identity_without_local_numbers():
+    os.environ.update(RANK="2", WORLD_SIZE="4", MASTER_ADDR="localhost")
+    assert given_identity() == Identity(2, 4, 2, 4)
+    os.environ["MASTER_ADDR"] = "head"
+    assert given_identity() == Identity(2, 4, 0, 1)
 
 
 @pytest.mark.parametrize(("rank", "message"), [("x", "RANK must be a whole number"), ("2", "no possible rank")])

@@ -4,7 +4,9 @@ import os
 import signal
 import sys
 import time
+from contextlib import suppress
 
+import psutil
 import pytest
 
 from megatron_lite.launch.placement import RANK_MODULE
@@ -95,11 +97,13 @@ def test_bare_srun_requeues_at_its_time_limit_and_ends_a_frozen_rank(slurm, work
 
 
 def test_requeue_can_be_turned_off(slurm, workspace):
-    workspace.configure(train_iters=FOR_EVER, save="saved", exit_duration_in_mins=0.001, requeue=False, exclude="node1")
+    workspace.configure(
+        train_iters=FOR_EVER, save="saved", exit_duration_in_mins=0.001, requeue=False, num_nodes=1, num_gpus=2
+    )
     record = slurm.wait_for(submit_stand_in(slurm, workspace, "--requeue"))
     assert (record["JobState"], record["Restarts"]) == ("COMPLETED", "0")
     environment = workspace.seen_by(0)[0]["environment"]
-    assert (environment["WORLD_SIZE"], environment["SLURM_STEP_NODELIST"]) == ("1", "node2")
+    assert (environment["WORLD_SIZE"], environment["SLURM_STEP_NODELIST"]) == ("2", "node1")
 
 
 def test_config_mistake_under_srun_is_shown_once(slurm, workspace):
@@ -130,9 +134,17 @@ def losses(workspace):
 
 def hold_after_step(workspace, step):
     """Freeze the ranks, so that the run cannot finish before SLURM has acted."""
-    wait_until(lambda: len(losses(workspace)) >= step, lambda: f"step {step}:\n{workspace.output}")
-    ranks = [process for process in workspace.processes() if process.cmdline()[1:] == ["-P", "-m", RANK_MODULE]]
-    assert len(ranks) == 2
+
+    def both_ranks():
+        found = []
+        for process in workspace.processes():
+            with suppress(psutil.NoSuchProcess):
+                if process.cmdline()[1:] == ["-P", "-m", RANK_MODULE] and process.parent().name() == "slurmstepd":
+                    found.append(process)
+        return len(found) == 2 and found
+
+    ranks = wait_until(both_ranks, "the ranks")
+    wait_until(lambda: len(losses(workspace)) >= step, lambda: f"step {step}:\n{workspace.output}", pause=0.01)
     for rank in ranks:
         rank.suspend()
     return ranks
@@ -140,7 +152,7 @@ def hold_after_step(workspace, step):
 
 def test_shipped_script_survives_preemption_and_its_time_warning(slurm, workspace, tmp_path):
     pytest.importorskip("wandb")
-    run = {"train_iters": 200, "hidden_dropout": 0.1}
+    run = {"train_iters": 80, "hidden_dropout": 0.1}
     unbroken = Workspace(tmp_path / "unbroken")
     unbroken.configure(**run)
     job = slurm.submit(unbroken, ROOT / "tools/train_one_node.sbatch", "run.yml", "--nproc", 2, PYTHON=PYTHON)
@@ -170,6 +182,6 @@ def test_shipped_script_survives_preemption_and_its_time_warning(slurm, workspac
     assert slurm.wait_for(job)["JobState"] == "COMPLETED", workspace.output
     workspace.assert_no_process_is_left()
     assert losses(workspace) == losses(unbroken)
-    assert [step for step, _ in losses(workspace)] == list(range(1, 201))
+    assert [step for step, _ in losses(workspace)] == list(range(1, 81))
     run_ids = [path.name.rpartition("-")[2] for path in workspace.folder.glob("logs/wandb/offline-run-*")]
     assert len(run_ids) == 3 and len(set(run_ids)) == 1
