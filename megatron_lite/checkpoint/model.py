@@ -1,0 +1,48 @@
+"""The model that a checkpoint holds, whole and in one process, whatever layout saved it."""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from pydantic import ValidationError
+from torch import Tensor
+
+from megatron_lite.checkpoint.merging import merged_weight
+from megatron_lite.checkpoint.reader import Checkpoint
+from megatron_lite.config.model import ModelConfig
+from megatron_lite.config.precision import KernelConfig
+from megatron_lite.errors import CheckpointError
+from megatron_lite.kernels import KernelSelector
+from megatron_lite.model import Build, LanguageModel
+
+DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bfloat16": torch.bfloat16}
+
+Weights = Callable[[str], Tensor]
+"""Gives the whole tensor of a parameter, by its logical name."""
+
+
+def stored_model(checkpoint: Checkpoint) -> tuple[ModelConfig, Weights]:
+    """The model's config, and its weights one at a time. Whatever uses a trained model reads it through this."""
+    try:
+        config = ModelConfig.from_resolved(checkpoint.config)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        raise CheckpointError(
+            f"{checkpoint.path} holds a model that cannot be built here ({'.'.join(map(str, problem['loc']))}: "
+            f"{problem['msg']}). Register its block type first, or upgrade megatron-lite"
+        ) from None
+    for name, spec in LanguageModel(Build(config)).specs.items():
+        if checkpoint.shapes.get(name) != spec.sharding.shape:
+            raise CheckpointError(f"{checkpoint.path} holds no {name} of shape {list(spec.sharding.shape)}")
+    return config, partial(merged_weight, checkpoint)
+
+
+def plain_model(
+    config: ModelConfig, weights: Weights, device: torch.device, dtype: torch.dtype = torch.float32
+) -> LanguageModel:
+    """An ordinary module in evaluation mode, with the fastest kernels that the device has."""
+    kernels = KernelSelector(device, dtype, documents=True)
+    model = LanguageModel(Build(config, kernels, KernelConfig(mamba_inner_func_fusion=True)))
+    model.allocate(device, dtype)
+    model.fill(weights)
+    return model.eval()

@@ -1,0 +1,28 @@
+"""Turn a checkpoint into a Hugging Face model: GPT-NeoX, Llama, Mistral, Mamba or Mamba-2, whichever fits."""
+
+import argparse
+from pathlib import Path
+
+from megatron_lite.checkpoint import Checkpoint
+from megatron_lite.notices import say
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "checkpoint", metavar="CHECKPOINT", help="a save folder (its newest step), or one step's folder"
+    )
+    parser.add_argument("out", metavar="OUT", type=Path, help="a new or empty folder")
+    parser.add_argument("--precision", choices=("fp32", "fp16", "bfloat16"), help="by default, as it is stored")
+    parser.add_argument(
+        "--no-check", action="store_true", help="do not compare the logits, which loads the whole model"
+    )
+
+
+def run(arguments: argparse.Namespace) -> None:
+    checkpoint = Checkpoint.open(arguments.checkpoint)
+
+    from megatron_lite.checkpoint.model import DTYPES
+    from megatron_lite.interop.hf_export import export_model
+
+    class_name = export_model(checkpoint, arguments.out, DTYPES.get(arguments.precision), check=not arguments.no_check)
+    say(f"Exported step {checkpoint.step:,} to {arguments.out}, as a {class_name}.")

@@ -1,0 +1,107 @@
+"""Tables that pair our parameters with another project's tensors. Each is read in both directions."""
+
+import re
+from collections.abc import Callable, Collection, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+import torch
+from torch import Tensor
+
+from megatron_lite.config.model import ModelConfig
+from megatron_lite.errors import CheckpointError
+from megatron_lite.model import Build, LanguageModel
+from megatron_lite.parallel.sharding import Shape, Sharding
+
+Form = Literal["plain", "by_head", "depthwise"]
+"""`by_head`: rows run q0 k0 v0 q1 ..., where ours run Q, K, V. `depthwise`: [channels, 1, width]."""
+
+
+class Stored(NamedTuple):
+    """Their names for one of our modules or parameters. Several are the parts of a fused projection, in our order."""
+
+    names: tuple[str, ...]
+    form: Form = "plain"
+
+
+Table = Mapping[str, str | Stored]
+"""From the name of a module, or of a single parameter. On both sides `#` stands for the block's number."""
+
+ALWAYS_ZERO = Stored(())
+"""They have no such parameter."""
+
+
+@dataclass(frozen=True)
+class Link:
+    """One of our parameters, and the tensors that hold it on the other side."""
+
+    ours: str
+    theirs: tuple[str, ...]
+    form: Form
+    sharding: Sharding
+    head_size: int
+
+    @property
+    def their_shapes(self) -> list[Shape]:
+        rows, *others = self.sharding.shape
+        if len(self.theirs) > 1:
+            return [(part, *others) for part in self.sharding.parts or ()]
+        return [(rows, 1, *others) if self.form == "depthwise" and others else (rows, *others)]
+
+    def to_ours(self, read: Callable[[str], Tensor]) -> Tensor:
+        if not self.theirs:
+            return torch.zeros(self.sharding.shape)
+        parts = [read(name) for name in self.theirs]
+        for name, part, shape in zip(self.theirs, parts, self.their_shapes, strict=True):
+            if part.shape != shape or not part.is_floating_point():
+                raise CheckpointError(
+                    f"{name} is {part.dtype} of shape {list(part.shape)}, but the config calls for real numbers of "
+                    f"shape {list(shape)}. Check that the config belongs to these weights"
+                )
+        joined = torch.cat(parts) if len(parts) > 1 else parts[0]
+        if self.form == "by_head":
+            joined = joined.unflatten(0, (-1, 3, self.head_size)).transpose(0, 1)
+        return joined.reshape(self.sharding.shape)
+
+    def to_theirs(self, values: Tensor) -> dict[str, Tensor]:
+        if not self.theirs:
+            if values.any():
+                raise CheckpointError(f"transformers has no place for {self.ours}, and its values are not zero")
+            return {}
+        if self.form == "by_head":
+            values = values.unflatten(0, (3, -1, self.head_size)).transpose(0, 1).flatten(0, 2)
+        shapes = self.their_shapes
+        parts = values.split([shape[0] for shape in shapes])
+        return {name: part.reshape(shape) for name, part, shape in zip(self.theirs, parts, shapes, strict=True)}
+
+
+def links(table: Table, config: ModelConfig, first_block: int = 0) -> list[Link]:
+    """A link for each parameter of the model. They number their blocks from `first_block`."""
+    head_size = config.head_width if config.has_attention else 0
+    found = []
+    for name, spec in LanguageModel(Build(config)).specs.items():
+        block = re.match(r"blocks\.(\d+)", name)
+        pattern, number = (name.replace(block[1], "#", 1), int(block[1]) + first_block) if block else (name, 0)
+        module, _, leaf = pattern.rpartition(".")
+        entry, suffix = (table[pattern], "") if pattern in table else (table.get(module), f".{leaf}")
+        if entry is None:
+            raise CheckpointError(f"the other format has no place for the parameter {name}")
+        names, form = Stored((entry,)) if isinstance(entry, str) else entry
+        theirs = tuple(each.replace("#", str(number)) + suffix for each in names)
+        found.append(Link(name, theirs, form, spec.sharding, head_size))
+    return found
+
+
+def check_all_placed(table: Iterable[Link], stored: Collection[str], source: object) -> None:
+    """Every parameter must have its tensors, and every tensor its parameter."""
+    needed = [name for link in table for name in link.theirs]
+    if missing := [name for name in needed if name not in stored]:
+        raise CheckpointError(
+            f"{source} lacks {len(missing)} of the tensors that its config calls for, such as {missing[0]}. "
+            "Check that it is a whole language model, and that the config belongs to it"
+        )
+    if extra := sorted(set(stored) - set(needed)):
+        raise CheckpointError(
+            f"{source} holds {len(extra)} tensor(s) for which its config has no place, such as {extra[0]}. "
+            "Check that the config belongs to it"
+        )

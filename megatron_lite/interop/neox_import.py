@@ -1,0 +1,141 @@
+"""From one of GPT-NeoX's own checkpoints, in either of its layouts, to ours. Only the weights are carried."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from megatron_lite.checkpoint.folder import latest_in, steps_in
+from megatron_lite.config import NeoXArgs
+from megatron_lite.config.model import ModelConfig
+from megatron_lite.data import Tokenizer, load_tokenizer
+from megatron_lite.errors import CheckpointError, DataError
+from megatron_lite.interop.names import Link, Stored, Table, check_all_placed, links
+from megatron_lite.interop.neox_config import read_neox_config
+from megatron_lite.interop.output import check_tokenizer, new_folder, write_base_model
+from megatron_lite.interop.pickles import read_pickle
+from megatron_lite.notices import notice
+
+_EMBEDDING = "0.word_embeddings.weight"
+_FIRST_BLOCK_SLOT = 2
+_OTHER_SPELLINGS = {"dense_h_to_4h": "linear1", "dense_4h_to_h": "linear2", "scale": "weight", "g": "weight"}
+_BUFFERS = (".inv_freq", ".slopes")
+
+
+def _table(config: ModelConfig) -> Table:
+    """Their names begin with a slot: the place in their list of layers."""
+    is_grouped = config.has_attention and config.kv_heads < config.heads
+    return {
+        "embedding.weight": _EMBEDDING,
+        "embedding.positions": "0.position_embeddings.weight",
+        "blocks.#.attention_norm": "#.input_layernorm",
+        "blocks.#.attention.qkv": Stored(("#.attention.query_key_value",), "plain" if is_grouped else "by_head"),
+        "blocks.#.attention.qk_norm.both": "#.attention.qk_layernorm",
+        "blocks.#.attention.out": "#.attention.dense",
+        "blocks.#.mlp_norm": "#.post_attention_layernorm",
+        "blocks.#.mlp.up": "#.mlp.linear1",
+        "blocks.#.mlp.down": "#.mlp.linear2",
+        "blocks.#.norm": "#.norm",
+        "blocks.#.mixer": "#.mixer",
+        "blocks.#.mixer.conv": Stored(("#.mixer.conv1d",), "depthwise"),
+        "blocks.#.mixer.dt_bias": "#.mixer.dt_proj.bias",
+        **{f"blocks.#.mixer.{each}_proj": f"#.mixer.{each}_proj" for each in ("in", "x", "dt", "out")},
+        "head.norm": f"{config.num_layers + 3}.norm",
+        "head.weight": f"{config.num_layers + 4}.final_linear.weight",
+    }
+
+
+def find_neox_step(source: Path) -> Path | None:
+    """The step's folder, if `source` is one of GPT-NeoX's, or a save folder of them."""
+    if not source.is_dir():
+        return None
+    steps, latest = list(steps_in(source).values()), latest_in(source)
+    step = next((each for each in steps if each.name == latest), steps[-1] if steps else source)
+    return step if any(step.glob("*_states.pt")) else None
+
+
+def import_neox(
+    step: Path, out: Path, tokenizer: Tokenizer | None, configs: Sequence[Path], overrides: Mapping[str, Any]
+) -> None:
+    with new_folder(out) as scratch:
+        shards = _Shards(step)
+        if not (configs := configs or sorted(file for file in step.glob("configs/*") if file.is_file())):
+            raise CheckpointError(f"{step} has no configs folder. Name the run's config files with --config")
+        vocab_size = sum(len(shard) for shard in shards.read(_EMBEDDING))
+        args, keys = read_neox_config(configs, overrides, vocab_size, shards.ranks, shards.is_pipeline)
+        config = args.model
+        tokenizer = tokenizer or _own_tokenizer(args)
+        check_tokenizer(tokenizer, config, step)
+
+        table = {link.ours: link for link in links(_table(config), config, _FIRST_BLOCK_SLOT)}
+        check_all_placed(table.values(), {name for name in shards.places if not _is_unused(name, config)}, step)
+        write_base_model(scratch, out, config, keys, lambda name: _joined(table[name], shards, config), tokenizer)
+    notice("only the weights were imported: training on from them starts the optimizer and the schedule anew")
+
+
+class _Shards:
+    """Each tensor-parallel rank's share of each tensor, by a name that is the same in both layouts."""
+
+    def __init__(self, step: Path) -> None:
+        self.step = step
+        self.places: dict[str, dict[int, tuple[Path, str]]] = {}
+        layer_files = sorted(step.glob("layer_*-model_*-model_states.pt"))
+        self.is_pipeline = bool(layer_files)
+        for file in layer_files or sorted(step.glob("mp_rank_*_model_states.pt")):
+            *slot, rank = map(int, re.findall(r"\d+", file.name))
+            for key, value in self._tensors_in(file).items():
+                if isinstance(value, Tensor):
+                    parts = [*map(str, slot), *key.removeprefix("sequential.").split(".")]
+                    name = ".".join(_OTHER_SPELLINGS.get(part, part) for part in parts)
+                    self.places.setdefault(name, {})[rank] = (file, key)
+        if _EMBEDDING not in self.places:
+            raise CheckpointError(
+                f"{step} holds no embedding in mp_rank_* or layer_* files. Copy the step's whole folder; "
+                "a checkpoint saved under ZeRO-3 cannot be imported"
+            )
+        self.ranks = 1 + max(rank for ranks in self.places.values() for rank in ranks)
+
+    def read(self, name: str) -> list[Tensor]:
+        if missing := [rank for rank in range(self.ranks) if rank not in self.places[name]]:
+            raise CheckpointError(f"{self.step} lacks rank {missing[0]}'s share of {name}. Copy the whole folder")
+        return [self._tensors_in(file)[key].detach() for _, (file, key) in sorted(self.places[name].items())]
+
+    def _tensors_in(self, file: Path) -> dict[str, Any]:
+        contents = read_pickle(file)
+        return contents if self.is_pipeline else contents.get("module") or {}
+
+
+def _joined(link: Link, shards: _Shards, config: ModelConfig) -> Tensor:
+    """Each share is put in our order by itself, and then has the place that our own sharding gives it."""
+    (name,), sharding = link.theirs, link.sharding
+    local = replace(link, sharding=replace(sharding, shape=sharding.local_shape(shards.ranks)))
+    stored = [share.flatten() if "qk_layernorm" in name else share for share in shards.read(name)]
+    shares = [local.to_ours({name: share}.__getitem__) for share in stored]
+    if sharding.axis is not None:
+        whole = shares[0].new_empty(sharding.shape)
+        for rank, share in enumerate(shares):
+            for block in sharding.blocks(share.flatten(), rank, shards.ranks):
+                whole[block.index] = block.data
+        return whole
+    if len(shares) > 1 and config.gpt_j_residual and name.endswith((".dense.bias", ".linear2.bias")):
+        return torch.stack(shares).float().sum(0)  # each rank added its own before the ranks' results were summed
+    if all(torch.equal(share, shares[0]) for share in shares[1:]):
+        return shares[0]
+    notice("the ranks' copies of some unsplit tensors have drifted apart, so their mean is taken")
+    return torch.stack(shares).float().mean(0)
+
+
+def _is_unused(name: str, config: ModelConfig) -> bool:
+    is_tied_copy = name.startswith(f"{config.num_layers + 4}.") and "_embeddings." in name
+    return name.endswith(_BUFFERS) or is_tied_copy or (config.gpt_j_tied and ".post_attention_layernorm." in name)
+
+
+def _own_tokenizer(args: NeoXArgs) -> Tokenizer | None:
+    try:
+        return load_tokenizer(args.tokenizer) if args.tokenizer.is_set else None
+    except DataError as error:  # a path on the machine that trained it, as a rule
+        raise DataError(f"{error} Here, name the run's tokenizer with --tokenizer.") from None

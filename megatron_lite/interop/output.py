@@ -1,0 +1,89 @@
+"""The folder that a conversion writes. It appears only when the conversion has succeeded."""
+
+import os
+import shutil
+import uuid
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from megatron_lite.checkpoint import WEIGHT, Description, Piece, write_checkpoint
+from megatron_lite.checkpoint.model import Weights
+from megatron_lite.checkpoint.reader import TOKENIZER_FOLDER, Checkpoint
+from megatron_lite.config.model import ModelConfig
+from megatron_lite.data import Tokenizer
+from megatron_lite.errors import CheckpointError
+from megatron_lite.model import Build, LanguageModel
+from megatron_lite.notices import notice
+from megatron_lite.parallel.sharding import Block
+
+CONFIG_FILE = "config.yml"
+
+
+@contextmanager
+def new_folder(out: Path) -> Iterator[Path]:
+    """Yield a scratch folder, which becomes `out` if the block ends without error."""
+    out = out.resolve()
+    scratch = (out if out.is_dir() else out.parent) / f".{out.name}.{uuid.uuid4().hex[:8]}.partial"
+    try:
+        if out.exists() and not (out.is_dir() and all(each.suffix == ".partial" for each in out.iterdir())):
+            raise CheckpointError(f"{out} exists already, and is left as it is. Name a new or empty folder")
+        scratch.mkdir(parents=True)
+        yield scratch
+        if scratch.parent == out:  # it may be a mount point, or somebody's working directory
+            for entry in scratch.iterdir():
+                entry.rename(out / entry.name)
+        else:
+            scratch.rename(out)
+    except OSError as error:
+        raise CheckpointError(f"{out} was not written ({error}). Make room, or name another folder") from None
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
+
+
+def write_base_model(
+    scratch: Path,
+    out: Path,
+    config: ModelConfig,
+    keys: Mapping[str, Any],
+    weights: Weights,
+    tokenizer: Tokenizer | None,
+) -> Checkpoint:
+    """Write weights without a run into `scratch`, with a config.yml that will be right once it has become `out`.
+
+    `keys` are the model's keys as a person would write them.
+    """
+
+    def pieces() -> Iterator[Piece]:
+        for name, spec in LanguageModel(Build(config)).specs.items():
+            shape = spec.sharding.shape
+            yield Piece(name, WEIGHT, shape, Block((0,) * len(shape), weights(name)))
+
+    description = Description(config.model_dump(mode="json"), {}, tokenizer, state={})
+    checkpoint = Checkpoint.open(write_checkpoint(scratch, 0, pieces(), description))
+
+    given = {key: value for key, value in keys.items() if value != ModelConfig.default_of(key)}
+    given |= checkpoint.manifest.tokenizer or {}
+    if "vocab_file" in given:
+        given["vocab_file"] = os.fspath(out.resolve() / checkpoint.path.name / TOKENIZER_FOLDER / given["vocab_file"])
+    advice = (
+        "# The model and its tokenizer. To train on, merge this with a config that has `load` and `finetune: true`.\n"
+    )
+    lines = (
+        yaml.safe_dump({key: value}, default_flow_style=True, width=1000).strip()[1:-1] for key, value in given.items()
+    )
+    (scratch / CONFIG_FILE).write_text(advice + "".join(f"{line}\n" for line in lines), encoding="utf-8")
+    return checkpoint
+
+
+def check_tokenizer(tokenizer: Tokenizer | None, config: ModelConfig, source: object) -> None:
+    if tokenizer is None:
+        notice(f"no tokenizer was found for {source}. To generate or evaluate, import it again with --tokenizer")
+    elif tokenizer.vocab_size > config.vocab_size:
+        raise CheckpointError(
+            f"the tokenizer has {tokenizer.vocab_size:,} ids, and the model in {source} only {config.vocab_size:,}. "
+            "Name the one that it was trained with, as --tokenizer"
+        )

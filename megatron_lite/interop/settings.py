@@ -1,0 +1,172 @@
+"""Rules that translate settings between transformers' configs and ours, each in both directions."""
+
+import math
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from megatron_lite.config.model import ModelConfig
+from megatron_lite.errors import ConfigError
+
+Keys = dict[str, Any]
+
+
+class Inexpressible(ConfigError):
+    """A setting that the other side has no way to say."""
+
+    def __init__(self, key: str, value: Any, possible: object) -> None:
+        super().__init__(f"{key} is {value!r}, where only {possible} can be converted")
+
+
+class Rule(Protocol):
+    """Translates some settings."""
+
+    def to_ours(self, theirs: Keys) -> Keys: ...
+
+    def to_theirs(self, config: ModelConfig) -> Keys: ...
+
+
+@dataclass(frozen=True)
+class Same:
+    """A setting under two names. `source` is the property that gives ours when the key itself may be unset."""
+
+    ours: str
+    theirs: str
+    source: str | None = None
+
+    def to_ours(self, theirs: Keys) -> Keys:
+        return {self.ours: theirs[self.theirs]}
+
+    def to_theirs(self, config: ModelConfig) -> Keys:
+        return {self.theirs: getattr(config, self.source or self.ours)}
+
+
+class Fixed:
+    """Our keys for which their architecture has no setting, and the one value that it has built in."""
+
+    def __init__(self, **keys: Any) -> None:
+        self.keys = keys
+
+    def to_ours(self, theirs: Keys) -> Keys:
+        return self.keys
+
+    def to_theirs(self, config: ModelConfig) -> Keys:
+        for key, value in self.keys.items():
+            if getattr(config, key) != value:
+                raise Inexpressible(key, getattr(config, key), repr(value))
+        return {}
+
+
+class Tying:
+    def to_ours(self, theirs: Keys) -> Keys:
+        return {"no_weight_tying": not theirs["tie_word_embeddings"]}
+
+    def to_theirs(self, config: ModelConfig) -> Keys:
+        return {"tie_word_embeddings": not config.no_weight_tying}
+
+
+class Activation:
+    """From their name to ours. `gelu_tanh` is our `gelu` with `bias_gelu_fusion`."""
+
+    def __init__(self, **names: str) -> None:
+        self.names = names
+
+    def to_ours(self, theirs: Keys) -> Keys:
+        if (name := self.names.get(theirs["hidden_act"])) is None:
+            raise Inexpressible("hidden_act", theirs["hidden_act"], ", ".join(self.names))
+        return {"activation": name.removesuffix("_tanh"), "bias_gelu_fusion": name == "gelu_tanh"}
+
+    def to_theirs(self, config: ModelConfig) -> Keys:
+        ours = "gelu_tanh" if config.activation == "gelu" and config.bias_gelu_fusion else config.activation
+        if ours not in self.names.values():
+            raise Inexpressible("activation", config.activation, ", ".join(dict.fromkeys(self.names.values())))
+        return {"hidden_act": next(theirs for theirs, name in self.names.items() if name == ours)}
+
+
+@dataclass(frozen=True)
+class Rotary:
+    partial: bool
+
+    def to_ours(self, theirs: Keys) -> Keys:
+        rope = theirs["rope_parameters"]
+        kind, share = rope["rope_type"], rope.get("partial_rotary_factor", 1.0)
+        if kind != "default" and kind not in _SCALING_KEYS:
+            raise Inexpressible("rope_scaling's rope_type", kind, "linear and llama3")
+        if share != 1 and not self.partial:
+            raise Inexpressible("partial_rotary_factor", share, 1)
+        scaling = None if kind == "default" else {"type": kind} | {key: rope[key] for key in _SCALING_KEYS[kind]}
+        return {"rotary_emb_base": rope["rope_theta"], "rotary_pct": share, "rope_scaling": scaling}
+
+    def to_theirs(self, config: ModelConfig) -> Keys:
+        if config.rotary_pct != 1 and not self.partial:
+            raise Inexpressible("rotary_pct", config.rotary_pct, 1)
+        scaling = None
+        if (ours := config.rope_scaling) is not None:
+            scaling = {"rope_type": ours.type} | {key: getattr(ours, key) for key in _SCALING_KEYS[ours.type]}
+        # The spelling from before transformers 5, which every release and every other reader understands.
+        if self.partial:
+            return {"rotary_emb_base": config.rotary_emb_base, "rotary_pct": config.rotary_pct, "rope_scaling": scaling}
+        return {"rope_theta": config.rotary_emb_base, "rope_scaling": scaling}
+
+
+_SCALING_KEYS = {
+    "linear": ("factor",),
+    "llama3": ("factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings"),
+}
+
+
+class Window:
+    """Their width counts the query itself, and ours only the keys before it."""
+
+    def to_ours(self, theirs: Keys) -> Keys:
+        return {"sliding_window_width": theirs["sliding_window"] and theirs["sliding_window"] - 1}
+
+    def to_theirs(self, config: ModelConfig) -> Keys:
+        width = config.sliding_window_width
+        return {"sliding_window": None if width is None else width + 1}
+
+
+@dataclass(frozen=True)
+class Heads:
+    """Without `free`, there are as many key heads as query heads, and together they are as wide as the model."""
+
+    free: bool
+
+    def to_ours(self, theirs: Keys) -> Keys:
+        keys = {"num_attention_heads": theirs["num_attention_heads"]}
+        if self.free:
+            keys |= {"num_kv_heads": theirs["num_key_value_heads"], "head_size": theirs["head_dim"]}
+        return keys
+
+    def to_theirs(self, config: ModelConfig) -> Keys:
+        keys = {"num_attention_heads": config.heads}
+        if self.free:
+            return keys | {"num_key_value_heads": config.kv_heads, "head_dim": config.head_width}
+        if config.kv_heads != config.heads:
+            raise Inexpressible("num_kv_heads", config.kv_heads, "num_attention_heads")
+        if config.head_width * config.heads != config.hidden_size:
+            raise Inexpressible("head_size", config.head_width, "hidden_size / num_attention_heads")
+        return keys
+
+
+@dataclass(frozen=True)
+class Mixer:
+    block: str
+
+    def to_ours(self, theirs: Keys) -> Keys:
+        if theirs["hidden_act"] not in ("silu", "swish"):
+            raise Inexpressible("hidden_act", theirs["hidden_act"], "silu")
+        if self.block == "mamba" and theirs["time_step_rank"] != math.ceil(theirs["hidden_size"] / 16):
+            raise Inexpressible("time_step_rank", theirs["time_step_rank"], "hidden_size / 16, rounded up,")
+        if self.block == "mamba2" and tuple(theirs["time_step_limit"]) != (0, math.inf):
+            raise Inexpressible("time_step_limit", theirs["time_step_limit"], "no limit")
+        inner = theirs.get("intermediate_size") or theirs["expand"] * theirs["hidden_size"]
+        return {"intermediate_size": inner, "pos_emb": "none"}
+
+    def to_theirs(self, config: ModelConfig) -> Keys:
+        if config.pos_emb in ("learned", "sinusoidal"):  # the others never reach a Mamba block
+            raise Inexpressible("pos_emb", config.pos_emb, "none")
+        expand, remainder = divmod(config.mamba_width, config.hidden_size)
+        if remainder:
+            raise Inexpressible("intermediate_size", config.mamba_width, "a multiple of hidden_size")
+        keys = {"expand": expand, "residual_in_fp32": False}
+        return keys | ({"num_heads": config.mamba2_heads} if self.block == "mamba2" else {})
