@@ -83,7 +83,7 @@ class KernelSelector:
             here = (None, request.device.type)
             candidates = [each for each in operation.backends if each.device in here and (fused or each.plain)]
 
-        passed_over = {}
+        passed_over: dict[str, str] = {}
         for backend in candidates:
             # An import proves nothing on a GPU: a package built for another PyTorch or card fails only when called.
             must_run = request.device.type == "cuda" and backend.name != "reference"

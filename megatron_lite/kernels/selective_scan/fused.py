@@ -124,7 +124,8 @@ def scan_backward(
         *(states, with_dense_rows(grad_y), y, grad_u, grad_delta, grad_z),
     )
     small = zip((A, B, C, D, delta_bias), (grad_A.T, *grad_B_and_C, *grad_D_and_bias), strict=True)
-    return y, grad_u, grad_delta, *(like.new_empty(like.shape).copy_(gradient) for like, gradient in small)
+    grad_A, grad_B, grad_C, grad_D, grad_bias = (like.new_empty(like.shape).copy_(each) for like, each in small)
+    return y, grad_u, grad_delta, grad_A, grad_B, grad_C, grad_D, grad_bias
 
 
 @scan_backward.register_fake

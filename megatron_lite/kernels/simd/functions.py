@@ -1,13 +1,15 @@
 """Elementary functions of vectors, good to a few units in the last place. A call to libm would go lane by lane."""
 
 import math
-from typing import Any
+from typing import Any, TypeAlias
 
 import numba
 
 from megatron_lite.kernels.simd.vectors import at_least, at_most, low_bits_as_exponent
 
-Vector = View = Any
+# For readers: Numba infers a kernel's types itself.
+Vector: TypeAlias = Any
+View: TypeAlias = Any
 
 LOG2_E = math.log2(math.e)
 
