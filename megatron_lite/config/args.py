@@ -8,6 +8,7 @@ from typing import Any, NoReturn, Self
 from pydantic import ValidationError
 
 from megatron_lite.config import messages
+from megatron_lite.config.adaptation import AdaptationConfig
 from megatron_lite.config.checkpoint import CheckpointConfig
 from megatron_lite.config.data import DataConfig, TokenizerConfig
 from megatron_lite.config.launch import LaunchConfig
@@ -25,6 +26,7 @@ from megatron_lite.errors import ConfigError
 
 SECTIONS: dict[str, type[Section]] = {
     "model": ModelConfig,
+    "adaptation": AdaptationConfig,
     "tokenizer": TokenizerConfig,
     "data": DataConfig,
     "batch": BatchConfig,
@@ -46,6 +48,7 @@ KEYS = {key for section in SECTIONS.values() for key in section.model_fields}
 class NeoXArgs:
     """A checked, frozen config. Make one with `load_config`."""
 
+    adaptation: AdaptationConfig
     tokenizer: TokenizerConfig
     data: DataConfig
     batch: BatchConfig
@@ -166,6 +169,7 @@ class NeoXArgs:
         if self.precision.pure_bf16 and self.layout.zero_optimization.offloads:
             raise KeyProblem("DeepSpeed offloads only an fp32 optimizer; keep one", "pure_bf16", "zero_optimization")
         if self.has_model:
+            self.adaptation.check_fits(self.model)
             if self.model.reinitialize and not self.checkpoint.finetune:
                 raise KeyProblem("it concerns a base model, so it needs finetune: true", "reinitialize")
             if (self.batch.seq_length or 0) > self.model.max_position_embeddings:

@@ -72,6 +72,8 @@ class LanguageModel(nn.Module):
             cache.length += context.shape[1]
         if self.embedding is not None:
             x = self.embedding(x, context.for_layer(-1))
+            if self.training and torch.is_grad_enabled() and not x.requires_grad:
+                x.requires_grad_()  # even if frozen: ZeRO-3 and the pipeline end a backward pass at this gradient
         depths, together = list(self.blocks), self.layout.checkpoint_num_layers
         recompute = self.layout.checkpoint_activations and torch.is_grad_enabled()
         for first in range(0, len(depths), together):

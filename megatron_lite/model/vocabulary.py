@@ -70,21 +70,23 @@ class Head(nn.Module):
         self.shape = (config.vocab_size, config.hidden_size)
         self.norm = Norm(build, config.hidden_size)
         self.weight = declare(self.shape, build.input_init, "head" if config.no_weight_tying else "embedding", axis=0)
+        self.lora: nn.Module | None = None
         self.linear_cross_entropy = build.kernels.select("linear_cross_entropy", split=self.shard is not None)
 
     def forward(self, x: Tensor, context: Context) -> Tensor | LossResult:
         """The loss if the context has an objective, without ever holding all logits. Else [tokens, vocabulary]."""
         x = self.tensor.enter(self.norm(x))
+        x, weight = (x, self.weight) if self.lora is None else self.lora(x, self.weight)
         if (objective := context.objective) is not None:
             return self.linear_cross_entropy(
                 x,
-                self.weight,
+                weight,
                 objective.targets.flatten(),
                 loss_weight=objective.weight,
                 z_loss=objective.z_loss,
                 vocabulary=self.shard,
             )
-        logits = F.linear(x, self.weight)
+        logits = F.linear(x, weight)
         return logits if self.shard is None else all_gather(logits.detach().T, self.tensor.group)[: self.shape[0]].T
 
     def flops_per_token(self, seq_length: int) -> float:

@@ -7,6 +7,7 @@ import torch
 from megatron_lite.config.layout import LayoutConfig
 from megatron_lite.config.schedule import BatchSizes
 from megatron_lite.model import LanguageModel
+from megatron_lite.model.adaptation import frozen_flops
 
 PEAK_TFLOPS = {
     "GB200": 2500.0,
@@ -38,7 +39,7 @@ class Flops(NamedTuple):
 
 def flops_per_token(whole: LanguageModel, seq_length: int, layout: LayoutConfig) -> Flops:
     _, *blocks, head = (layer.flops_per_token(seq_length) for layer in whole.layers)
-    model = 3 * (sum(blocks) + head)
+    model = 3 * (sum(blocks) + head) - frozen_flops(whole)
     repeats_products = layout.checkpoint_activations and not layout.checkpoint_selectively
     return Flops(model, model + sum(blocks) * repeats_products)
 

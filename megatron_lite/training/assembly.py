@@ -6,6 +6,7 @@ from megatron_lite.config import NeoXArgs
 from megatron_lite.config.schedule import BatchSizes
 from megatron_lite.kernels import KernelSelector
 from megatron_lite.model import Build, LanguageModel
+from megatron_lite.model.adaptation import adapt
 from megatron_lite.model.stages import balance_stages
 from megatron_lite.monitoring.timers import Timers
 from megatron_lite.notices import notice
@@ -29,11 +30,14 @@ def assemble(args: NeoXArgs, sizes: BatchSizes, device: torch.device, timers: Ti
     layout, dtype = args.layout, working_dtype(args, device)
     torch.backends.cuda.matmul.fp32_precision = "tf32" if args.precision.allow_tf32 else "ieee"
     grid = build_grid(layout.tensor_size, layout.pipe_size)
-    kernels = KernelSelector(device, dtype, args.loss.document_masking, args.kernels.kernel_backends, args.kernels.compile)
+    kernels = KernelSelector(
+        device, dtype, args.loss.document_masking, args.kernels.kernel_backends, args.kernels.compile
+    )
     tensor = TensorParallel(grid.tensor, layout.sequence_parallel and grid.tensor.size > 1)
     stages = balance_stages(LanguageModel(Build(args.model)), sizes.seq_length, grid.pipe.size)
 
     model = LanguageModel(Build(args.model, kernels, args.kernels, layout, tensor), stages[grid.pipe.rank])
+    adapt(model, args.adaptation)
     if args.kernels.compile:
         for block in model.blocks.values():
             block.forward = torch.compile(block.forward, fullgraph=True)  # not __call__, where ZeRO-3 has its hooks

@@ -51,7 +51,7 @@ class Engine:
         with redirect_stdout(io.StringIO()):
             deepspeed.init_distributed(dist.get_backend())
             self._allocate(deepspeed, config, dtype, apart)
-            optimizer = build_optimizer(self._groups(args, managed), args.optimization)
+            optimizer = build_optimizer(self._groups(args, managed) or self._idle_group(), args.optimization)
             runner = PipelineRunner if grid.pipe.size > 1 else SequentialRunner
             self._runner = runner(deepspeed, self._stage, grid, timers, optimizer=optimizer, config=config)
         self._zero = self._runner.engine.optimizer
@@ -163,6 +163,11 @@ class Engine:
                 is_tied = name == TIED_WEIGHT and self.grid.pipe.size > 1
                 groups.setdefault((decays, is_tied), []).append(self.model.weights[name])
         return [{"params": each, "weight_decay": config.weight_decay * decays} for (decays, _), each in groups.items()]
+
+    def _idle_group(self) -> list[dict[str, Any]]:
+        """DeepSpeed needs something to optimize, even on a pipeline stage whose blocks are all frozen."""
+        self._stage.idle = nn.Parameter(torch.zeros(8 * self.grid.data.size, device=self.device, dtype=self.dtype))
+        return [{"params": [self._stage.idle], "weight_decay": 0.0}]
 
 
 def _hide(model: nn.Module, name: str) -> None:

@@ -6,7 +6,9 @@ from fnmatch import fnmatchcase
 from pydantic import ValidationError
 
 from megatron_lite.checkpoint import WEIGHT, Checkpoint, Start
+from megatron_lite.checkpoint.merging import adapter_rows, is_adapter, merged_weight
 from megatron_lite.config import NeoXArgs
+from megatron_lite.config.adaptation import AdaptationConfig
 from megatron_lite.config.model import ModelConfig
 from megatron_lite.data import Tokenizer
 from megatron_lite.errors import CheckpointError, ConfigError
@@ -46,6 +48,12 @@ def resumed_state(args: NeoXArgs, start: Start, fresh: TrainState) -> TrainState
     if "run_id" not in checkpoint.state:
         raise ConfigError(f"{checkpoint.path} holds weights and no run. To train on from them, set finetune: true.")
     state = stored_state(checkpoint)
+    trained, wanted = AdaptationConfig.from_resolved(checkpoint.config), args.adaptation
+    if trained.what_is_trained() != wanted.what_is_trained():
+        raise ConfigError(
+            f"The run in {checkpoint.path} trains {trained.what_is_trained()}, and the config "
+            f"{wanted.what_is_trained()}. To begin a new stage from it, set finetune: true and another `save`."
+        )
 
     if args.checkpoint.no_load_optim and not start.restart:
         state.optimizer_updates = state.schedule_updates = 0
@@ -94,12 +102,15 @@ def state_source(args: NeoXArgs, model: LanguageModel, start: Start | None, stat
         stored = start.checkpoint if start and kind in start.checkpoint.kinds_of(name) else None
         if kind != WEIGHT:
             stored = stored if state.optimizer_updates else None
-        elif start and start.weights_only and _is_drawn_anew(name, args.model):
+        elif start and start.weights_only and (is_adapter(name) or _is_drawn_anew(name, args.model)):
             stored = None
         elif start and not stored:
             raise CheckpointError(f"{start.checkpoint.path} holds no {name}. To draw it anew, see `reinitialize`.")
 
-        if stored and stored.shapes[name] == model.specs[name].sharding.shape:
+        merges = (
+            stored and start and start.weights_only and adapter_rows(stored, name)
+        )  # a new stage begins from the sum
+        if stored and not merges and stored.shapes[name] == model.specs[name].sharding.shape:
             for block in blocks:
                 stored.read_into(name, kind, block)
         elif kind != WEIGHT:
@@ -108,7 +119,7 @@ def state_source(args: NeoXArgs, model: LanguageModel, start: Start | None, stat
         else:
             values = model.initial_values(name, seed)
             if stored:
-                stored.read_into(name, kind, Block((0,) * values.dim(), values[: stored.shapes[name][0]]))
+                values[: stored.shapes[name][0]] = merged_weight(stored, name)
             for block in blocks:
                 block.data.copy_(values[block.index])
 

@@ -9,6 +9,7 @@ import torch.distributed as dist
 from megatron_lite.checkpoint import Start
 from megatron_lite.kernels import KernelSelector
 from megatron_lite.model import Build, LanguageModel
+from megatron_lite.model.adaptation import adapt, trained_count
 from megatron_lite.monitoring import RunFacts
 from megatron_lite.monitoring.throughput import flops_per_token
 from megatron_lite.training.engine import Engine
@@ -19,6 +20,7 @@ def describe_run(job: Job, engine: Engine, kernels: KernelSelector, start: Start
     """Collective, since each pipeline stage has chosen kernels for its own blocks."""
     args, sizes, grid = job.args, job.sizes, engine.grid
     whole = LanguageModel(Build(args.model))
+    adapted = adapt(LanguageModel(Build(args.model)), args.adaptation)
     choices: list[Any] = [None] * grid.pipe.size
     dist.all_gather_object(choices, [str(choice) for choice in kernels.choices], grid.pipe.handle)
 
@@ -35,9 +37,11 @@ def describe_run(job: Job, engine: Engine, kernels: KernelSelector, start: Start
         *["compiled"] * args.kernels.compile,
     ]
     origin = "new weights" if start is None else f"{'the weights of ' * start.weights_only}{start.checkpoint.path}"
+    trained = f"{trained_count(adapted):,} parameters: {args.adaptation.what_is_trained()}"
     summary = {
         "model": f"{whole.parameter_count:,} parameters: {blocks} blocks, width {args.model.hidden_size:,}, "
         f"vocabulary {args.model.vocab_size:,}",
+        **({"trained": trained} if args.adaptation.freezes else {}),
         "data": job.train.describe(),
         "batch": f"{sizes.tokens:,} tokens per step ({sizes.micro} samples x {sizes.accumulation} accumulated x "
         f"{sizes.replicas} replicas x {sizes.seq_length:,} tokens)",
@@ -54,7 +58,7 @@ def describe_run(job: Job, engine: Engine, kernels: KernelSelector, start: Start
         sizes=sizes,
         dtype=engine.dtype,
         parameters=whole.parameter_count,
-        flops=flops_per_token(whole, sizes.seq_length, args.layout),
+        flops=flops_per_token(adapted, sizes.seq_length, args.layout),
         dataset=job.corpus.describe(),
         summary=summary,
     )

@@ -54,7 +54,9 @@ class Trainer:
         self.job, self.args, self.engine = job, job.args, engine
         self._start, self._store, self._monitor, self._stop_requested = start, store, monitor, stop_requested
         self._dealer = self._dealer_of(job.train)
-        has_dropout = self.args.model.hidden_dropout or self.args.model.attention_dropout
+        has_dropout = (
+            self.args.model.hidden_dropout or self.args.model.attention_dropout or self.args.adaptation.dropout
+        )
         self._dropout_seed = self.args.run.seed if has_dropout else None
         self.stopped_by: str | None = None
         self._restore(start, job.state.model_copy(deep=True))
