@@ -38,4 +38,4 @@ def start(arguments: argparse.Namespace, read_config: Callable[[], NeoXArgs]) ->
     if arguments.prepare_only:
         prepare_job(load_config(), arguments.nproc)
         return 0
-    return launch(load_config, arguments.nproc)
+    return launch(load_config, arguments.nproc, program="megatron_lite.planning.warning:train")

@@ -1,0 +1,145 @@
+"""The memory of the fullest rank at the fullest moment of a step."""
+
+from collections import Counter
+from typing import NamedTuple
+
+import torch
+
+from megatron_lite.kernels.linear_cross_entropy.chunked import LOGITS_PER_CHUNK
+from megatron_lite.planning.workload import Stage, Workload
+
+CPU_PROCESS_BYTES = 520e6
+"""Python with torch, DeepSpeed and the compiled kernels loaded, as measured on Linux."""
+
+_DEEPSPEED_BUCKET = 5e8  # elements
+
+
+class Memory(NamedTuple):
+    kinds: dict[str, int]
+    stage: int
+    moment: str
+    offloaded: int
+    """Bytes that a GPU's rank keeps on its host."""
+
+    @property
+    def total(self) -> int:
+        return sum(self.kinds.values())
+
+
+def peak_memory(work: Workload) -> Memory:
+    return max((memory for stage in work.stages for memory in _moments(work, stage)), key=lambda each: each.total)
+
+
+def _moments(work: Workload, stage: Stage) -> list[Memory]:
+    census, value, zero = work.census, work.value_bytes, work.zero["stage"]
+    on_cpu, offloads = census.device.type == "cpu", work.layout.zero_optimization.offloads
+    share = stage.trained / (work.sizes.replicas if zero else 1)
+    masters = share * census.master_bytes if zero else 0
+    state = share * census.master_bytes * census.state_count
+    offloaded = state + 2 * masters if offloads else 0  # with the masters' gradients
+    lasting = {
+        "weights": value * stage.parameters / (work.sizes.replicas if zero == 3 else 1),
+        "optimizer": offloaded * on_cpu if offloads else masters + state,
+    }
+
+    gradients = _gradients(work, stage, share)
+    kept, working = _activations(work, stage)
+    waiting = kept * (min(work.sizes.accumulation, work.layout.pipe_size - stage.index) - 1)
+    matrix = value * work.vocabulary_parameters * census.whole.layers[0].weight.requires_grad
+    is_first, is_last = stage.index == 0, stage.index == work.layout.pipe_size - 1
+    # The head's gradient waits for the embedding's if the two are one matrix.
+    pending = matrix * (is_first and is_last and not work.args.model.no_weight_tying)
+    gathered = 0.0
+    if zero == 3:
+        ahead = work.zero.get("stage3_prefetch_bucket_size", 5e7) + stage.largest_block
+        gathered = value * min(stage.parameters, work.kept_gathered(stage) + ahead)
+    # Where gradients are added to earlier ones, each first exists by itself.
+    is_added = gradients.earlier > 0 or zero > 1
+    fresh = is_added * (pending + value * stage.largest_block * stage.trained / stage.parameters / 2)
+
+    moments = {
+        "the loss": (gradients.earlier, waiting + kept, gathered + is_last * _loss_bytes(work)),
+        "the start of the backward pass": (
+            gradients.earlier or is_last * matrix,
+            waiting + kept + working,
+            gathered + gradients.bucket * (zero > 1) + fresh,
+        ),
+        "the end of the backward pass": (
+            gradients.complete,
+            waiting + working,
+            gradients.bucket * (zero > 1) + pending + is_first * is_added * matrix,
+        ),
+        "the gradients' reduction": (gradients.complete, 0, gradients.bucket + (zero == 1) * value * share),
+        "the optimizer's step": (gradients.reduced, 0, 0 if offloads else gradients.flattened),
+    }
+    memories = []
+    for moment, figures in moments.items():
+        kinds = lasting | dict(zip(("gradients", "activations", "buffers"), figures, strict=True))
+        if on_cpu:
+            kinds["process"] = CPU_PROCESS_BYTES
+        whole_bytes = {kind: int(size) for kind, size in kinds.items()}
+        memories.append(Memory(whole_bytes, stage.index, moment, 0 if on_cpu else int(offloaded)))
+    return memories
+
+
+class _Gradients(NamedTuple):
+    earlier: float
+    """What the micro-batches before the last have left."""
+    complete: float
+    reduced: float
+    bucket: float
+    flattened: float
+    """The copies from which DeepSpeed makes the master weights' gradient."""
+
+
+def _gradients(work: Workload, stage: Stage, share: float) -> _Gradients:
+    value, master, zero = work.value_bytes, work.census.master_bytes, work.zero["stage"]
+    accumulates, whole, own = work.sizes.accumulation > 1, value * stage.trained, value * share
+    in_fp32 = value < 4 and work.args.precision.data_types.grad_accum_dtype == "fp32"
+    if zero == 0:
+        bucket = value * min(stage.trained, _DEEPSPEED_BUCKET) * (work.sizes.replicas > 1)
+        return _Gradients(whole * accumulates, whole, whole, bucket, 0)
+
+    bucket = value * work.zero.get("reduce_bucket_size", _DEEPSPEED_BUCKET) * (1 + work.zero.get("overlap_comm", 0))
+    if zero == 1 and in_fp32 and work.census.dtype == torch.bfloat16:  # DeepSpeed keeps these undivided
+        wide = 4 * stage.trained
+        return _Gradients(wide + whole * accumulates, wide + whole, wide, 4 * min(stage.trained, _DEEPSPEED_BUCKET), 0)
+    summed = 4 * share if in_fp32 else own
+    flattened = 0 if in_fp32 else own + (master > value) * master * share
+    if zero == 1:
+        return _Gradients(whole * accumulates, whole, summed, bucket, flattened)
+    if zero == 2:  # each micro-batch's share is collected apart, and then added
+        complete = summed + own * (accumulates and not in_fp32)
+        return _Gradients(complete, complete, summed, bucket, flattened)
+    sub_group = min(share, work.zero.get("sub_group_size", 1e9))
+    return _Gradients(summed, summed, summed, bucket, bucket + (value + (master > value) * master) * sub_group)
+
+
+def _activations(work: Workload, stage: Stage) -> tuple[float, float]:
+    """What a micro-batch keeps for the backward pass, and the most that a block needs beyond that."""
+    layout, micro = work.layout, work.sizes.micro
+    types = work.args.model.attention_config
+    counts = Counter(types[depth] for depth in stage.depths)
+    costs = {name: work.census.block_cost(types.index(name), layout) for name in counts}
+    kept = micro * sum(count * costs[name].kept for name, count in counts.items()) + work.stream_bytes
+    working = micro * max(cost.peak - cost.kept for cost in costs.values())
+    if layout.checkpoint_activations:
+        blocks = len(stage.depths)
+        inputs = len(stage.depths[:: layout.checkpoint_num_layers])
+        is_divided = layout.partition_activations and not layout.sequence_parallel
+        kept -= work.stream_bytes * (blocks - inputs / (layout.tensor_size if is_divided else 1))
+        if (together := min(blocks, layout.checkpoint_num_layers)) > 1:
+            plain = layout.model_copy(update={"checkpoint_activations": False, "checkpoint_selectively": False})
+            rebuilt = (work.census.block_cost(types.index(name), plain).kept - costs[name].kept for name in counts)
+            working += (together - 1) * (micro * max(rebuilt) + work.stream_bytes)
+    return kept, working
+
+
+def _loss_bytes(work: Workload) -> float:
+    """The fused loss holds a chunk of logits, and the head's gradient in fp32, which the backward pass rescales."""
+    value, device = work.value_bytes, work.census.device.type
+    matrix = work.vocabulary_parameters * work.census.whole.layers[-1].weight.requires_grad
+    logits = value * min(work.tokens * work.vocabulary_rows, LOGITS_PER_CHUNK[device])
+    narrow = matrix * value * (value < 4)
+    rescaled = 4 * matrix * (device != "cpu" or work.sizes.accumulation > 1)
+    return 2 * work.whole_stream_bytes + 4 * matrix + narrow + max(logits, rescaled)

@@ -1,0 +1,72 @@
+"""Rank the layouts that fit a GPU. The global batch stays as it is, so all of them train the same run."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from megatron_lite.config.layout import LayoutConfig
+from megatron_lite.config.layout_check import working_layouts
+from megatron_lite.config.schedule import BatchConfig
+from megatron_lite.planning.hardware import GPUS_PER_NODE, Gpu
+from megatron_lite.planning.memory import peak_memory
+from megatron_lite.planning.timing import step_time
+from megatron_lite.planning.workload import Census, Workload
+
+ENOUGH_TOKENS = 1 << 15
+"""A larger micro-batch would be no faster."""
+
+_RECOMPUTATIONS = [(False, False), (True, True), (True, False)]
+
+
+class Candidate(NamedTuple):
+    keys: dict[str, Any]
+    """What to set in the config."""
+    work: Workload
+    peak_memory_bytes: int
+    step_seconds: float
+
+
+def rank_layouts(census: Census, samples: int, world_size: int, gpu: Gpu) -> list[Candidate]:
+    """Fastest first. Each division of the ranks appears once, with the least recomputation that fits."""
+    args = census.args
+    batch = BatchConfig(seq_length=census.seq_length, train_batch_size=samples, train_micro_batch_size_per_gpu=1)
+    found = []
+    for layout in working_layouts(LayoutConfig(), args.model, batch, world_size):
+        if layout.tensor_size > GPUS_PER_NODE:
+            continue
+        replicas = world_size // (layout.tensor_size * layout.pipe_size)
+        for stage in (1, 2, 3) if layout.pipe_size == 1 and replicas > 1 else (1,):
+            for keys in _variants(census, layout, stage, samples, replicas):
+                zero = args.layout.zero_optimization.model_dump(exclude_defaults=True)
+                work = Workload.of(census, args.with_keys(**_nested(keys, zero)), world_size)
+                if (memory := peak_memory(work).total) <= gpu.usable_bytes:
+                    found.append(Candidate(keys, work, memory, sum(step_time(work, gpu))))
+                    break
+    return sorted(found, key=lambda candidate: candidate.step_seconds)
+
+
+def _variants(
+    census: Census, layout: LayoutConfig, stage: int, samples: int, replicas: int
+) -> Iterator[dict[str, Any]]:
+    """From the fastest to the smallest."""
+    if layout.pipe_size > 1 and census.args.layout.zero_optimization.offloads:
+        return
+    own = samples // replicas
+    # A pipeline's bubble grows with its micro-batches.
+    largest = max(1, ENOUGH_TOKENS // census.seq_length) if layout.pipe_size == 1 else 1
+    for recompute, selectively in _RECOMPUTATIONS:
+        for micro in (size for size in range(min(own, largest), 0, -1) if own % size == 0):
+            yield {
+                "model_parallel_size": layout.tensor_size,
+                "pipe_parallel_size": layout.pipe_size,
+                "sequence_parallel": layout.tensor_size > 1 and census.seq_length % layout.tensor_size == 0,
+                "zero_optimization.stage": stage,
+                "checkpoint_activations": recompute,
+                "checkpoint_selectively": selectively,
+                "train_micro_batch_size_per_gpu": micro,
+                "gradient_accumulation_steps": own // micro,
+            }
+
+
+def _nested(keys: dict[str, Any], zero: dict[str, Any]) -> dict[str, Any]:
+    flat = {key: value for key, value in keys.items() if "." not in key}
+    return flat | {"zero_optimization": zero | {"stage": keys["zero_optimization.stage"]}}

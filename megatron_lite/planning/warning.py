@@ -1,0 +1,70 @@
+"""Say before the first step that a run is not going to fit. Only a rank knows its device, so this runs in one."""
+
+import os
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+import torch
+import torch.distributed as dist
+
+from megatron_lite import training
+from megatron_lite.config import NeoXArgs
+from megatron_lite.data import load_tokenizer
+from megatron_lite.errors import UserError
+from megatron_lite.notices import notice
+from megatron_lite.planning.hardware import USABLE_SHARE
+from megatron_lite.planning.memory import peak_memory
+from megatron_lite.planning.text import sizes_in_words
+from megatron_lite.planning.workload import Census, Workload
+from megatron_lite.training.job import with_vocabulary
+from megatron_lite.training.loop import Outcome
+from megatron_lite.units import format_bytes
+
+_CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
+_LARGEST_VOCABULARY = 1 << 18
+
+
+def train(args: NeoXArgs, device: torch.device, stop_requested: Callable[[], str | None]) -> Outcome:
+    """What the `train` verb runs on each rank."""
+    if dist.get_rank() == 0:
+        warn_unless_it_fits(args, device, dist.get_world_size(), _memory_of_a_rank(device))
+    return training.train(args, device, stop_requested)
+
+
+def warn_unless_it_fits(args: NeoXArgs, device: torch.device, world_size: int, available: int) -> None:
+    if _far_too_high_a_guess(args, world_size) < available:
+        return
+    try:
+        if args.model.padded_vocab_size is None:
+            args = with_vocabulary(args, load_tokenizer(args.tokenizer, demo=args.data.is_demo))
+        memory = peak_memory(Workload.of(Census(args, device), args, world_size))
+    except UserError:  # the trainer is about to report it
+        return
+    except Exception as error:  # a block whose shapes depend on values cannot be traced, and may yet train
+        notice(f"the run's memory could not be planned ({type(error).__name__}: {str(error).partition(chr(10))[0]})")
+        return
+    if memory.total > available:
+        notice(
+            f"THIS RUN MAY NOT FIT: a rank is planned to need {format_bytes(memory.total)} "
+            f"({sizes_in_words(memory.kinds)}), and has {format_bytes(available)}. Lower the micro-batch, set "
+            "checkpoint_activations or divide the model; `megatron-lite plan --memory GIB` ranks the layouts that fit"
+        )
+
+
+def _far_too_high_a_guess(args: NeoXArgs, world_size: int) -> float:
+    """Spares a small run the second that tracing takes. The reference scan keeps over 500 bytes per stream value."""
+    model, sizes = args.model, args.batch_sizes(world_size)
+    width = max(model.hidden_size, model.mamba_width // 2, model.mlp_width // 4 if model.has_attention else 0)
+    parameters = width * (16 * width * model.num_layers + 2 * (model.padded_vocab_size or _LARGEST_VOCABULARY))
+    return 1e9 + 32 * parameters + 1000 * sizes.micro * sizes.seq_length * width * model.num_layers
+
+
+def _memory_of_a_rank(device: torch.device) -> int:
+    if device.type == "cuda":
+        return int(USABLE_SHARE * torch.cuda.get_device_properties(device).total_memory)
+    total = psutil.virtual_memory().total
+    with suppress(OSError, ValueError):  # no cgroup, or a limit of "max"
+        total = min(total, int(_CONTAINER_LIMIT.read_text()))
+    return total // int(os.environ.get("LOCAL_WORLD_SIZE", 1))

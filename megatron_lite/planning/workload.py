@@ -1,0 +1,141 @@
+"""A model under one layout, reduced to the sizes from which memory, traffic and time follow."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from megatron_lite.config import NeoXArgs
+from megatron_lite.config.layout import LayoutConfig
+from megatron_lite.config.schedule import BatchSizes
+from megatron_lite.model import Build, LanguageModel
+from megatron_lite.model.stages import balance_stages
+from megatron_lite.planning.tracing import BlockCost, trace_block
+from megatron_lite.training.assembly import DTYPES
+from megatron_lite.training.optimizers import build_optimizer
+from megatron_lite.training.stock_deepspeed import engine_config
+
+
+class Stage(NamedTuple):
+    """One pipeline stage. The counts are those of one of its tensor ranks."""
+
+    index: int
+    depths: range
+    parameters: int
+    trained: int
+    largest_block: int
+    forward_flops: float
+    """Per token, of the blocks."""
+    head_flops: float
+
+
+class Census:
+    """The model's counts and traces. Layouts share them, which makes a search quick."""
+
+    def __init__(self, args: NeoXArgs, device: torch.device) -> None:
+        self.args, self.device = args, device
+        keeps_format = device.type != "cpu" or args.precision.force_precision
+        self.dtype = DTYPES[args.precision.format] if keeps_format else torch.float32
+        self.whole = LanguageModel(Build(args.model))
+        self.seq_length = args.batch.seq_length or args.model.max_position_embeddings
+        self._costs: dict[tuple[Any, ...], BlockCost] = {}
+        self._stages: dict[tuple[int, int], list[Stage]] = {}
+
+    @property
+    def master_bytes(self) -> int:
+        return 2 if self.dtype == torch.bfloat16 and self.args.precision.pure_bf16 else 4
+
+    @property
+    def state_count(self) -> int:
+        """The optimizer's tensors for each trained one. Adam's if the config names no optimizer."""
+        config = self.args.optimization
+        return len(build_optimizer([{"params": []}], config).state_kinds) if config.optimizer else 2
+
+    def block_cost(self, depth: int, layout: LayoutConfig) -> BlockCost:
+        key = (self.args.model.attention_config[depth], layout.tensor_size, layout.sequence_parallel)
+        recomputation = (layout.checkpoint_activations, layout.checkpoint_selectively)
+        if key + recomputation not in self._costs:
+            on_gpu = self.device.type == "cuda"
+            self._costs[key + recomputation] = trace_block(self.args, depth, layout, self.dtype, on_gpu)
+        return self._costs[key + recomputation]
+
+    def stages(self, layout: LayoutConfig) -> list[Stage]:
+        tensor, pipe = key = layout.tensor_size, layout.pipe_size
+        if key not in self._stages:
+            ranges = balance_stages(self.whole, self.seq_length, pipe)
+            self._stages[key] = [self._stage(index, depths, tensor) for index, depths in enumerate(ranges)]
+        return self._stages[key]
+
+    def _stage(self, index: int, depths: range, tensor: int) -> Stage:
+        def count(weights: Iterable[nn.Parameter]) -> int:
+            return sum(math.prod(vars(weight)["spec"].sharding.local_shape(tensor)) for weight in weights)
+
+        embedding, *blocks, head = self.whole.layers
+        own, is_last = blocks[depths.start : depths.stop], depths.stop == len(blocks)
+        weights = {each for layer in [embedding] * (index == 0) + own + [head] * is_last for each in layer.parameters()}
+        return Stage(
+            index,
+            depths,
+            parameters=count(weights),
+            trained=count(weight for weight in weights if weight.requires_grad),
+            largest_block=max(count(block.parameters()) for block in own),
+            forward_flops=sum(block.flops_per_token(self.seq_length) for block in own) / tensor,
+            head_flops=is_last * head.flops_per_token(self.seq_length) / tensor,
+        )
+
+
+@dataclass(frozen=True)
+class Workload:
+    census: Census
+    args: NeoXArgs
+    """The census's config, or that with another layout and micro-batch."""
+    sizes: BatchSizes
+    zero: dict[str, Any]
+    """ZeRO's options, as DeepSpeed would get them."""
+
+    @classmethod
+    def of(cls, census: Census, args: NeoXArgs, world_size: int) -> "Workload":
+        sizes = args.batch_sizes(world_size)
+        return cls(census, args, sizes, engine_config(args, census.dtype, sizes, census.device)["zero_optimization"])
+
+    @property
+    def layout(self) -> LayoutConfig:
+        return self.args.layout
+
+    @property
+    def stages(self) -> list[Stage]:
+        return self.census.stages(self.layout)
+
+    @property
+    def value_bytes(self) -> int:
+        return self.census.dtype.itemsize
+
+    @property
+    def tokens(self) -> int:
+        """In a micro-batch."""
+        return self.sizes.micro * self.sizes.seq_length
+
+    @property
+    def whole_stream_bytes(self) -> int:
+        return self.tokens * self.args.model.hidden_size * self.value_bytes
+
+    @property
+    def stream_bytes(self) -> float:
+        """One rank's residual stream."""
+        return self.whole_stream_bytes / (self.layout.tensor_size if self.layout.sequence_parallel else 1)
+
+    @property
+    def vocabulary_rows(self) -> int:
+        return math.ceil(self.args.model.vocab_size / self.layout.tensor_size)
+
+    @property
+    def vocabulary_parameters(self) -> int:
+        """In one rank's part of the embedding, or of the head."""
+        return self.vocabulary_rows * self.args.model.hidden_size
+
+    def kept_gathered(self, stage: Stage) -> float:
+        """The parameters that ZeRO-3 does not release after the forward pass, since it will soon need them again."""
+        return min(stage.parameters, self.zero.get("stage3_max_reuse_distance", 1e9) / 2)
