@@ -12,7 +12,19 @@ from collections.abc import Callable, Sequence
 from megatron_lite import __version__
 from megatron_lite.errors import TrainingError, UserError
 
-VERBS = ("train", "preprocess", "batch", "plan", "import", "export", "doctor")
+VERBS = (
+    "train",
+    "preprocess",
+    "batch",
+    "plan",
+    "generate",
+    "eval",
+    "import",
+    "export",
+    "train-tokenizer",
+    "swap-tokenizer",
+    "doctor",
+)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

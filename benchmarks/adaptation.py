@@ -1,0 +1,107 @@
+"""Adapt Pythia-70M to German with each method of swap-tokenizer, and print held-out bits per byte.
+
+The text is Debian's: apt-get install fortunes-de. Every step is one of the product's own commands.
+"""
+
+import argparse
+import json
+import math
+import random
+import sys
+import tempfile
+from contextlib import redirect_stdout
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+import yaml
+
+from megatron_lite import cli
+from megatron_lite.checkpoint import Checkpoint
+from megatron_lite.checkpoint.model import plain_model, stored_model
+
+MODEL = "EleutherAI/pythia-70m"
+METHODS = ("random", "mean", "zipf", "heuristic", "focus")
+FASTTEXT = ("--dimensions", 100, "--epochs", 10)  # the defaults are meant for gigabytes of text
+TRAINING = {
+    "train_only_embeddings": True,
+    "finetune": True,
+    "seq_length": 128,
+    "train_micro_batch_size_per_gpu": 8,
+    "optimizer": {"type": "Adam", "params": {"lr": 4e-4, "betas": [0.9, 0.95]}},
+    "warmup": 0.1,
+    "weight_decay": 0.0,
+    "split": "1,0,0",
+    "eval_iters": 0,
+    "no_save_optim": True,
+    "device": "cpu",
+}
+
+
+def read_fortunes(folder: Path) -> list[str]:
+    """Each fortune once, unwrapped, in a fixed random order."""
+    files = [file for file in folder.glob("*.u8") if file.stem != "asciiart"]
+    if not files:
+        sys.exit(f"{folder} holds no fortunes. Run: apt-get install fortunes-de")
+    texts = (text for file in files for text in file.read_text(encoding="utf-8").split("\n%\n"))
+    fortunes = sorted({" ".join(text.split()) for text in texts} - {"", "%"})
+    random.Random(0).shuffle(fortunes)
+    return fortunes
+
+
+def run(*words: object) -> None:
+    with redirect_stdout(sys.stderr):
+        if code := cli.main([str(word) for word in words]):
+            sys.exit(code)
+
+
+@torch.no_grad()
+def bits_per_byte(folder: Path, texts: list[str]) -> float:
+    """Each text is scored alone, after an end-of-document token."""
+    checkpoint = Checkpoint.open(folder)
+    model, tokenizer = plain_model(*stored_model(checkpoint), torch.device("cpu")), checkpoint.load_tokenizer()
+    assert tokenizer is not None
+    rows = sorted((torch.tensor([tokenizer.eod_id, *ids]) for ids in tokenizer.encode_batch(texts)), key=len)
+    nats = 0.0
+    for first in range(0, len(rows), 4):
+        batch = torch.nn.utils.rnn.pad_sequence(rows[first : first + 4], batch_first=True, padding_value=-100)
+        logits = model(batch[:, :-1].clamp_min(0))
+        nats += F.cross_entropy(logits.flatten(0, 1), batch[:, 1:].flatten(), reduction="sum").item()
+    return nats / math.log(2) / sum(len(text.encode()) for text in texts)
+
+
+def experiment(arguments: argparse.Namespace, work: Path) -> None:
+    fortunes = read_fortunes(arguments.fortunes)
+    held_out, rest = fortunes[: arguments.held_out], fortunes[arguments.held_out :]
+    corpus, config, tokenizer, base = work / "train.jsonl", work / "train.yml", work / "tokenizer", work / "base"
+    corpus.write_text("".join(json.dumps({"text": text}) + "\n" for text in rest))
+    config.write_text(yaml.safe_dump(TRAINING | {"data_path": str(corpus), "train_iters": arguments.steps}))
+    run("import", MODEL, base, "--no-check")
+    run("train-tokenizer", tokenizer, "--input", corpus, "--vocab-size", arguments.vocab_size, "--compare", MODEL)
+
+    print(f"{len(''.join(rest).encode()):,} bytes of text, and {len(''.join(held_out).encode()):,} held out\n")
+    print(f"| Method | After the swap | After {arguments.steps} steps |\n|---|---|---|")
+    print(f"| The original tokenizer | {bits_per_byte(base, held_out):.2f} | |", flush=True)
+    for method in arguments.methods:
+        swapped, trained = work / method, work / f"{method}-trained"
+        text = ("--text", corpus, *FASTTEXT) if method == "focus" else ()
+        run("swap-tokenizer", base, swapped, "--tokenizer", tokenizer, "--method", method, *text)
+        places = {"load": swapped, "save": trained, "log_dir": work / "logs" / method}
+        run("train", swapped / "config.yml", config, *(f"--set={key}={path}" for key, path in places.items()))
+        before, after = (bits_per_byte(folder, held_out) for folder in (swapped, trained))
+        print(f"| `{method}` | {before:.2f} | {after:.2f} |", flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--fortunes", type=Path, default=Path("/usr/share/games/fortunes/de"))
+    parser.add_argument("--methods", nargs="+", choices=METHODS, default=METHODS)
+    parser.add_argument("--vocab-size", type=int, default=4096)
+    parser.add_argument("--steps", type=int, default=20, help="of 1,024 tokens each")
+    parser.add_argument("--held-out", type=int, default=120, help="fortunes")
+    with tempfile.TemporaryDirectory() as work:
+        experiment(parser.parse_args(), Path(work))
+
+
+if __name__ == "__main__":
+    main()

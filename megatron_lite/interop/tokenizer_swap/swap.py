@@ -1,0 +1,45 @@
+"""Write a checkpoint's model again, with a new tokenizer and new rows in its embedding and head."""
+
+from collections import Counter
+from pathlib import Path
+
+import torch
+
+from megatron_lite.checkpoint import Checkpoint
+from megatron_lite.checkpoint.model import stored_model
+from megatron_lite.config.model import round_up
+from megatron_lite.data import Tokenizer
+from megatron_lite.errors import CheckpointError
+from megatron_lite.interop.output import new_folder, write_base_model
+from megatron_lite.interop.tokenizer_swap.methods import METHODS
+from megatron_lite.interop.tokenizer_swap.options import SwapOptions
+from megatron_lite.interop.tokenizer_swap.rows import Rows
+from megatron_lite.interop.tokenizer_swap.vocabulary import Vocabulary
+from megatron_lite.model.adaptation import EMBEDDINGS
+
+
+def swap_tokenizer(checkpoint: Checkpoint, out: Path, tokenizer: Tokenizer, options: SwapOptions) -> Counter[str]:
+    """Returns how many tokens' rows were copied, combined and sampled."""
+    config, stored = stored_model(checkpoint)
+    if (old_tokenizer := checkpoint.load_tokenizer()) is None:
+        raise CheckpointError(f"{checkpoint.path} holds no tokenizer. Import the model again with --tokenizer")
+    row_count = config.vocab_size
+    if tokenizer.vocab_size != old_tokenizer.vocab_size:
+        row_count = round_up(tokenizer.vocab_size, config.make_vocab_size_divisible_by)
+    names = EMBEDDINGS if config.no_weight_tying else EMBEDDINGS[:1]
+
+    with new_folder(out) as scratch:
+        old_values = torch.cat([stored(name) for name in names], dim=1)
+        dtype, old_values = old_values.dtype, old_values.float()
+        rows = Rows(Vocabulary.of(old_tokenizer), Vocabulary.of(tokenizer), old_values, row_count, options.seed)
+        METHODS[options.method](rows, options)
+        rows.sample_like(rows.unset, rows.old.tokens)
+        made = dict(zip(names, rows.values.chunk(len(names), dim=1), strict=True))
+
+        def weights(name: str) -> torch.Tensor:
+            return made[name].to(dtype).contiguous() if name in made else stored(name)
+
+        config = config.model_copy(update={"padded_vocab_size": row_count, "reinitialize": ()})
+        keys = config.model_dump(mode="json", exclude={"reinitialize"})
+        write_base_model(scratch, out, config, keys, weights, tokenizer)
+    return rows.counts

@@ -1,0 +1,112 @@
+"""Any tokenizer's vocabulary in one spelling: the bytes that each token stands for, a space marking a word's start."""
+
+import json
+import re
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import Any, NamedTuple, Self
+
+from megatron_lite.data import Tokenizer
+from megatron_lite.data.tokenizers.base import END_OF_TEXT
+from megatron_lite.data.tokenizers.byte_level import ByteTokenizer
+from megatron_lite.data.tokenizers.hugging_face import HuggingFaceTokenizer
+from megatron_lite.data.tokenizers.sentence_piece import SentencePieceTokenizer
+from megatron_lite.data.tokenizers.tiktoken_ranks import TiktokenTokenizer
+from megatron_lite.errors import DataError
+
+_FALLBACK = re.compile(r"<0x([0-9A-F]{2})>")
+# Byte-level BPE writes printable bytes as themselves, and the others, in order, from U+0100 on.
+_UNPRINTABLE = [*range(33), *range(127, 161), 173]
+_LETTER_OF_BYTE = {byte: 256 + number for number, byte in enumerate(_UNPRINTABLE)}
+_BYTE_OF_LETTER = {letter: byte for byte, letter in _LETTER_OF_BYTE.items()}
+
+
+class Kind(IntEnum):
+    """Of two tokens with the same bytes, the one of the lower kind is the one that text gives."""
+
+    SPECIAL = 0
+    ADDED = 1
+    PIECE = 2
+    FALLBACK = 3
+
+
+class Token(NamedTuple):
+    spelling: str
+    """As its own vocabulary writes it."""
+    content: bytes
+    kind: Kind = Kind.PIECE
+
+    @property
+    def begins_word(self) -> bool:
+        return self.content.startswith(b" ")
+
+    @property
+    def word(self) -> str | None:
+        """Without the word-start mark. None if it holds only a part of some character."""
+        try:
+            return self.content.decode().removeprefix(" ")
+        except UnicodeDecodeError:
+            return None
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    tokenizer: Tokenizer
+    tokens: dict[int, Token]
+    """By id, in order. An id that no text gives is left out."""
+
+    @classmethod
+    def of(cls, tokenizer: Tokenizer) -> Self:
+        return cls(tokenizer, dict(sorted(_tokens_of(tokenizer).items())))
+
+
+def _tokens_of(tokenizer: Tokenizer) -> dict[int, Token]:
+    if isinstance(tokenizer, HuggingFaceTokenizer):
+        return _hugging_face_tokens(tokenizer.backend)
+    if isinstance(tokenizer, SentencePieceTokenizer):
+        model = tokenizer.backend
+        return {
+            id_: (_special if model.is_control(id_) or model.is_unknown(id_) else _piece)(model.id_to_piece(id_))
+            for id_ in range(tokenizer.vocab_size)
+        }
+    if isinstance(tokenizer, TiktokenTokenizer):
+        ranks, special = tokenizer.backend._mergeable_ranks, tokenizer.backend._special_tokens
+    else:
+        assert isinstance(tokenizer, ByteTokenizer)
+        ranks, special = {bytes([byte]): byte for byte in range(1, 256)}, {END_OF_TEXT: 0}
+    tokens = {id_: Token(each.decode("latin-1").translate(_LETTER_OF_BYTE), each) for each, id_ in ranks.items()}
+    return tokens | {id_: _special(spelling) for spelling, id_ in special.items()}
+
+
+def _hugging_face_tokens(backend: Any) -> dict[int, Token]:
+    parts = json.loads(backend.to_str())
+    model = parts["model"]
+    if model.get("end_of_word_suffix"):
+        raise DataError("This tokenizer marks the ends of words, so its tokens match no others. Use another tokenizer.")
+    is_byte_level = '"ByteLevel"' in json.dumps([parts["pre_tokenizer"], parts["decoder"]])
+    continuation = model.get("continuing_subword_prefix")
+
+    def read(spelling: str) -> Token:
+        if is_byte_level:
+            return Token(spelling, spelling.translate(_BYTE_OF_LETTER).encode("latin-1", errors="backslashreplace"))
+        if continuation and spelling.startswith(continuation):
+            return Token(spelling, spelling.removeprefix(continuation).encode())
+        if continuation or model["type"] == "WordLevel":
+            return Token(spelling, b" " + spelling.encode())
+        return _piece(spelling)
+
+    tokens = {id_: read(spelling) for spelling, id_ in backend.get_vocab(with_added_tokens=False).items()}
+    for id_, added in backend.get_added_tokens_decoder().items():
+        text = added.content if is_byte_level else added.content.replace("▁", " ")
+        tokens[id_] = _special(added.content) if added.special else Token(added.content, text.encode(), Kind.ADDED)
+    return tokens
+
+
+def _piece(spelling: str) -> Token:
+    if fallback := _FALLBACK.fullmatch(spelling):
+        return Token(spelling, bytes.fromhex(fallback[1]), Kind.FALLBACK)
+    return Token(spelling, spelling.replace("▁", " ").encode())
+
+
+def _special(spelling: str) -> Token:
+    return Token(spelling, spelling.encode(), Kind.SPECIAL)
