@@ -24,6 +24,8 @@ def train_each(configs):
 def _live(rank, ranks, meeting_place, function, arguments):
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(ranks), GLOO_SOCKET_IFNAME="lo")
     torch.set_num_threads(1)
+    if hasattr(os, "SCHED_BATCH"):  # with more ranks than cores, gloo's threads otherwise keep pre-empting each other
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     dist.init_process_group("gloo", store=dist.FileStore(meeting_place, ranks), rank=rank, world_size=ranks)
     function(*arguments)
     dist.barrier()

@@ -29,7 +29,7 @@ def load_config(paths: PathLike | Iterable[PathLike], overrides: Mapping[str, An
         for spelling, setting in parse_settings(text, str(file)):
             key = canonical_key(spelling)
             earlier = settings.setdefault(key, setting)
-            if earlier.value != setting.value and key not in replaced:
+            if earlier is not setting and earlier.value != setting.value and key not in replaced:
                 raise ConfigError(
                     f"'{key}' has one value in {earlier.origin} and another in {setting.origin}. "
                     f"Keep one of them, or decide with --set {key}=VALUE."

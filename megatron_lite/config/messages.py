@@ -2,12 +2,11 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from difflib import get_close_matches
-from typing import get_args
 
 from pydantic_core import ErrorDetails
 
 from megatron_lite.config.reader import Setting
-from megatron_lite.config.section import KeyProblem, Section
+from megatron_lite.config.section import KeyProblem, Section, inner_section
 
 
 def about_keys(keys: Sequence[str], message: str, settings: Mapping[str, Setting]) -> str:
@@ -45,9 +44,7 @@ def _locate(location: tuple[int | str, ...], section: type[Section]) -> tuple[li
     for part in map(str, location):
         path.append(part)
         field = section.model_fields.get(part)
-        members = (field.annotation, *get_args(field.annotation)) if field else ()
-        inner = next((each for each in members if isinstance(each, type) and issubclass(each, Section)), None)
-        if inner is None:
+        if field is None or (inner := inner_section(field)) is None:
             break
         section = inner
     return path, section

@@ -7,6 +7,7 @@ import os
 from typing import Annotated, Any, Literal, get_args, get_origin
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo, field_validator
+from pydantic.fields import FieldInfo
 
 
 class KeyProblem(ValueError):
@@ -44,6 +45,12 @@ class Section(BaseModel):
         if str in leaves and int not in leaves and float not in leaves and isinstance(value, int):
             return str(value)  # a run or folder named by a number
         return value
+
+
+def inner_section(field: FieldInfo) -> type[Section] | None:
+    """The class of a key's value, if that is a block of keys."""
+    members = (field.annotation, *get_args(field.annotation))
+    return next((each for each in members if isinstance(each, type) and issubclass(each, Section)), None)
 
 
 def _leaf_types(annotation: Any) -> list[Any]:

@@ -8,6 +8,7 @@ differ from one ZeRO stage to the next, and know nothing of how tensor paralleli
 import io
 import logging
 import os
+import warnings
 from contextlib import redirect_stdout
 from functools import cache
 from typing import Any
@@ -30,6 +31,8 @@ def import_deepspeed(device_type: str) -> Any:
     logger = logging.getLogger("DeepSpeed")  # it writes to stdout, which is for results
     logger.handlers = [logging.StreamHandler()]
     logger.setLevel(os.environ.get("LOGLEVEL", "ERROR").upper())
+    # DeepSpeed, and older releases of torch, know these collectives by their old names only.
+    warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+_tensor` is deprecated", FutureWarning)
     # With no operation marked as compatible, nothing is probed or compiled.
     vars(deepspeed.ops)["__compatible_ops__"] = _NoOperations()
     if device_type == "cpu":

@@ -19,6 +19,7 @@ LLAMA = {
 LATENT = LLAMA | {"attention_config": ["mla"] * 2, "kv_lora_rank": 12, "qk_rope_head_size": 4}
 LATENT |= {"rotary_pairing": "adjacent", "no_weight_tying": True}
 LLAMA_3 = {"type": "llama3", "factor": 8, "original_max_position_embeddings": 32, "high_freq_factor": 3}
+LLAMA_3["low_freq_factor"] = 0.4
 
 CASES = {
     "mamba": MAMBA | {"no_weight_tying": True, "rms_norm_epsilon": 1e-2},

@@ -1,0 +1,215 @@
+"""Keys that change memory, speed or number formats, and must not be ignored for leaving the losses alone."""
+
+import gc
+import weakref
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.utils.flop_counter import FlopCounterMode
+
+from megatron_lite.checkpoint import Checkpoint
+from megatron_lite.config import load_config
+from megatron_lite.config.optimization import OptimizerConfig
+from megatron_lite.model.mlp import MLP
+from megatron_lite.notices import notices_so_far
+from megatron_lite.training.optimizers import Update, build_optimizer
+from megatron_lite.training.startup import open_trainer
+from megatron_lite.training.trainer import Trainer
+from tests.support import on_ranks, run_record, series, train_here, write_config
+
+BF16 = {"precision": "bf16", "force_precision": True}
+
+
+@pytest.fixture
+def observe(tmp_path, monkeypatch):
+    """Train one step, and return what `look` makes of the trainer and the step."""
+
+    def run(look, **keys):
+        seen, step = [], Trainer.train_step
+        with monkeypatch.context() as patch:
+            patch.setattr(Trainer, "train_step", lambda trainer: seen.append(look(trainer, lambda: step(trainer))))
+            train_here(tmp_path, **{"train_iters": 1} | keys)
+        return seen[0]
+
+    return run
+
+
+def deepspeed_engine(trainer, step):
+    step()
+    return trainer.engine._runner.engine
+
+
+def test_engine_keys_reach_deepspeed(observe):
+    tuning = {
+        "allgather_partitions": False,
+        "allgather_bucket_size": 2000,
+        "reduce_bucket_size": 3000,
+        "reduce_scatter": False,
+        "contiguous_gradients": False,
+        "sub_group_size": 4000,
+        "stage3_prefetch_bucket_size": 500,
+        "stage3_max_live_parameters": 600,
+        "stage3_max_reuse_distance": 700,
+    }
+    engine = observe(
+        deepspeed_engine,
+        zero_optimization={"stage": 3, "offload_optimizer": {"device": "cpu", "pin_memory": False}, **tuning},
+        deepspeed_extra_args={"steps_per_print": 77},
+        fp32_allreduce=True,
+        data_types={"grad_accum_dtype": "fp32"},
+        bf16={"enabled": True},
+        force_precision=True,
+    )
+    config = engine._config.zero_config
+    assert {key: getattr(config, key.removeprefix("stage3_")) for key in tuning} == tuning
+    assert (config.stage, engine.optimizer.offload_optimizer, engine.steps_per_print()) == (3, True, 77)
+    assert (engine.communication_data_type, *engine.get_data_types()) == (torch.float32, torch.bfloat16, torch.float32)
+
+
+def test_keys_that_only_a_gpu_heeds(tmp_path):
+    from megatron_lite.training.stock_deepspeed import engine_config
+
+    zero = {"stage": 2, "overlap_comm": True, "offload_optimizer": {"device": "cpu", "pin_memory": True}}
+    args = load_config(write_config(tmp_path, zero_optimization=zero))
+    config = engine_config(args, torch.float16, args.batch_sizes(2), torch.device("cuda"))["zero_optimization"]
+    assert (config["overlap_comm"], config["offload_optimizer"]["pin_memory"]) == (True, True)
+    for allowed in (True, False):
+        train_here(tmp_path, train_iters=1, allow_tf32=allowed)
+        assert (torch.backends.cuda.matmul.fp32_precision == "tf32") == allowed
+
+
+def test_number_formats(observe):
+    def formats(trainer, step):
+        step()
+        engine = trainer.engine
+        names = ("blocks.0.mixer.in_proj.weight", "blocks.0.mixer.A_log", "blocks.0.mixer.D")
+        kept = [{each.dtype for each in engine.fragments[name].tensors.values()} for name in names]
+        return [(engine.model.weights[name].dtype, *state) for name, state in zip(names, kept, strict=True)]
+
+    wide, narrow = torch.float32, torch.bfloat16
+    assert observe(formats, precision="bfloat16") == [(wide, wide)] * 3
+    assert any("slow on a CPU" in notice for notice in notices_so_far())
+    for stage in range(4):
+        assert observe(formats, **BF16, zero_optimization={"stage": stage}) == [(narrow, wide), *[(wide, wide)] * 2]
+    assert observe(formats, **BF16, mamba_selective_fp32_params=False) == [(narrow, wide)] * 3
+    assert observe(formats, **BF16, pure_bf16=True) == [(narrow, narrow), *[(wide, wide)] * 2]
+
+
+def test_kahan_follows_fp32_where_plain_bf16_stalls(tmp_path):
+    def after_small_updates(dtype, kahan):
+        weight = torch.ones(64, dtype=dtype)
+        config = OptimizerConfig(optimizer={"type": "adam", "params": {"betas": [0.9, 0.95]}}, kahan_summation=kahan)
+        optimizer = build_optimizer([{"params": [weight], "weight_decay": 1.0}], config)
+        for done in range(500):  # each step and its decay take 2e-4, where bf16's spacing is 4e-3
+            weight.grad, optimizer.update = torch.ones_like(weight), Update(1e-4, 1.0, done)
+            optimizer.step()
+        return weight.float().mean().item()
+
+    assert after_small_updates(torch.bfloat16, False) == 1
+    assert after_small_updates(torch.float32, False) == pytest.approx(0.9025, abs=1e-3)
+    assert after_small_updates(torch.bfloat16, True) == pytest.approx(0.9025, abs=4e-3)
+    log_dir = train_here(tmp_path, **BF16, pure_bf16=True, kahan_summation=True, save=tmp_path / "saved")
+    assert Checkpoint.open(tmp_path / "saved").read("embedding.weight", "compensation").any()
+    assert series(log_dir) == pytest.approx(series(train_here(tmp_path, "fp32")), rel=0.03)
+
+
+def test_fusion_keys_choose_the_kernels(tmp_path):
+    def chosen(**keys):
+        log_dir = train_here(tmp_path, train_iters=1, **{"mamba_inner_func_fusion": None} | keys)
+        kernels = dict(each.split(": ") for each in run_record(log_dir)["summary"]["kernels"].split(", "))
+        return [kernels.get(name) for name in ("causal_conv", "selective_scan", "mamba_inner")]
+
+    assert chosen() == ["reference", "reference", None]
+    assert chosen(mamba_causal_conv_fusion=True) == ["numba", "reference", None]
+    assert chosen(mamba_selective_scan_fusion=True) == ["reference", "numba", None]
+    assert chosen(mamba_inner_func_fusion=True) == ["numba"] * 3
+    assert chosen(kernel_backends={"selective_scan": "numba"}) == ["reference", "numba", None]
+
+
+def test_recomputation_repeats_what_it_should(observe, monkeypatch):
+    calls, forward = [], MLP.forward
+    monkeypatch.setattr(MLP, "forward", lambda mlp, x: (calls.append(None), forward(mlp, x))[1])
+
+    def work(trainer, step):
+        calls.clear()
+        with FlopCounterMode(display=False) as counter:
+            step()
+        return len(calls), counter.get_total_flops()
+
+    keys = {"attention_config": ["global"] * 2, "train_micro_batch_size_per_gpu": 8}
+    plain, full = observe(work, **keys), observe(work, **keys, checkpoint_activations=True)
+    selective = observe(work, **keys, checkpoint_activations=True, checkpoint_selectively=True)
+    assert [plain[0], full[0], selective[0]] == [2, 4, 4]
+    assert plain[1] == selective[1] < full[1]
+
+
+def block_inputs_kept(configs):
+    """On each rank: the bytes of residual streams that are alive between the forward and the backward pass."""
+    kept = []
+    for config in configs:
+        with open_trainer(load_config(config), torch.device("cpu"), lambda: None) as trainer:
+            model, before = trainer.engine.model, weakref.WeakSet(_streams())
+
+            def count(module, inputs, before=before):
+                kept.append(sum(storage.nbytes() for storage in _streams() if storage not in before))
+
+            model.head.register_forward_pre_hook(count)
+            gc.unfreeze()
+            trainer.train_step()
+    whole = 8 * 16 * 32 * 4
+    assert [each / whole for each in kept] == [4 + 1, 2 + 1, 4 / 2 + 1, (4 + 1) / 2], (dist.get_rank(), kept)
+
+
+def _streams():
+    tensors = (each for each in gc.get_objects() if type(each) is torch.Tensor)
+    return {each.untyped_storage() for each in tensors if each.shape in ((128, 32), (64, 32))}
+
+
+@pytest.mark.slow
+def test_saved_activations_are_really_divided(tmp_path):
+    keys = {"num_layers": 4, "attention_config": ["mamba", "global"] * 2, "train_micro_batch_size_per_gpu": 8}
+    keys |= {"model_parallel_size": 2, "checkpoint_activations": True}
+    variants = [{}, {"checkpoint_num_layers": 2}, {"partition_activations": True}, {"sequence_parallel": True}]
+    configs = [write_config(tmp_path, f"run{number}", **keys | each) for number, each in enumerate(variants)]
+    on_ranks(2, f"{__name__}:block_inputs_kept", configs)
+
+
+def share_of_the_model_held(configs):
+    from megatron_lite.model import LanguageModel
+
+    allocate, most = LanguageModel.allocate, []
+
+    def measure(model, *arguments):
+        allocate(model, *arguments)
+        held = (each.numel() + getattr(each, "ds_tensor", each[:0]).numel() for each in model.weights.values())
+        most[-1] = max(most[-1], sum(held))
+
+    LanguageModel.allocate = measure
+    for config in configs:
+        most.append(0)
+        with open_trainer(load_config(config), torch.device("cpu"), lambda: None):
+            pass
+    assert max(most[1:]) < 0.65 * most[0], most
+
+
+@pytest.mark.slow
+def test_no_rank_ever_holds_the_whole_model(tmp_path):
+    keys = {"num_layers": 12, "attention_config": ["mamba", "global"] * 6}
+    layouts = [{}, {"model_parallel_size": 2}, {"zero_optimization": {"stage": 3}}, {"pipe_parallel_size": 2}]
+    configs = [write_config(tmp_path, f"run{number}", **keys | each) for number, each in enumerate(layouts)]
+    on_ranks(2, f"{__name__}:share_of_the_model_held", configs)
+
+
+def test_garbage_is_collected_at_the_same_steps_on_all_ranks(tmp_path, monkeypatch):
+    states, step = [], Trainer.train_step
+
+    def watch(trainer):
+        before = gc.get_stats()[2]["collections"]
+        step(trainer)
+        states.append((gc.isenabled(), gc.get_stats()[2]["collections"] - before))
+
+    monkeypatch.setattr(Trainer, "train_step", watch)
+    train_here(tmp_path, train_iters=4, gc_interval=2)
+    assert states == [(False, 0), (False, 1)] * 2
+    assert gc.isenabled()
