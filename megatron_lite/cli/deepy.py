@@ -10,7 +10,7 @@ from megatron_lite.cli.options import config_from
 from megatron_lite.errors import UserError
 
 # Scripts other than train.py, each with the module whose `run_with_config(args)` does its work.
-_OTHER_SCRIPTS: dict[str, str] = {}
+_OTHER_SCRIPTS = {"generate.py": "megatron_lite.cli.generate", "eval.py": "megatron_lite.cli.eval"}
 
 _KEY_FLAGS = (
     ("--wandb_group",),

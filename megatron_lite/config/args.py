@@ -11,6 +11,7 @@ from megatron_lite.config import messages
 from megatron_lite.config.adaptation import AdaptationConfig
 from megatron_lite.config.checkpoint import CheckpointConfig
 from megatron_lite.config.data import DataConfig, TokenizerConfig
+from megatron_lite.config.inference import EvaluationConfig, GenerationConfig
 from megatron_lite.config.launch import LaunchConfig
 from megatron_lite.config.layout import LayoutConfig
 from megatron_lite.config.layout_check import check_layout
@@ -41,6 +42,8 @@ SECTIONS: dict[str, type[Section]] = {
     "checkpoint": CheckpointConfig,
     "logging": LoggingConfig,
     "launch": LaunchConfig,
+    "generation": GenerationConfig,
+    "evaluation": EvaluationConfig,
 }
 KEYS = {key for section in SECTIONS.values() for key in section.model_fields}
 
@@ -63,6 +66,8 @@ class NeoXArgs:
     checkpoint: CheckpointConfig
     logging: LoggingConfig
     launch: LaunchConfig
+    generation: GenerationConfig
+    evaluation: EvaluationConfig
 
     config_files: dict[str, str]
     """The text of each file, by its name."""

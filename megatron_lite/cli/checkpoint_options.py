@@ -1,0 +1,47 @@
+"""What the verbs that run a checkpoint's model share."""
+
+import argparse
+import os
+from pathlib import Path
+from typing import Any
+
+from megatron_lite.checkpoint import Checkpoint
+from megatron_lite.config import NeoXArgs, load_config
+from megatron_lite.config.loading import parse_override
+from megatron_lite.config.neox_keys import canonical_key
+from megatron_lite.errors import UserError
+
+_KEYS_OF_BOTH = {"device", "precision", "force_precision", "inference_batch_tokens"}
+
+
+def add_checkpoint_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("checkpoint", metavar="CHECKPOINT", help="a save folder (its newest step), or one step's")
+    parser.add_argument(
+        "--set",
+        action="append",
+        default=[],
+        dest="overrides",
+        metavar="KEY=VALUE",
+        help="a config key, such as device=cpu or precision=bfloat16; repeatable",
+    )
+
+
+def checkpoint_config(arguments: argparse.Namespace, own_keys: set[str], **flags: Any) -> NeoXArgs:
+    """A config that loads the checkpoint. Only keys that the verb reads may be set."""
+    overrides, allowed = dict(map(parse_override, arguments.overrides)), _KEYS_OF_BOTH | own_keys | set(flags)
+    for key in overrides:
+        if canonical_key(key.partition(".")[0]) not in allowed:
+            raise UserError(f"--set {key} would have no effect. This verb reads: {', '.join(sorted(allowed))}")
+    given = {key: value for key, value in flags.items() if value is not None}
+    return load_config([], overrides | given | {"load": Checkpoint.open(arguments.checkpoint).path})
+
+
+def check_writable(file: Path) -> None:
+    """Before the work that would fill it."""
+    try:
+        file.parent.mkdir(parents=True, exist_ok=True)
+        is_fine = os.access(file.parent, os.W_OK) and (file.is_file() or not file.exists())
+    except OSError:
+        is_fine = False
+    if not is_fine:
+        raise UserError(f"{file} cannot be written as a file. Name another")

@@ -1,0 +1,96 @@
+"""Continue a prompt with a checkpoint's model, and print the continuation.
+
+Decoding is greedy unless a temperature, top-k or top-p is given. Several prompts run as a batch, and each gives a line
+of JSON.
+"""
+
+import argparse
+import json
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from megatron_lite.cli.checkpoint_options import add_checkpoint_arguments, check_writable, checkpoint_config
+from megatron_lite.cli.options import positive_integer
+from megatron_lite.config import NeoXArgs
+from megatron_lite.errors import ConfigError
+from megatron_lite.files import write_text_atomically
+from megatron_lite.inference.prompts import read_prompts, typed_prompts
+from megatron_lite.notices import is_first_rank, notice, say
+
+if TYPE_CHECKING:
+    from megatron_lite.inference.loading import Loaded
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_checkpoint_arguments(parser)
+    parser.add_argument("--prompt", action="append", metavar="TEXT", help="repeatable; by default, a new document")
+    parser.add_argument("--max-tokens", type=positive_integer, metavar="N", help="the most new tokens (default: 64)")
+    parser.add_argument("--temperature", type=float, metavar="T")
+    parser.add_argument("--top-k", type=int, metavar="K")
+    parser.add_argument("--top-p", type=float, metavar="P")
+    parser.add_argument("--seed", type=int, help="fixes the sampling (default: 1234)")
+
+
+def run(arguments: argparse.Namespace) -> None:
+    flags = {key: getattr(arguments, key) for key in ("temperature", "top_k", "top_p", "seed")}
+    args = checkpoint_config(arguments, {"recompute"}, maximum_tokens=arguments.max_tokens, **flags)
+
+    from megatron_lite.inference.loading import load
+
+    loaded, prompts = load(args), arguments.prompt or [""]
+    if len(prompts) == 1:
+        _show_continuation(loaded, prompts[0], args, args.run.seed)
+    else:
+        print(_as_json_lines(loaded, prompts, args), end="")
+
+
+def run_with_config(args: NeoXArgs) -> None:
+    """GPT-NeoX's generate.py."""
+    if not is_first_rank():
+        return
+    config, prompts = args.generation, [""] * args.generation.num_samples
+    if config.source == "input-file":
+        if config.sample_input_file is None:
+            raise ConfigError("text_gen_type is input-file, but sample_input_file is not set. Name it with -i")
+        prompts = read_prompts(Path(config.sample_input_file), config.prompt_end)
+    output = Path(config.sample_output_file)
+    if config.source != "interactive":
+        check_writable(output)
+        if config.sample_input_file and output.resolve() == Path(config.sample_input_file).resolve():
+            raise ConfigError(f"the samples would overwrite the prompts in {output}. Name another file with -o")
+
+    from megatron_lite.inference.loading import load
+
+    loaded = load(args)
+    if config.source == "interactive":
+        for number, prompt in enumerate(typed_prompts(config.prompt_end)):
+            _show_continuation(loaded, prompt, args, args.run.seed + number)
+    else:
+        lines = _as_json_lines(loaded, prompts, args)
+        write_text_atomically(output, lines)
+        say(f"Wrote {len(prompts):,} sample(s) to {output}.")
+
+
+def _show_continuation(loaded: "Loaded", prompt: str, args: NeoXArgs, seed: int) -> None:
+    from megatron_lite.inference.text import complete
+
+    show = partial(print, end="", flush=True)
+    (sample,) = complete(loaded.predictor, loaded.codec, [prompt], args.generation, seed, show)
+    print(flush=True)
+    if sample.message:
+        notice(sample.message)
+
+
+def _as_json_lines(loaded: "Loaded", prompts: list[str], args: NeoXArgs) -> str:
+    from megatron_lite.inference.text import complete
+
+    lines = []
+    samples = complete(loaded.predictor, loaded.codec, prompts, args.generation, args.run.seed)
+    for prompt, (text, continuation, message, seconds) in zip(prompts, samples, strict=True):
+        record: dict[str, object] = {"context": prompt, "text": text, "length": len(continuation.tokens)}
+        record |= {"finished": continuation.finished, "message": message, "duration_seconds": seconds}
+        if args.generation.return_logits:
+            record["logits"] = [logits.tolist() for logits in continuation.logits]
+        lines.append(json.dumps(record) + "\n")
+    return "".join(lines)

@@ -1,0 +1,96 @@
+"""Continue prompts token by token. A prompt takes one pass, and each new token then reads the blocks' state."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from random import Random
+
+import torch
+from torch import Tensor
+
+from megatron_lite.errors import UserError
+from megatron_lite.inference.predictor import Predictor, batches_by_length, padded
+from megatron_lite.inference.sampling import Sampling
+from megatron_lite.model import DecodingCache
+from megatron_lite.notices import notice
+
+
+@dataclass(frozen=True)
+class Prompt:
+    tokens: Sequence[int]
+    max_tokens: int
+    seed: int = 0
+    is_enough: Callable[[list[int]], bool] | None = None
+    """Is shown the new tokens after each one, and may end the sample."""
+
+
+@dataclass
+class Continuation:
+    tokens: list[int] = field(default_factory=list)
+    finished: bool = False
+    """The model ended the document. That token is not among `tokens`."""
+    logits: list[Tensor] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Decoder:
+    predictor: Predictor
+    sampling: Sampling = field(default_factory=Sampling)
+    eod_id: int | None = None
+    recompute: bool = False
+    keep_logits: bool = False
+
+    def __call__(self, prompts: Sequence[Prompt]) -> list[Continuation]:
+        longest_reply = max((prompt.max_tokens for prompt in prompts), default=0)
+        lengths = [len(prompt.tokens) + longest_reply for prompt in prompts]
+        batches = batches_by_length(lengths, self.predictor.batch_tokens, equal=not self.predictor.can_pad)
+        done = self.predictor.map(lambda batch: self._decode([prompts[index] for index in batch]), batches)
+        by_index = {index: each for pair in zip(batches, done, strict=True) for index, each in zip(*pair, strict=True)}
+        return [by_index[index] for index in range(len(prompts))]
+
+    @torch.no_grad()
+    def _decode(self, prompts: list[Prompt]) -> list[Continuation]:
+        predictor, device = self.predictor, self.predictor.device
+        results, randoms = [Continuation() for _ in prompts], [Random(prompt.seed) for prompt in prompts]
+        active = list(range(len(prompts)))
+        tokens = padded([prompt.tokens for prompt in prompts], device, left=True)
+        # Padding is a document of its own, which keeps it out of attention, convolutions and scans.
+        starts = [tokens.shape[1] - len(prompt.tokens) for prompt in prompts]
+        first_real = torch.tensor(starts, device=device)[:, None] if any(starts) else None
+        cache = None if self.recompute else DecodingCache()
+
+        while active:
+            documents = (
+                None if first_real is None else (torch.arange(tokens.shape[1], device=device) >= first_real).int()
+            )
+            stream = predictor.transform(tokens if cache is None else tokens[:, cache.length :], documents, cache)
+            if cache is not None and not predictor.is_complete(cache):
+                notice("a block type keeps no decoding state, so the whole text is recomputed for each token")
+                cache = None
+            logits = predictor.logits(stream[:, -1])
+            if logits.sum().isnan() and logits.isnan().any():
+                raise UserError("the model's logits are not finite. If it runs in fp16, use bfloat16 or fp32")
+            chosen = self.sampling.choose(logits, [randoms[index] for index in active])
+            tokens = torch.cat([tokens, chosen[:, None]], dim=1)
+
+            going = [
+                row
+                for row, (index, token) in enumerate(zip(active, chosen.tolist(), strict=True))
+                if self._extend(prompts[index], results[index], token, logits[row])
+            ]
+            if 0 < len(going) < len(active):
+                tokens, first_real = tokens[going], None if first_real is None else first_real[going]
+                for state in cache.states.values() if cache else ():
+                    state.update({name: values[going] for name, values in state.items()})
+            active = [active[row] for row in going]
+        return results
+
+    def _extend(self, prompt: Prompt, result: Continuation, token: int, logits: Tensor) -> bool:
+        """Returns whether the sample goes on."""
+        if token == self.eod_id:
+            result.finished = True
+            return False
+        result.tokens.append(token)
+        if self.keep_logits:
+            result.logits.append(logits.to("cpu", copy=True))
+        is_enough = prompt.is_enough is not None and prompt.is_enough(result.tokens)
+        return not is_enough and len(result.tokens) < prompt.max_tokens

@@ -1,0 +1,78 @@
+"""Our model as lm-evaluation-harness sees it. Importing this needs the `eval` extra."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from lm_eval.api.model import TemplateLM
+from lm_eval.models.utils import normalize_gen_kwargs
+from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
+
+from megatron_lite.errors import ConfigError
+from megatron_lite.inference.requests import ModelFailure, Request, Server
+from megatron_lite.inference.sampling import Sampling
+from megatron_lite.inference.scoring import Question, Score
+
+_GENERATION_KEYS = {"until", "max_gen_toks", "do_sample", "temperature", "top_k", "top_p"}
+
+
+class HarnessModel(TemplateLM):
+    """Tokenises and truncates as the harness's Hugging Face back end does, so that scores can be compared."""
+
+    def __init__(self, server: Server) -> None:
+        super().__init__()
+        self._server, self._codec = server, server.codec
+        self.max_length = server.predictor.context_length
+
+    @property
+    def eot_token_id(self) -> int:
+        return self._codec.tokenizer.eod_id
+
+    @property
+    def prefix_token_id(self) -> int:
+        bos = self._codec.tokenizer.bos_id
+        return self.eot_token_id if bos is None else bos
+
+    def tok_encode(self, string: str, add_special_tokens: bool | None = None, **options: Any) -> list[int]:
+        return self._codec.tokenizer.encode(string) if add_special_tokens is False else self._codec.encode(string)
+
+    def _loglikelihood_tokens(self, requests: Sequence[Any], **options: Any) -> list[Score]:
+        questions = []
+        for _, context, continuation in requests:
+            room = self.max_length + 1 - len(continuation)
+            if room < 1:
+                raise ConfigError(
+                    f"a task's answer has {len(continuation):,} tokens, and the model's context holds "
+                    f"{self.max_length:,}. This model cannot take that task"
+                )
+            questions.append(Question(context[-room:] or [self.prefix_token_id], continuation))
+        return self._ask("score", questions)
+
+    def loglikelihood_rolling(self, requests: Sequence[Any], disable_tqdm: bool = False) -> list[float]:
+        texts = [self.tok_encode(request.args[0]) for request in requests]
+        windows = [list(get_rolling_token_windows(text, self.prefix_token_id, self.max_length, 1)) for text in texts]
+        scores = iter(self._ask("score", [Question(*make_disjoint_window(each)) for text in windows for each in text]))
+        return [sum(next(scores).log_likelihood for _ in text) for text in windows]
+
+    def generate_until(self, requests: Sequence[Any], disable_tqdm: bool = False) -> list[str]:
+        return self._ask("generate", [self._request(*request.args) for request in requests])
+
+    def _request(self, context: str, given: dict[str, Any]) -> Request:
+        options = normalize_gen_kwargs(given)
+        if unknown := sorted(set(options) - _GENERATION_KEYS):
+            raise ConfigError(f"a task's generation_kwargs has {unknown[0]}, which is not supported. Remove it")
+        if (room := self.max_length - options["max_gen_toks"]) < 1 or options["max_gen_toks"] < 1:
+            raise ConfigError(
+                f"a task asks for {options['max_gen_toks']} new tokens, and the model's context holds "
+                f"{self.max_length:,}. Set its generation_kwargs.max_gen_toks in eval_task_options"
+            )
+        sampling = Sampling()
+        if options["do_sample"]:
+            sampling = Sampling(options.get("temperature") or 1.0, options.get("top_k", 0), options.get("top_p", 0.0))
+        tokens = self.tok_encode(context)[-room:] or [self.prefix_token_id]
+        return Request(tokens, options["max_gen_toks"], tuple(filter(None, options["until"])), sampling)
+
+    def _ask(self, method: str, items: Sequence[Any]) -> list[Any]:
+        try:
+            return self._server.answer(method, items)
+        except Exception as error:
+            raise ModelFailure(error) from error

@@ -1,0 +1,76 @@
+"""From a config's `load` to a model that is ready to use, in this one process."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+from megatron_lite.checkpoint import Checkpoint
+from megatron_lite.checkpoint.folder import is_step_folder, step_name
+from megatron_lite.checkpoint.model import DTYPES, plain_model, stored_model
+from megatron_lite.config import NeoXArgs
+from megatron_lite.config.model import ModelConfig
+from megatron_lite.data import load_tokenizer
+from megatron_lite.errors import CheckpointError, ConfigError
+from megatron_lite.inference.predictor import Predictor
+from megatron_lite.inference.text import Codec
+from megatron_lite.notices import notice
+
+
+class Loaded(NamedTuple):
+    checkpoint: Checkpoint
+    predictor: Predictor
+    codec: Codec
+
+
+def load(args: NeoXArgs) -> Loaded:
+    """The model and the tokenizer are the checkpoint's. A config that describes another model is refused."""
+    checkpoint = _open(args)
+    config, weights = stored_model(checkpoint)
+    if args.has_model:
+        _check_same_model(args.model, config, checkpoint)
+    tokenizer = checkpoint.load_tokenizer() or (load_tokenizer(args.tokenizer) if args.tokenizer.is_set else None)
+    if tokenizer is None:
+        raise CheckpointError(f"{checkpoint.path} holds no tokenizer. Import the model again, with --tokenizer")
+    if tokenizer.vocab_size > config.vocab_size:
+        raise ConfigError(f"the tokenizer has more ids than the model in {checkpoint.path}. Name the one that it had")
+
+    device = _device(args)
+    model = plain_model(config, weights, device, _dtype(args, device))
+    predictor = Predictor(model, args.evaluation.inference_batch_tokens)
+    return Loaded(checkpoint, predictor, Codec(tokenizer, checkpoint.config.get("prepend_bos")))
+
+
+def _open(args: NeoXArgs) -> Checkpoint:
+    folder, step = args.checkpoint.load, args.checkpoint.iteration
+    if folder is None:
+        raise ConfigError("`load` is not set, so there is no model to use. Add --set load=FOLDER")
+    if step is None:
+        return Checkpoint.open(folder)
+    checkpoint = Checkpoint.open(folder if is_step_folder(Path(folder)) else Path(folder) / step_name(step))
+    if checkpoint.step != step:
+        raise ConfigError(f"load is step {checkpoint.step} ({folder}), but iteration is {step}. Remove iteration")
+    return checkpoint
+
+
+def _check_same_model(given: ModelConfig, stored: ModelConfig, checkpoint: Checkpoint) -> None:
+    now = given.function() | {"padded_vocab_size": given.padded_vocab_size or stored.vocab_size}
+    if changes := [f"{key} is {value} there" for key, value in stored.function().items() if now.get(key) != value]:
+        raise ConfigError(
+            f"{checkpoint.path} holds another model than the config's: {'; '.join(changes)}. "
+            "Leave the model's config out, since the checkpoint has its own"
+        )
+
+
+def _device(args: NeoXArgs) -> torch.device:
+    if args.launch.device == "cuda" and not torch.cuda.is_available():
+        raise ConfigError("device is cuda, but torch finds no GPU. Set device: auto to use the CPU")
+    return torch.device("cuda" if args.launch.device != "cpu" and torch.cuda.is_available() else "cpu")
+
+
+def _dtype(args: NeoXArgs, device: torch.device) -> torch.dtype:
+    precision = args.precision
+    if device.type == "cpu" and precision.format != "fp32" and not precision.force_precision:
+        notice(f"{precision.format} is slow on a CPU, so the model runs in fp32. Set force_precision: true to keep it")
+        return torch.float32
+    return DTYPES[precision.format]
