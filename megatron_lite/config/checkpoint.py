@@ -2,16 +2,28 @@
 
 import math
 import re
+from contextlib import suppress
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import AfterValidator, Field, model_validator
 
+from megatron_lite.config.schedule import check_period
 from megatron_lite.config.section import ONE_OR_MANY, Count, FilePath, KeyProblem, NonNegative, Positive, Section
 
 MEBIBYTE = 1 << 20
 
 _CREDENTIAL_IN_URL = re.compile(r"://[^/]*:[^/]*@|\?")
 CREDENTIAL_NAME = re.compile(r"(^|_)key(_id)?$|secret|token|passw|credential|authorization|connection_string", re.I)
+
+
+def _number_or_period(value: float | str) -> float | str:
+    with suppress(ValueError):
+        value = float(value)
+    if isinstance(value, str):
+        return check_period(value)
+    if not 0 < value < math.inf:
+        raise ValueError("it must be above 0")
+    return value
 
 
 class CheckpointConfig(Section):
@@ -30,8 +42,9 @@ class CheckpointConfig(Section):
     """Take only the weights from `load`, and start the optimizer, schedule and data at step 0.
     When such a run is restarted it resumes its own newest checkpoint in `save`."""
 
-    checkpoint_factor: Annotated[float, Field(gt=0)] | None = None
-    """Save at multiples of this number (`checkpoint_scale: linear`) or at its powers (`log`)."""
+    checkpoint_factor: Annotated[float | str, AfterValidator(_number_or_period)] | None = None
+    """Save at multiples of this number (`checkpoint_scale: linear`) or at its powers (`log`). With `linear` it may
+    also be `N samples`, `N tokens` or `N%` of the run."""
 
     checkpoint_scale: Literal["linear", "log"] = "linear"
     """How `checkpoint_factor` spaces the saves."""
@@ -44,7 +57,7 @@ class CheckpointConfig(Section):
 
     no_load_optim: bool = False
     """Start the optimizer and the learning-rate schedule anew when starting from `load`.
-    The step and the data position are kept."""
+    The step and the data position are kept. A restart of such a run does not do it again."""
 
     no_save_optim: bool = False
     """Leave the optimizer's moments out of checkpoints. A run resumed from one starts them anew."""
@@ -69,6 +82,12 @@ class CheckpointConfig(Section):
     @model_validator(mode="after")
     def _check_save_steps(self) -> Self:
         factor = self.checkpoint_factor
+        if isinstance(factor, str):
+            if self.checkpoint_scale == "log":
+                raise KeyProblem(
+                    "powers are taken of a plain number; give one", "checkpoint_factor", "checkpoint_scale"
+                )
+            return self
         if factor is not None and self.checkpoint_scale == "linear" and factor != int(factor):
             raise KeyProblem(
                 f"checkpoint_factor must be a whole number of steps, not {factor}. "
@@ -107,6 +126,7 @@ class CheckpointConfig(Section):
         if step in (self.extra_save_iters or ()):
             return True
         factor = self.checkpoint_factor
+        assert not isinstance(factor, str), "a period becomes steps once the length of the run is known"
         if factor is None or step < 1:
             return False
         if self.checkpoint_scale == "linear":

@@ -66,9 +66,10 @@ def layout_problem(layout: LayoutConfig, model: ModelConfig, batch: BatchConfig,
         return None
     try:
         sizes = batch.sizes(world_size // (tensor * pipe))
+        eval_sizes = batch.eval_sizes(sizes)
     except KeyProblem as problem:
         return problem
-    if layout.sequence_parallel and sizes.micro * sizes.seq_length % tensor:
+    if layout.sequence_parallel and any(each.micro * each.seq_length % tensor for each in (sizes, eval_sizes)):
         return KeyProblem(
             f"{tensor} ranks cannot share the tokens of a micro-batch equally", "sequence_parallel", "seq_length"
         )

@@ -11,14 +11,14 @@ from megatron_lite.config.section import Count, Fraction, KeyProblem, NonNegativ
 _PERIOD = re.compile(r"([0-9][0-9_]*\.?[0-9]*(?:e\+?[0-9]{1,2})?) *(steps|samples|tokens|%)?", re.I)
 
 
-def _check_period(period: int | str) -> int | str:
+def check_period(period: int | str) -> int | str:
     parsed = _PERIOD.fullmatch(str(period))
     if not parsed or (parsed[2] is None and not float(parsed[1].replace("_", "")).is_integer()):
         raise ValueError("give a whole number of steps, or an amount such as '1e6 samples', '5e9 tokens' or '10%'")
     return period if parsed[2] else int(float(parsed[1].replace("_", "")))
 
 
-Period = Annotated[int | str, AfterValidator(_check_period)]
+Period = Annotated[int | str, AfterValidator(check_period)]
 
 
 class BatchSizes(NamedTuple):
@@ -58,6 +58,10 @@ class BatchConfig(Section):
     train_batch_size: Positive | None = None
     """Samples per update over all replicas. Set it, and a run means the same on any number of GPUs."""
 
+    eval_micro_batch_size: Positive | None = None
+    """Samples in one forward pass of a validation or test, which reads the same batches whatever this is. It must
+    divide a replica's share of a batch. By default as in training."""
+
     @property
     def is_given(self) -> bool:
         return bool(self.seq_length and (self.train_batch_size or self.train_micro_batch_size_per_gpu))
@@ -85,6 +89,15 @@ class BatchConfig(Section):
                 "gradient_accumulation_steps",
             )
         return sizes
+
+    def eval_sizes(self, sizes: BatchSizes) -> BatchSizes:
+        """The same global batch, in the micro-batches of a validation."""
+        share, micro = sizes.micro * sizes.accumulation, self.eval_micro_batch_size or sizes.micro
+        if share % micro:
+            raise KeyProblem(
+                f"it must divide the {share} samples that a replica has of a batch", "eval_micro_batch_size"
+            )
+        return sizes._replace(micro=micro, accumulation=share // micro)
 
 
 class RunConfig(Section):

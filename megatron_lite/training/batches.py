@@ -28,6 +28,11 @@ class Share(NamedTuple):
     documents: Tensor
     target_count: int
 
+    def document_count(self) -> int:
+        """Of those that have a target."""
+        rows = zip(self.documents.flatten(0, 1), self.targets.flatten(0, 1), strict=True)
+        return sum(len(documents[targets >= 0].unique()) for documents, targets in rows)
+
 
 class Dealer:
     def __init__(

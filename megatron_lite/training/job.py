@@ -23,7 +23,7 @@ TOKENS_PER_PARAMETER = 20
 @dataclass(frozen=True)
 class Job:
     args: NeoXArgs
-    """With `padded_vocab_size` filled in."""
+    """With `padded_vocab_size` filled in, and `checkpoint_factor` in steps."""
     tokenizer: Tokenizer
     corpus: Corpus
     sizes: BatchSizes
@@ -48,6 +48,8 @@ def open_job(args: NeoXArgs, world_size: int, start: Start | None) -> Job:
         args.data, tokenizer, seq_length=sizes.seq_length, vocab_size=args.model.vocab_size, seed=run.seed
     )
     total_steps = run_length(args, sizes, corpus)
+    if isinstance(period := args.checkpoint.checkpoint_factor, str):
+        args = args.with_keys(checkpoint_factor=max(1, sizes.steps_in(period, total_steps)))
     state = TrainState(
         schedule=build_schedule(args, sizes, total_steps),
         optimizer=args.optimization.choice.family,

@@ -73,6 +73,7 @@ class PipelineRunner:
         module = deepspeed.PipelineModule(layers, topology=topology, partition_method="uniform")
         self.engine = deepspeed.initialize(model=module, **engine_arguments)[0]
         self._timers = timers
+        self._shape: tuple[int, int] | None = None
 
         # The trainer looks at the gradients before it decides on the step.
         schedule = self.engine._train_schedule()
@@ -82,14 +83,16 @@ class PipelineRunner:
 
     def forward_backward(self, batch: list[MicroBatch]) -> None:
         with self._timers("pipeline"):
-            self.engine.train_batch(_inputs(batch))
+            self.engine.train_batch(self._inputs(batch))
 
     def forward(self, batch: list[MicroBatch]) -> None:
-        self.engine.eval_batch(_inputs(batch), bcast_loss=False)
+        self.engine.eval_batch(self._inputs(batch), bcast_loss=False, num_micro_batches=len(batch))
 
     def step(self) -> None:
         self.engine._exec_optimizer_step()
 
-
-def _inputs(batch: list[MicroBatch]) -> Any:
-    return zip((micro_batch.tokens for micro_batch in batch), repeat(None))
+    def _inputs(self, batch: list[MicroBatch]) -> Any:
+        if batch[0].context.shape != self._shape:  # stages tell each other a shape only once
+            self._shape = batch[0].context.shape
+            self.engine.reset_activation_shape()
+        return zip((micro_batch.tokens for micro_batch in batch), repeat(None))
