@@ -1,11 +1,11 @@
 """What is recorded about a run, and where."""
 
 import re
-from typing import Annotated
+from typing import Annotated, Any, Self
 
-from pydantic import Field, field_validator
+from pydantic import Field, field_validator, model_validator
 
-from megatron_lite.config.section import FilePath, Positive, Section
+from megatron_lite.config.section import Count, FilePath, KeyProblem, NonNegative, Positive, Section
 
 
 class LoggingConfig(Section):
@@ -44,6 +44,63 @@ class LoggingConfig(Section):
 
     log_logit_mean: bool = False
     """Log the mean logit as `train/logit_mean`."""
+
+    log_param_norm: bool = False
+    """Log each parameter's norm at every step, as `parameter_norms/<name>`."""
+
+    log_grad_norm: bool = False
+    """Log the norm of each parameter's gradient before clipping, as `gradient_norms/<name>`."""
+
+    log_grad_pct_zeros: bool = False
+    """Log the percentage of zeros in each parameter's gradient, as `pct_grad_zeros/<name>`."""
+
+    log_optimizer_states: bool = False
+    """Log the norms of the optimizer's state for each parameter, as `optimizer_state_norms/<kind>_<name>`."""
+
+    probe_interval: Positive | None = None
+    """Every so many steps, write statistics and histograms of all weights, gradients and layer outputs to
+    `log_dir/probes`."""
+
+    profile: bool = False
+    """Write a trace of the steps from `profile_step_start` to `profile_step_stop` to `log_dir/profile`."""
+
+    memory_profiling: bool = False
+    """Record every allocation of those steps, and write a snapshot."""
+
+    profile_step_start: Count = 10
+    """The first step that is profiled."""
+
+    profile_step_stop: Positive = 12
+    """The last step that is profiled."""
+
+    memory_profiling_path: FilePath | None = None
+    """The folder of the memory snapshots. By default `log_dir/profile`."""
+
+    stage_name: Annotated[str, Field(min_length=1)] = "main"
+    """What `run.json` calls this part of the run. Resuming under another name begins a new stage."""
+
+    track_energy: bool = False
+    """Record energy and CO2 in `run.json`, with CodeCarbon and without the network. It needs the `energy` extra."""
+
+    carbon_intensity: NonNegative | str | None = None
+    """Grams of CO2 per kWh, or a country's three-letter ISO code. By default the world's average."""
+
+    @field_validator("carbon_intensity", mode="before")
+    @classmethod
+    def _check_intensity(cls, value: Any) -> Any:
+        if isinstance(value, str) and not re.fullmatch(r"[A-Za-z]{3}|None", value):
+            if not re.fullmatch(r"[0-9]+\.?[0-9]*", value):
+                raise ValueError("give grams per kWh, or a three-letter country code such as FRA")
+            return float(value)
+        return value
+
+    @model_validator(mode="after")
+    def _check_keys_agree(self) -> Self:
+        if (self.profile or self.memory_profiling) and self.profile_step_start > self.profile_step_stop:
+            raise KeyProblem("the first step lies after the last", "profile_step_start", "profile_step_stop")
+        if self.carbon_intensity is not None and not self.track_energy:
+            raise KeyProblem("it needs track_energy: true", "carbon_intensity")
+        return self
 
     @field_validator("wandb_host")
     @classmethod

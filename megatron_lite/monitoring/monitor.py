@@ -3,7 +3,7 @@
 import math
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from types import TracebackType
 from typing import Any, Self
@@ -16,8 +16,11 @@ from megatron_lite.errors import ConfigError
 from megatron_lite.model import LanguageModel
 from megatron_lite.monitoring.console import Console
 from megatron_lite.monitoring.dashboards import Dashboards
+from megatron_lite.monitoring.energy import EnergyMeter, hosts_of_ranks
 from megatron_lite.monitoring.facts import RunFacts
 from megatron_lite.monitoring.metrics_file import MetricsFile
+from megatron_lite.monitoring.probe_files import drop_probes_after, write_probe
+from megatron_lite.monitoring.profiler import Profiler
 from megatron_lite.monitoring.record import RunRecord
 from megatron_lite.monitoring.throughput import device_peak_tflops, speed_metrics
 from megatron_lite.monitoring.timers import Timers
@@ -28,12 +31,13 @@ RECORD_SECONDS = 30  # how stale run.json may get when nothing happens
 
 
 class _Outputs:
-    def __init__(self, facts: RunFacts, device: torch.device) -> None:
-        folder = Path(facts.args.logging.log_dir)
+    def __init__(self, facts: RunFacts, device: torch.device, nodes: int) -> None:
+        folder = self.folder = Path(facts.args.logging.log_dir)
         try:
             folder.mkdir(parents=True, exist_ok=True)
-            self.record = RunRecord(folder, facts, device)
-            self.record.write()
+            self.record = RunRecord(folder, facts, device, nodes)
+            self.record.write("running", facts.step, seconds=0, energy=None)
+            drop_probes_after(folder, facts.step)
             self.metrics = MetricsFile(folder, facts.step)
         except OSError as error:
             raise ConfigError(f"log_dir {folder} cannot be written ({error.strerror}). Choose another.") from None
@@ -48,6 +52,7 @@ class Monitor:
         self._device, self._take_events = device, take_events
         self._out: _Outputs | None = None
         self._status, self._step, self._schedule_phase = "running", 0, ""
+        self._began, self._instruments = time.monotonic(), ExitStack()
 
     def __enter__(self) -> Self:
         return self
@@ -55,6 +60,8 @@ class Monitor:
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
+        with self._surviving_a_full_disk():
+            self._instruments.close()
         if self._out is None:
             return
         self._out.console.close()
@@ -69,8 +76,18 @@ class Monitor:
     def begin(self, facts: RunFacts, model: LanguageModel) -> None:
         self._facts, self._step = facts, facts.step
         self._peak = facts.args.logging.peak_theoretical_tflops or device_peak_tflops(self._device, facts.dtype)
-        self._out = _Outputs(facts, self._device) if dist.get_rank() == 0 else None
+        hosts = hosts_of_ranks()
+        self._energy = EnergyMeter(facts.args.logging, hosts, self._device)
+        self._profiler = Profiler(facts, self._device)
+        self._instruments.callback(self._energy.close)
+        self._instruments.callback(self._profiler.finish)
+        self._out = _Outputs(facts, self._device, len(set(hosts))) if dist.get_rank() == 0 else None
         model.on_progress = self._advance
+
+    def begin_step(self, step: int) -> None:
+        enter_phase(f"step {step}")
+        with self._surviving_a_full_disk():
+            self._profiler.begin_step(step)
 
     def show_activity(self, text: str) -> None:
         if self._out:
@@ -78,6 +95,10 @@ class Monitor:
 
     def record_step(self, step: int, metrics: dict[str, float], seconds: float, schedule_phase: str) -> None:
         self._step, timers, facts = step, self.timers.take(), self._facts
+        with self._surviving_a_full_disk():
+            self._profiler.end_step(step)
+        if step % facts.args.logging.log_interval == 0:
+            self._energy.add_up(fresh=False)
         if self._out is None:
             return
         metrics = metrics | speed_metrics(seconds, facts.sizes, facts.flops, dist.get_world_size(), self._peak) | timers
@@ -99,6 +120,11 @@ class Monitor:
                 self._out.metrics.write(step, metrics)
             self._out.dashboards.write(step, metrics)
 
+    def record_probe(self, step: int, probe: dict[str, Any]) -> None:
+        if self._out:
+            with self._surviving_a_full_disk():
+                write_probe(self._out.folder, step, probe)
+
     def record_skip(self, step: int, reason: str, loss: float, norm: float, where: str | None = None) -> None:
         say(
             f"step {step:,} is skipped: {reason} (loss {loss:.4g}, gradient norm {norm:.4g}){f'; {where}' * bool(where)}"
@@ -114,6 +140,7 @@ class Monitor:
         if self._out:
             with self._surviving_a_full_disk():
                 self._out.metrics.rewind(back_to)
+                drop_probes_after(self._out.folder, back_to)
 
     def record_event(self, event: str, **details: Any) -> None:
         if self._out:
@@ -121,11 +148,13 @@ class Monitor:
             self._update_record(now=True)
 
     def flush(self) -> None:
+        self._energy.add_up(fresh=True)
         if self._out:
             with self._surviving_a_full_disk():
                 self._out.metrics.flush()
 
     def conclude(self, stopped_by: str | None) -> None:
+        self._energy.add_up(fresh=True)
         self._status = "stopped" if stopped_by else "finished"
         self.record_event(self._status, step=self._step, **({"reason": stopped_by} if stopped_by else {}))
         say(f"stopped at step {self._step:,} by {stopped_by}" if stopped_by else f"finished at step {self._step:,}")
@@ -143,7 +172,7 @@ class Monitor:
         if now or events or time.monotonic() - self._out.record_written > RECORD_SECONDS:
             self._out.record_written = time.monotonic()
             with self._surviving_a_full_disk():
-                self._out.record.write(status=self._status, step=self._step)
+                self._out.record.write(self._status, self._step, time.monotonic() - self._began, self._energy.total)
 
     @contextmanager
     def _surviving_a_full_disk(self) -> Iterator[None]:

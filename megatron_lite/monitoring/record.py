@@ -1,79 +1,89 @@
 """`run.json`: what a run is and what has happened to it, kept current and carried over every resume."""
 
-import json
 import os
-import platform
 import time
-from importlib.metadata import version
 from itertools import count
 from pathlib import Path
 from typing import Any
 
 import torch
-import torch.distributed as dist
+from pydantic import ValidationError
 
-from megatron_lite import __version__
 from megatron_lite.files import write_text_atomically
 from megatron_lite.monitoring.facts import RunFacts
-from megatron_lite.monitoring.metrics_file import METRICS_FILE, json_safe
+from megatron_lite.monitoring.machine import describe_hardware, describe_versions
+from megatron_lite.monitoring.metrics_file import METRICS_FILE
+from megatron_lite.monitoring.probe_files import PROBE_FOLDER
+from megatron_lite.monitoring.record_format import RECORD_FILE, Energy, Event, Record, Stage
 from megatron_lite.notices import notice, notices_so_far
-
-RECORD_FILE = "run.json"
-RECORD_VERSION = 1
 
 
 class RunRecord:
-    def __init__(self, folder: Path, facts: RunFacts, device: torch.device) -> None:
+    def __init__(self, folder: Path, facts: RunFacts, device: torch.device, nodes: int) -> None:
         self._path = folder / RECORD_FILE
         earlier = _read(self._path)
-        if earlier.get("run_id") != facts.run_id:
-            _set_aside(folder, keep_metrics=facts.step > 0 and not earlier)
-            earlier = {}
-        self._earlier_notes = earlier.get("notes", [])
-        self._data: dict[str, Any] = {
-            "version": RECORD_VERSION,
-            "run_id": facts.run_id,
-            "status": "running",
-            "step": facts.step,
-            "total_steps": facts.total_steps,
-            "resume_count": earlier.get("resume_count", -1) + 1,
-            "parameters": facts.parameters,
-            "summary": facts.summary,
-            "hardware": {
-                "device": torch.cuda.get_device_name(device) if device.type == "cuda" else platform.machine(),
-                "ranks": dist.get_world_size(),
-            },
-            "versions": {"megatron-lite": __version__, "python": platform.python_version()}
-            | {package: version(package) for package in ("torch", "deepspeed")},
-            "dataset": facts.dataset,
-            "config": facts.args.resolved(),
-            "events": earlier.get("events", []),
-        }
-        self.add_event("resumed" if facts.step else "started", step=facts.step)
+        if earlier is None or earlier.run_id != facts.run_id:
+            _set_aside(folder, keep_metrics=facts.step > 0 and earlier is None)
+            earlier = None
+        record = self._record = earlier or Record(version=1, run_id=facts.run_id)
+        record.total_steps, record.parameters, record.summary = facts.total_steps, facts.parameters, facts.summary
+        record.versions, record.config = describe_versions(), facts.args.resolved()
+
+        name = facts.args.logging.stage_name
+        stage = record.stages.pop(name, None) or Stage(first_step=facts.step, step=facts.step)
+        changes = {"resume_count": stage.resume_count + (earlier is not None), "step": facts.step}
+        sections = _sections(facts) | {"hardware": describe_hardware(device, nodes)}
+        self._before = stage
+        self._stage = record.stages[name] = stage.model_copy(update=changes | sections)
+        self.add_event("resumed" if facts.step or earlier else "started", step=facts.step, stage=name)
 
     def add_event(self, event: str, **details: Any) -> None:
-        entry = {"event": event, "time": time.time()} | {key: json_safe(value) for key, value in details.items()}
-        self._data["events"].append(entry)
+        self._record.events.append(Event(**{"event": event, "time": time.time()} | details))
 
-    def write(self, **changes: Any) -> None:
-        self._data |= changes | {"notes": list(dict.fromkeys([*self._earlier_notes, *notices_so_far()]))}
-        write_text_atomically(self._path, json.dumps(self._data, indent=1) + "\n")
+    def write(self, status: str, step: int, seconds: float, energy: Energy | None) -> None:
+        """`seconds` and `energy` count from this start of the run."""
+        record, stages = self._record, self._record.stages.values()
+        self._stage.step, self._stage.duration_seconds = step, self._before.duration_seconds + seconds
+        self._stage.energy = _total([self._before.energy, energy])
+        record.status, record.step = status, step
+        record.resume_count = sum(stage.resume_count for stage in stages)
+        record.duration_seconds = sum(stage.duration_seconds for stage in stages)
+        record.energy = _total([stage.energy for stage in stages])
+        record.notes = list(dict.fromkeys([*record.notes, *notices_so_far()]))
+        write_text_atomically(self._path, record.model_dump_json(indent=1) + "\n")
 
 
-def _read(path: Path) -> dict[str, Any]:
+def _total(energies: list[Energy | None]) -> Energy | None:
+    return sum(energies, Energy()) if any(energies) else None
+
+
+def _sections(facts: RunFacts) -> dict[str, Any]:
+    args, sizes = facts.args, facts.sizes
+    return {
+        "dataset": facts.dataset,
+        "batch": sizes._asdict() | {"samples_per_step": sizes.samples, "tokens_per_step": sizes.tokens},
+        "model": {"parameters": facts.parameters, "precision": str(facts.dtype).removeprefix("torch.")}
+        | args.model.model_dump(mode="json"),
+        "optimizer": args.optimization.model_dump(mode="json") | args.schedule.model_dump(mode="json"),
+    }
+
+
+def _read(path: Path) -> Record | None:
     try:
-        record = json.loads(path.read_bytes())
-    except (OSError, ValueError):
-        return {}
-    return record if isinstance(record, dict) else {}
+        return Record.model_validate_json(path.read_bytes())
+    except (OSError, ValidationError):
+        return None
 
 
 def _set_aside(folder: Path, keep_metrics: bool) -> None:
     """Move another run's files out of the way. Nothing is overwritten."""
-    names = [RECORD_FILE] if keep_metrics else [METRICS_FILE, RECORD_FILE]
+    names = [RECORD_FILE] if keep_metrics else [METRICS_FILE, PROBE_FOLDER, RECORD_FILE]
     if present := [name for name in names if (folder / name).exists()]:
         shelf = next(place for number in count(1) if not (place := folder / f"earlier-{number}").exists())
         shelf.mkdir()
         for name in present:
             os.replace(folder / name, shelf / name)
-        notice(f"{folder} held the logs of another run, which are now in {shelf}")
+        what = (
+            f"a {RECORD_FILE} that cannot be read, which is" if keep_metrics else "the logs of another run, which are"
+        )
+        notice(f"{folder} held {what} now in {shelf}")

@@ -18,6 +18,7 @@ from megatron_lite.config import NeoXArgs
 from megatron_lite.config.layout import LayoutConfig
 from megatron_lite.kernels import KernelSelector
 from megatron_lite.model import Build, Context, LanguageModel
+from megatron_lite.model.adaptation import adapt
 from megatron_lite.parallel import tensor as collectives
 from megatron_lite.parallel.grid import Group
 from megatron_lite.parallel.tensor import Collective, TensorParallel
@@ -48,6 +49,7 @@ def trace_block(args: NeoXArgs, depth: int, layout: LayoutConfig, dtype: torch.d
     blocks = (config.attention_config[depth],) * 3
     config = config.model_copy(update={"num_layers": 3, "attention_config": blocks})
     model = LanguageModel(Build(config, kernels, args.kernels, layout, tensor), range(1, 2))
+    adapt(model, args.adaptation)
 
     is_looped = any(
         each.operation in ("selective_scan", "ssd") for each in kernels.choices if each.backend == "reference"

@@ -12,6 +12,7 @@ from megatron_lite.config import NeoXArgs
 from megatron_lite.config.layout import LayoutConfig
 from megatron_lite.config.schedule import BatchSizes
 from megatron_lite.model import Build, LanguageModel
+from megatron_lite.model.adaptation import adapt
 from megatron_lite.model.stages import balance_stages
 from megatron_lite.planning.tracing import BlockCost, trace_block
 from megatron_lite.training.assembly import DTYPES
@@ -39,7 +40,7 @@ class Census:
         self.args, self.device = args, device
         keeps_format = device.type != "cpu" or args.precision.force_precision
         self.dtype = DTYPES[args.precision.format] if keeps_format else torch.float32
-        self.whole = LanguageModel(Build(args.model))
+        self.whole = adapt(LanguageModel(Build(args.model)), args.adaptation)
         self.seq_length = args.batch.seq_length or args.model.max_position_embeddings
         self._costs: dict[tuple[Any, ...], BlockCost] = {}
         self._stages: dict[tuple[int, int], list[Stage]] = {}

@@ -1,7 +1,7 @@
 """Name the layer in which numbers first stopped being finite."""
 
 import re
-from functools import partial
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -16,19 +16,11 @@ def first_bad_layer(engine: Engine, batch: list[MicroBatch], squared_norms: dict
     """Collective. Runs the batch forward once more, watching every layer's output."""
     model, bad_outputs = engine.model, set()
 
-    def watch(name: str, module: torch.nn.Module, inputs: Any, output: Any) -> None:
+    def watch(name: str, output: Any) -> None:
         if not (output if isinstance(output, Tensor) else output.loss).isfinite().all():
             bad_outputs.add(name)
 
-    names = {module: name for name, module in model.named_modules()}
-    hooks = [layer.register_forward_hook(partial(watch, names[layer])) for layer in model.layers]
-    try:
-        with torch.compiler.set_stance("force_eager"):
-            engine.forward(batch)
-    finally:
-        for hook in hooks:
-            hook.remove()
-
+    watched_forward(engine, batch, model.layers, watch)
     bad_gradients = {name for name, square in squared_norms.items() if not square.isfinite()}
     findings: list[Any] = [None] * dist.get_world_size()
     dist.all_gather_object(findings, (bad_outputs, bad_gradients))
@@ -38,6 +30,20 @@ def first_bad_layer(engine: Engine, batch: list[MicroBatch], squared_norms: dict
     if gradients:  # the backward pass begins at the head
         return f"all outputs are finite, and the first gradient that is not is that of {gradients[-1]}"
     return "every layer's output and gradient is finite, but their sum is too large"
+
+
+def watched_forward(
+    engine: Engine, batch: list[MicroBatch], modules: list[torch.nn.Module], watch: Callable[[str, Any], None]
+) -> None:
+    """Collective. Evaluate a batch, and show `watch` the name and the output of each of those modules."""
+    names = {module: name for name, module in engine.model.named_modules()}
+    hooks = [each.register_forward_hook(lambda module, _, output: watch(names[module], output)) for each in modules]
+    try:
+        with torch.compiler.set_stance("force_eager"):
+            engine.forward(batch)
+    finally:
+        for hook in hooks:
+            hook.remove()
 
 
 def _position(name: str) -> tuple[float, str]:

@@ -56,7 +56,7 @@ class Engine:
             self._runner = runner(deepspeed, self._stage, grid, timers, optimizer=optimizer, config=config)
         self._zero = self._runner.engine.optimizer
         groups_apart = self._groups(args, apart)
-        self._optimizer = optimizer
+        self._optimizer, self.state_kinds = optimizer, optimizer.state_kinds
         self._optimizer_apart = build_optimizer(groups_apart, args.optimization) if groups_apart else None
 
         found = {name: find_fragment(model.weights[name], self._zero, optimizer, grid.data.rank) for name in managed}

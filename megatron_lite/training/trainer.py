@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from megatron_lite.checkpoint import CheckpointStore, Description, Start
+from megatron_lite.config.schedule import BatchSizes
 from megatron_lite.data import SampleStream
 from megatron_lite.errors import TrainingError
 from megatron_lite.monitoring import Monitor
@@ -22,6 +23,7 @@ from megatron_lite.training.engine import Engine
 from megatron_lite.training.job import Job
 from megatron_lite.training.loss_scale import starting_scale
 from megatron_lite.training.optimizers import Update
+from megatron_lite.training.probes import Probes
 from megatron_lite.training.resume import resumed_state, state_source
 from megatron_lite.training.state import Stride, TrainState
 
@@ -53,7 +55,7 @@ class Trainer:
     ) -> None:
         self.job, self.args, self.engine = job, job.args, engine
         self._start, self._store, self._monitor, self._stop_requested = start, store, monitor, stop_requested
-        self._dealer = self._dealer_of(job.train)
+        self._dealer, self._probes = self._dealer_of(job.train, job.sizes), Probes(job.args, engine, monitor)
         has_dropout = (
             self.args.model.hidden_dropout or self.args.model.attention_dropout or self.args.adaptation.dropout
         )
@@ -64,7 +66,7 @@ class Trainer:
     def train_step(self) -> None:
         state, sizes, began = self.state, self.job.sizes, time.perf_counter()
         step = state.step + 1
-        enter_phase(f"step {step}")
+        self._monitor.begin_step(step)
         with self._monitor.timers("batch generator"):
             upcoming = state.order.first_sample(step + 1) if step < self.job.total_steps else None
             share = self._dealer.share(state.order.first_sample(step), upcoming)
@@ -72,6 +74,7 @@ class Trainer:
         scale = state.loss_scale.scale if state.loss_scale else 1.0
         batch = self._dealer.micro_batches(share, scale / (sizes.micro * sizes.seq_length), self._dropout_seed)
 
+        self._probes.before_step(step, batch)
         loss_sums = self.engine.forward_backward(batch)
         squares = self.engine.squared_gradient_norms()
         totals, peak_memory = self._add_up(loss_sums, list(squares.values()), share.target_count)
@@ -79,6 +82,7 @@ class Trainer:
         divisor = scale * targets / sizes.tokens
         loss = totals.cross_entropy / targets
         norm = math.sqrt(totals.squared_norm) / divisor if totals.squared_norm < LARGEST_NORM**2 else math.inf
+        probed = self._probes.before_update(step, divisor)
 
         if self._accepts(step, loss, norm, batch, squares):
             if limit := self.args.optimization.gradient_clipping:
@@ -97,6 +101,7 @@ class Trainer:
             "train/learning_rate": state.schedule.rate(state.schedule_updates),
             "train/grad_norm": norm,
             "runtime/peak_memory_bytes": peak_memory,
+            **probed,
         }
         if state.loss_scale:
             metrics["train/loss_scale"] = state.loss_scale.scale
@@ -112,7 +117,8 @@ class Trainer:
 
     def evaluate(self, name: str, stream: SampleStream, evaluation: int = 0) -> None:
         """Read the `evaluation`-th run of `eval_iters` batches of a stream."""
-        dealer, batches, size = self._dealer_of(stream), self.args.run.eval_iters, self.job.sizes.samples
+        dealer = self._dealer_of(stream, self.args.batch.eval_sizes(self.job.sizes))
+        batches, size, documents = self.args.run.eval_iters, self.job.sizes.samples, 0
         loss_sums, targets = torch.zeros(3, dtype=torch.float64, device=self.engine.device), 0
         for index in range(batches):
             enter_phase(f"{name} after step {self.state.step}")
@@ -121,8 +127,13 @@ class Trainer:
             share = dealer.share(first, first + size if index + 1 < batches else None)
             loss_sums += self.engine.forward(dealer.micro_batches(share))
             targets += share.target_count
+            documents += share.document_count()
         totals, _ = self._add_up(loss_sums, [], targets)
         self._monitor.record_evaluation(name, self.state.step, totals.cross_entropy / max(1.0, totals.targets))
+        if self.args.data.pack_impl != "packed":  # whose samples cut documents apart
+            copies = self.engine.grid.tensor.size * self.engine.grid.pipe.size
+            loss = totals.cross_entropy / max(1, sum(_from_all_ranks(documents)) // copies)
+            self._monitor.record_metrics(self.state.step, {f"{name}/loss_per_document": loss})
 
     def save(self) -> None:
         state = self.state
@@ -213,9 +224,9 @@ class Trainer:
         *totals, peak_memory = figures.tolist()
         return Totals(*totals), int(peak_memory)
 
-    def _dealer_of(self, stream: SampleStream) -> Dealer:
+    def _dealer_of(self, stream: SampleStream, sizes: BatchSizes) -> Dealer:
         replica, device = self.engine.grid.data.rank, self.engine.device
-        return Dealer(stream, self.job.sizes, self.args.loss, self.job.tokenizer.eod_id, replica, device)
+        return Dealer(stream, sizes, self.args.loss, self.job.tokenizer.eod_id, replica, device)
 
 
 def _from_all_ranks(value: Any) -> list[Any]:
