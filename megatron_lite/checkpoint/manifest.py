@@ -76,6 +76,7 @@ class Origin(_Record):
     run_id: str | None  # of what `load` held
     step: Size | None  # if one was asked for
     finetune: bool
+    no_load_optim: bool = False
 
 
 class Manifest(_Record):

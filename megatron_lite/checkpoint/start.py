@@ -17,7 +17,7 @@ Report = Callable[..., None]  # report(event, **details), for the run record
 class Start(NamedTuple):
     checkpoint: Checkpoint
     weights_only: bool  # begin at step 0, with a new optimizer, schedule and data order
-    restart: bool = False  # the run began from `load` earlier, and this is its own checkpoint in `save`
+    restart: bool = False  # a launch like this one saved it, so `no_load_optim` has had its effect already
 
 
 class Decision(NamedTuple):
@@ -85,6 +85,7 @@ def decide(config: CheckpointConfig, damage: Damage) -> Decision:
         run_id=base.manifest.run_id if base else None,
         step=source.wanted if source else None,
         finetune=config.finetune,
+        no_load_optim=config.no_load_optim and base is not None,
     )
     if config.save is not None:
         save = Path(config.save)
@@ -95,8 +96,7 @@ def decide(config: CheckpointConfig, damage: Damage) -> Decision:
             if _is_restart(origin, own, in_save=same_folder(source.folder, save)):
                 if base is None or base.path.resolve() != own.path.resolve():
                     notice(f"this run has already left {config.load} behind, so it resumes from its own {own.path}")
-                restart = not same_folder(source.folder, save) or source.wanted is not None
-                return Decision(Start(own, weights_only=False, restart=restart), own.manifest.origin)
+                return _resume(own, config, origin)
             if base is not None:
                 if config.finetune or base.manifest.run_id != own.manifest.run_id:
                     raise would_overwrite(config, save)
@@ -104,7 +104,7 @@ def decide(config: CheckpointConfig, damage: Damage) -> Decision:
                     if source.wanted is not None:
                         raise would_overwrite(config, save)
                     notice(f"{own.path} is a later step of the run in {config.load}, so the run resumes from it")
-                    return Decision(Start(own, weights_only=False, restart=True), own.manifest.origin)
+                    return _resume(own, config, origin)
             elif source.wanted is None and not source.steps:
                 raise would_overwrite(config, save)
     if source is not None and base is None:
@@ -139,6 +139,12 @@ def would_overwrite(config: CheckpointConfig, place: object) -> CheckpointError:
         f"To continue that run, set load: {config.save}{' without finetune' if config.finetune else ''}. "
         "To begin a new one, give it its own save folder"
     )
+
+
+def _resume(own: Checkpoint, config: CheckpointConfig, asked: Origin) -> Decision:
+    earlier = own.manifest.origin
+    origin = (earlier or asked).model_copy(update={"no_load_optim": config.no_load_optim})
+    return Decision(Start(own, weights_only=False, restart=origin == earlier), origin)
 
 
 def _is_restart(asked: Origin, own: Checkpoint, in_save: bool) -> bool:

@@ -83,6 +83,16 @@ def test_branch_resumes_itself_even_when_its_parent_has_gone_further(run, tmp_pa
     assert (start.checkpoint.path, start.restart) == (branch / "global_step12", True)
 
 
+@pytest.mark.parametrize("in_own_folder", [True, False])
+def test_no_load_optim_acts_once_each_time_it_is_turned_on(run, tmp_path, in_own_folder):
+    keys = {"save": run if in_own_folder else tmp_path / "branch", "load": run}
+    resets = []
+    for step, asked in enumerate([True, True, False, True, True], start=11):
+        start = toy.train([step], **keys, no_load_optim=asked)
+        resets.append(asked and not start.restart)
+    assert resets == [True, False, False, True, False]
+
+
 def test_of_two_folders_of_one_run_the_later_step_is_used(run, tmp_path):
     copy = shutil.copytree(run, tmp_path / "copy")
     toy.train([12], save=run, load=run)
