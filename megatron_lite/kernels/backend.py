@@ -42,7 +42,7 @@ class Backend:
     """The device type that it runs on; None for any."""
     limits: tuple[Limit, ...] = ()
     plain: bool = False
-    """Made of PyTorch's own operators, so a candidate even when no fused kernel is asked for."""
+    """A candidate even when no fused kernel is asked for."""
 
     def refusal(self, request: Request) -> str | None:
         if self.device not in (None, request.device.type):
@@ -155,12 +155,12 @@ def vendor_backend(name: str, module: str, distribution: str, load: Callable[[],
     return Backend(name, load, "cuda", (installed(module, distribution), at_most_32_bits, *limits))
 
 
-def numba_backend(load: Callable[[], Kernel]) -> Backend:
+def numba_backend(load: Callable[[], Kernel], *limits: Limit, plain: bool = False) -> Backend:
     def load_with_numba() -> Kernel:
         importlib.import_module(f"{__package__}.simd.launch")  # so that a broken Numba fails now, not in the first step
         return load()
 
-    return Backend("numba", load_with_numba, "cpu", (at_most_32_bits, installed("numba", "numba")))
+    return Backend("numba", load_with_numba, "cpu", (at_most_32_bits, installed("numba", "numba"), *limits), plain)
 
 
 def triton_backend(load: Callable[[], Kernel]) -> Backend:

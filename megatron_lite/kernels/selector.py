@@ -65,7 +65,7 @@ class KernelSelector:
             _check_name(f"{operation} back end", backend, [known.name for known in OPERATIONS[operation].backends])
 
     def select(self, operation_name: str, fused: bool = True, **needs: Any) -> Kernel:
-        """The kernel for an operation. Without `fused`, only PyTorch's own operators are used, unless forced."""
+        """The kernel for an operation. Without `fused`, only `plain` back ends are candidates, unless forced."""
         key = (operation_name, fused, *sorted(needs.items()))
         if key not in self._selected:
             self._selected[key] = self._choose(OPERATIONS[operation_name], fused, replace(self._request, needs=needs))

@@ -42,6 +42,7 @@ CASES = {
         "window": {"length": 600, "window": 100, "head_size": 8, "documents": False},
         "alibi": {"length": 300, "alibi": True, "head_size": 8, "documents": False},
         "everything": {"window": 5, "alibi": True, "example_kv_heads": 1, "head_size": 12, "value_head_size": 6},
+        "long-documents": {"length": 200, "head_size": 8, "batch": 3},
         "decoding": {"length": 1, "cached_keys": 40, "documents": False},
         "continuing": {"length": 9, "cached_keys": 40, "window": 7},
         "bf16": {"dtype": BF16, "window": 9},

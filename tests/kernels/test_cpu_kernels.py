@@ -50,7 +50,7 @@ def test_stores_round_as_pytorch_does_and_stop_at_the_end_of_the_row():
         torch.testing.assert_close(stored, expected, rtol=0, atol=0, equal_nan=True)
 
 
-@pytest.mark.parametrize("operation", ["causal_conv", "selective_scan", "rms_norm"])
+@pytest.mark.parametrize("operation", ["causal_conv", "selective_scan", "rms_norm", "attention"])
 def test_results_do_not_depend_on_the_number_of_threads(operation):
     arguments, before = cases.example(operation, length=140, example_channels=140), torch.get_num_threads()
     try:
@@ -63,7 +63,7 @@ def test_results_do_not_depend_on_the_number_of_threads(operation):
     torch.testing.assert_close(*results, rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("operation", [name for name in OPERATIONS if name != "attention"])  # that kernel is PyTorch's
+@pytest.mark.parametrize("operation", OPERATIONS)
 @pytest.mark.parametrize("bad", [torch.nan, torch.inf])
 def test_an_overflow_reaches_the_output(operation, bad):
     arguments = cases.example(operation, length=8)
@@ -77,7 +77,7 @@ def test_any_strides_are_taken(operation):
         axes = list(range(value.ndim))[::-1]
         return value.detach().permute(axes).contiguous().permute(axes).requires_grad_(value.requires_grad)
 
-    arguments = cases.example(operation, documents=operation != "attention", length=20)
+    arguments = cases.example(operation, length=20)
     arguments = {name: reversed_layout(each) if torch.is_tensor(each) else each for name, each in arguments.items()}
     backend = next(each.name for each in OPERATIONS[operation].backends if each.device in (None, "cpu"))
     assert max(cases.errors_of(operation, backend, arguments).values()) < 2e-5
@@ -90,6 +90,7 @@ def test_any_strides_are_taken(operation):
         *(("causal_conv", name) for name in ("weight", "bias", "documents")),
         ("rms_norm", "weight"),
         ("rotary", "sin"),
+        *(("attention", name) for name in ("k", "v", "documents")),
     ],
 )
 def test_a_wrong_shape_never_reaches_a_kernel(operation, name):
@@ -104,6 +105,14 @@ def test_each_operation_compiles_to_one_graph(operation):
     torch.compiler.reset()
     compiled = torch.compile(lambda **arguments: kernel(**arguments), backend="aot_eager", fullgraph=True)
     torch.testing.assert_close(results_and_gradients(compiled, arguments), results_and_gradients(kernel, arguments))
+
+
+def test_attention_is_untouched_by_what_a_token_must_not_see():
+    arguments = cases.example("attention", batch=1, length=100) | {"documents": (torch.arange(100) >= 30).int()[None]}
+    before = chosen("attention")(**arguments)
+    for name in "kv":
+        arguments[name].data[:, :30] = arguments[name].data[:, 80:] = 1e25
+    assert torch.equal(chosen("attention")(**arguments)[:, 30:80], before[:, 30:80])
 
 
 def test_the_mixer_keeps_little_more_than_its_input():

@@ -8,7 +8,6 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from megatron_lite.kernels.attention.masks import block_mask, first_visible_key
-from megatron_lite.kernels.attention.pieces import by_pieces
 
 QUERY_BLOCK = 512
 
@@ -29,8 +28,6 @@ def attention(
         window = None
     q, k, v = (each.transpose(1, 2) for each in equal_head_sizes(q, k, v))
     only_causal = window is None and alibi_slopes is None and documents is None and queries in (1, keys)
-    if q.is_cpu and not only_causal and not dropout:
-        return by_pieces(q, k, v, scale, window, alibi_slopes, documents).transpose(1, 2)[..., :value_size]
     if q.is_cuda and not (only_causal and _flash_serves(q)):
         # The kernel that takes masks and fp32 has no grouped heads; PyTorch would build all the scores instead.
         k, v = (each.repeat_interleave(q.shape[1] // each.shape[1], dim=1) for each in (k, v))

@@ -125,3 +125,11 @@ def lane_sum(typing: Any, x: Any) -> Any:
 @intrinsic
 def lane_max(typing: Any, x: Any) -> Any:
     return _across_lanes("fmax")
+
+
+@intrinsic
+def where_negative(typing: Any, test: Any, chosen: Any, otherwise: Any) -> Any:
+    def emit(builder: Any, test: Any, chosen: Any, otherwise: Any) -> Any:
+        return builder.select(builder.fcmp_ordered("<", test, FLOATS(0.0)), chosen, otherwise)
+
+    return _lanewise(emit, test, chosen, otherwise)

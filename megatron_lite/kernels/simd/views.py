@@ -161,3 +161,32 @@ def prefetch(typing: Any, view: Any, index: Any) -> Any:
         return context.get_dummy_value()
 
     return types.none(view, index), emit
+
+
+def _regrouped(view: ViewType, element: str, instruction: str) -> Any:
+    """An intrinsic that sees the same memory as other elements, scaling the counts by LANES with `instruction`."""
+    result = ViewType(element, view.ndim)
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        def scaled(counts: Any, axis: int) -> Any:
+            count = getattr(builder, instruction)(builder.extract_value(counts, axis), ir.IntType(64)(LANES))
+            return builder.insert_value(counts, count, axis)
+
+        fields = cgutils.create_struct_proxy(result)(context, builder, arguments[0])
+        fields.shape = scaled(fields.shape, view.ndim - 1)
+        for axis in range(view.ndim - 1):
+            fields.strides = scaled(fields.strides, axis)
+        return fields._getvalue()
+
+    return result(view), emit
+
+
+@intrinsic
+def as_vectors(typing: Any, view: Any) -> Any:
+    """An fp32 view whose rows are whole vectors, as a view of vectors: reading those takes no check."""
+    return _regrouped(view, "vector", "sdiv") if view.element == "float32" else None
+
+
+@intrinsic
+def as_floats(typing: Any, view: Any) -> Any:
+    return _regrouped(view, "float32", "mul") if view.element == "vector" else None

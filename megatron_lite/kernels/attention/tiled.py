@@ -1,0 +1,134 @@
+"""Our own attention for CPUs, as custom operations. Tiles that a window or a document hides cost nothing."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from megatron_lite.kernels.attention import numba_kernels, sdpa
+from megatron_lite.kernels.attention.numba_kernels import TILE, VECTORS
+from megatron_lite.kernels.simd.functions import LOG2_E
+from megatron_lite.kernels.simd.launch import Scratch
+from megatron_lite.kernels.simd.vectors import LANES
+from megatron_lite.kernels.tensors import blocks, check_shapes, document_numbers, document_starts
+
+
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    scale: float,
+    window: int | None = None,
+    alibi_slopes: Tensor | None = None,
+    dropout: float = 0.0,
+    documents: Tensor | None = None,
+) -> Tensor:
+    if dropout or q.shape[1] != k.shape[1]:
+        return sdpa.attention(
+            q, k, v, scale=scale, window=window, alibi_slopes=alibi_slopes, dropout=dropout, documents=documents
+        )
+    return _forward(q, k, v, alibi_slopes, documents, scale, window)[0]
+
+
+def _by_rows(x: Tensor) -> Tensor:
+    """[batch, length, heads, d] as fp32 [batch heads tiles, TILE, d], with zeros to fill whole tiles and vectors."""
+    padding = (0, -x.shape[3] % LANES, 0, -x.shape[1] % TILE)
+    x = F.pad(x.transpose(1, 2), padding) if any(padding) else x.transpose(1, 2)
+    return x.float().contiguous().view(-1, TILE, x.shape[3])
+
+
+def _columns(rows: Tensor) -> Tensor:
+    return rows.mT.contiguous()
+
+
+def _by_tokens(rows: Tensor, like: Tensor, factor: float = 1.0) -> Tensor:
+    """Undoes `_by_rows`. Where `rows` has more heads than `like`, each group of them is summed."""
+    batch, length, heads, head_size = like.shape
+    grouped = rows.reshape(batch, heads, -1, blocks(length, TILE) * TILE, rows.shape[2])[..., :length, :head_size]
+    total = grouped.sum(2) if grouped.shape[2] > 1 else grouped[:, :, 0]
+    return torch.mul(total.transpose(1, 2), factor, out=like.new_empty(like.shape))
+
+
+def _layout(
+    q: Tensor, k: Tensor, slopes: Tensor | None, documents: Tensor | None, window: int | None
+) -> tuple[Any, ...]:
+    """The kernels' arguments `visible`, `slopes`, `tiles` and `group`."""
+    batch, length, heads, _ = q.shape
+    starts = F.pad(document_starts(document_numbers(documents, q)), (0, -length % TILE), value=True)
+    last = torch.arange(starts.shape[1], dtype=torch.float32, device=q.device).expand(batch, -1)
+    first = (last * starts).cummax(1).values
+    if window is not None:
+        first = first.maximum(last - window)
+    visible = torch.stack([first.reshape(-1, TILE), last.reshape(-1, TILE)], dim=1)
+    slopes = visible.new_zeros(heads) if slopes is None else slopes.float() * LOG2_E
+    return visible, slopes, blocks(length, TILE), heads // k.shape[2]
+
+
+def _outputs(q: Tensor, k: Tensor, v: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+    batch, length, heads, _size = q.shape
+    log_normalizer = q.new_empty(batch * heads * blocks(length, TILE), TILE, dtype=torch.float32)
+    return q.new_empty(batch, length, heads, v.shape[3]), log_normalizer
+
+
+@torch.library.custom_op("megatron_lite::tiled_attention", mutates_args=())
+def _forward(
+    q: Tensor, k: Tensor, v: Tensor, slopes: Tensor | None, documents: Tensor | None, scale: float, window: int | None
+) -> tuple[Tensor, Tensor]:
+    (batch, length, heads, head_size), kv_heads = q.shape, k.shape[2]
+    check_shapes(
+        q=(q, (batch, length, heads - heads % kv_heads, head_size)),
+        k=(k, (batch, length, kv_heads, head_size)),
+        v=(v, (batch, length, kv_heads, v.shape[3])),
+        alibi_slopes=(slopes, (heads,)),
+        documents=(documents, (batch, length)),
+    )
+    q_columns, v_columns = _columns(_by_rows(q.float() * (scale * LOG2_E))), _columns(_by_rows(v))
+    tiles = len(q_columns)
+    output, softmax = q_columns.new_zeros(tiles, *v_columns.shape[1:]), q_columns.new_empty(tiles, 2, TILE)
+    numba_kernels.forward(
+        *(tiles, q_columns, _by_rows(k), v_columns, *_layout(q, k, slopes, documents, window)),
+        *(output, softmax, Scratch(1, TILE, VECTORS)),
+    )
+    return _by_tokens(output.mT, _outputs(q, k, v)[0]), softmax[:, 0] + softmax[:, 1].log2()
+
+
+@torch.library.custom_op("megatron_lite::tiled_attention_backward", mutates_args=())
+def _backward(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    slopes: Tensor | None,
+    documents: Tensor | None,
+    output: Tensor,
+    log_normalizer: Tensor,
+    grad_output: Tensor,
+    scale: float,
+    window: int | None,
+) -> tuple[Tensor, Tensor, Tensor]:
+    q_rows, k_rows, grad_rows = map(_by_rows, (q.float() * (scale * LOG2_E), k, grad_output))
+    along_output = F.pad(torch.linalg.vecdot(output.float(), grad_output.float()).mT, (0, -q.shape[1] % TILE))
+    softmax = torch.stack([log_normalizer, along_output.reshape(-1, TILE)], dim=1)
+    grad_q, grad_k, grad_v = (q_rows.new_zeros(like.shape) for like in (q_rows.mT, q_rows, grad_rows))
+    numba_kernels.backward(
+        len(q) * q.shape[2],
+        *(q_rows, _columns(q_rows), k_rows, _columns(k_rows), _by_rows(v), grad_rows, _columns(grad_rows), softmax),
+        *_layout(q, k, slopes, documents, window),
+        *(grad_q, grad_k, grad_v, Scratch(2, TILE, VECTORS)),
+    )
+    return _by_tokens(grad_q.mT, q, scale), _by_tokens(grad_k, k, 1 / LOG2_E), _by_tokens(grad_v, v)
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    *tensors, ctx.scale, ctx.window = inputs
+    ctx.save_for_backward(*tensors, *output)
+    ctx.mark_non_differentiable(output[1])
+
+
+_forward.register_fake(_outputs)
+_backward.register_fake(lambda q, k, v, *others: tuple(like.new_empty(like.shape) for like in (q, k, v)))
+_forward.register_autograd(
+    lambda ctx, grad_output, _: (*_backward(*ctx.saved_tensors, grad_output, ctx.scale, ctx.window), *[None] * 4),
+    setup_context=_save,
+)
