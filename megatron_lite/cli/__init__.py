@@ -17,6 +17,7 @@ VERBS = (
     "preprocess",
     "batch",
     "plan",
+    "report",
     "generate",
     "eval",
     "import",

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from megatron_lite.config.section import KeyProblem, NonNegative, Positive, Section
+from megatron_lite.config.section import ONE_OR_MANY, KeyProblem, NonNegative, Positive, Section
 
 Precision = Literal["fp32", "fp16", "bfloat16"]
 
@@ -77,6 +77,16 @@ class PrecisionConfig(Section):
     allow_tf32: bool = False
     """Let a GPU round the inputs of fp32 matrix products to TF32."""
 
+    float8_recipe: Literal["tensorwise", "rowwise", "rowwise_with_gw_hp"] | None = None
+    """Multiply in float8 in the blocks' linear layers, with one scale for each tensor or for each row.
+    `rowwise_with_gw_hp` keeps the weights' gradients out of float8. It needs the `float8` extra."""
+
+    float8_filter: Annotated[Annotated[tuple[str, ...], Field(min_length=1)] | None, ONE_OR_MANY] = None
+    """Patterns, such as `*.mlp.*`, of the layers that use float8. By default all that can."""
+
+    float8_emulate: bool = False
+    """Round to float8, but multiply in fp32. It runs on any device, and is slower than no float8."""
+
     @property
     def format(self) -> Precision:
         return self.precision or ("fp16" if self.fp16.enabled else "bfloat16" if self.bf16.enabled else "fp32")
@@ -97,6 +107,8 @@ class PrecisionConfig(Section):
             raise KeyProblem(f"grad_accum_dtype must be fp32 or the model's format, {self.format}", "data_types")
         if self.pure_bf16 and (self.format != "bfloat16" or self.data_types.grad_accum_dtype == "fp32"):
             raise KeyProblem("it needs precision: bfloat16, and gradients added up in that", "pure_bf16", "data_types")
+        if self.float8_recipe is None and (self.float8_filter or self.float8_emulate):
+            raise KeyProblem("it needs float8_recipe", "float8_filter" if self.float8_filter else "float8_emulate")
         return self
 
 

@@ -1,5 +1,7 @@
 """Linear layers, named by how tensor parallelism splits them."""
 
+from collections.abc import Callable
+
 import torch.nn.functional as F
 from torch import Tensor, nn
 
@@ -21,6 +23,7 @@ class Linear(nn.Module):
     ) -> None:
         super().__init__()
         self.tensor = build.tensor
+        self.product: Callable[..., Tensor] = F.linear  # float8 replaces it
         self.flops_per_token = 2 * inputs * sum(outputs)
         parts = outputs if axis == 0 else None
         self.weight = declare((sum(outputs), inputs), init or build.input_init, "matrix", axis=axis, parts=parts)
@@ -28,7 +31,7 @@ class Linear(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         bias = None if self.bias is None else self.tensor.on_stream(self.bias)
-        return F.linear(x, self.tensor.on_stream(self.weight), bias)
+        return self.product(x, self.tensor.on_stream(self.weight), bias)
 
 
 class ColumnLinear(Linear):
@@ -39,7 +42,7 @@ class ColumnLinear(Linear):
         self.local_parts = [part // build.tensor.size for part in outputs]
 
     def forward(self, x: Tensor) -> Tensor:
-        return F.linear(x, self.weight, self.bias)
+        return self.product(x, self.weight, self.bias)
 
 
 class RowLinear(Linear):
@@ -52,8 +55,8 @@ class RowLinear(Linear):
         """[..., inputs / ranks] to [tokens, outputs]."""
         x = x.flatten(0, -2)
         if self.tensor.size == 1:
-            return F.linear(x, self.weight, self.bias)
-        y = self.tensor.leave(F.linear(x, self.weight))
+            return self.product(x, self.weight, self.bias)
+        y = self.tensor.leave(self.product(x, self.weight))
         return y if self.bias is None else y + self.tensor.on_stream(self.bias)
 
 
@@ -61,7 +64,7 @@ class InnerRowLinear(RowLinear):
     """The same split in the middle of a branch, where every rank goes on with the whole sum."""
 
     def forward(self, x: Tensor) -> Tensor:
-        y = self.tensor.total(F.linear(x, self.weight))
+        y = self.tensor.total(self.product(x, self.weight))
         return y if self.bias is None else y + self.tensor.shared(self.bias)
 
 

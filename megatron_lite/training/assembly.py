@@ -7,6 +7,7 @@ from megatron_lite.config.schedule import BatchSizes
 from megatron_lite.kernels import KernelSelector
 from megatron_lite.model import Build, LanguageModel
 from megatron_lite.model.adaptation import adapt
+from megatron_lite.model.float8 import check_float8_can_run, use_float8
 from megatron_lite.model.stages import balance_stages
 from megatron_lite.monitoring.timers import Timers
 from megatron_lite.notices import notice
@@ -38,7 +39,19 @@ def assemble(args: NeoXArgs, sizes: BatchSizes, device: torch.device, timers: Ti
 
     model = LanguageModel(Build(args.model, kernels, args.kernels, layout, tensor), stages[grid.pipe.rank])
     adapt(model, args.adaptation)
+    if args.precision.float8_recipe:
+        _switch_to_float8(model, args, sizes, device, dtype)
     if args.kernels.compile:
         for block in model.blocks.values():
             block.forward = torch.compile(block.forward, fullgraph=True)  # not __call__, where ZeRO-3 has its hooks
     return Engine(args, model, grid, sizes, device, dtype, timers), kernels
+
+
+def _switch_to_float8(
+    model: LanguageModel, args: NeoXArgs, sizes: BatchSizes, device: torch.device, dtype: torch.dtype
+) -> None:
+    whole = adapt(LanguageModel(Build(args.model, kernel_config=args.kernels)), args.adaptation)
+    sharers = model.tensor.size if model.tensor.sequence_parallel else 1
+    with args.explaining():
+        check_float8_can_run(args.precision, device, dtype, sizes.micro * sizes.seq_length / sharers)
+        use_float8(model, whole, args.precision)
