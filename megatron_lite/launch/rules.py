@@ -2,6 +2,7 @@
 
 import os
 import time
+from os.path import realpath
 
 from megatron_lite.config import NeoXArgs
 from megatron_lite.errors import ConfigError
@@ -29,8 +30,11 @@ def was_started_before() -> bool:
 
 
 def resuming(args: NeoXArgs) -> NeoXArgs:
-    """The config for a later attempt. With any `load`, a run recognises its own checkpoints in `save` and goes on."""
-    return args if args.checkpoint.load else args.with_keys(load=args.checkpoint.save)
+    """The config for a later attempt. A run that began from another folder or step finds its own way back."""
+    save, load = args.checkpoint.save, args.checkpoint.load
+    if save is None or args.checkpoint.iteration is not None or realpath(load or save) != realpath(save):
+        return args
+    return args.with_keys(load=save, no_load_optim=False)  # that was meant for the first start, not for each accident
 
 
 def deadline_of(args: NeoXArgs) -> float | None:

@@ -90,7 +90,7 @@ def _suffer(fault):
             _wait_for_ever()
         case "cache":
             enter_phase("building a cache", bounded=False)
-            time.sleep(3)
+            time.sleep(4.5)  # longer than the tests' watchdog_timeout
 
 
 def _wait_for_ever():

@@ -8,7 +8,7 @@ import pytest
 from megatron_lite.config import load_config
 from megatron_lite.config.launch import LaunchConfig
 from megatron_lite.errors import ConfigError, UserError
-from megatron_lite.launch import choice, environment, run_job, slurm
+from megatron_lite.launch import choice, environment, rules, run_job, slurm
 from megatron_lite.launch.choice import choose_placement
 from megatron_lite.launch.hostfile import read_hostfile, select_slots
 from megatron_lite.launch.identity import IDENTITY_VARIABLES, Identity, given_identity
@@ -240,3 +240,17 @@ def test_bad_launch_keys(keys, message):
     with pytest.raises(ConfigError, match=message) as refusal:
         load_config([], keys)
     assert "sesame" not in str(refusal.value)
+
+
+@pytest.mark.parametrize(
+    ("keys", "expected"),
+    [
+        ({}, ("mine", None, False)),
+        ({"load": "./mine"}, ("mine", None, False)),
+        ({"load": "mine", "iteration": 7}, ("mine", 7, True)),
+        ({"load": "theirs"}, ("theirs", None, True)),
+    ],
+)
+def test_config_of_a_later_attempt(keys, expected):
+    later = rules.resuming(load_config([], {"save": "mine", "no_load_optim": True} | keys)).checkpoint
+    assert (later.load, later.iteration, later.no_load_optim) == expected

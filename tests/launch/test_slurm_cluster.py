@@ -78,13 +78,13 @@ def test_launcher_restarts_a_job_whose_rank_was_killed(slurm, workspace):
 
 
 def test_bare_srun_requeues_at_its_time_limit_and_ends_a_frozen_rank(slurm, workspace):
-    workspace.configure(train_iters=FOR_EVER, save="saved", exit_duration_in_mins=0.001, watchdog_timeout=1)
+    workspace.configure(train_iters=FOR_EVER, save="saved", exit_duration_in_mins=0.001)
     job = submit_stand_in(slurm, workspace, "--requeue", "--open-mode=append", through="srun")
     workspace.wait_for_ranks(2)
     assert slurm.wait_for(job, "PENDING")["Restarts"] == "1"
     assert workspace.outcome(1) == [1, "exit_duration_in_mins"]
 
-    workspace.configure(train_iters=FOR_EVER, save="saved", watchdog_timeout=1)
+    workspace.configure(train_iters=FOR_EVER, save="saved", watchdog_timeout=3)
     slurm.start_again_now(job)
     workspace.wait_for_ranks(2, attempt=2)
     assert workspace.seen_by(0)[1]["first_step"] == 1
