@@ -122,6 +122,9 @@ def test_every_layout_trains_alike(folder):
     resume = {"load": folder / "lora/save/global_step2", "finetune": False}
     runs = {name: stage(folder, name, lora=LORA, **keys) for name, keys in layouts.items()}
     runs["zero3"] |= resume
+    validation = {"eval_iters": 1, "eval_interval": 2, "pack_impl": "unpacked", "lora": LORA, "train_iters": 3}
+    train_here(folder, "valid", **stage(folder, "valid", **validation))
+    runs["valid-pipe"] = stage(folder, "valid-pipe", **validation, **layouts["pipe"], eval_micro_batch_size=2)
     runs["tied-zero3"] = stage(folder, "tied-zero3", **tied, **layouts["zero3"])
     runs["tied-pipe"] = stage(folder, "tied-pipe", **tied, pipe_parallel_size=4)  # two stages have nothing to train
     idle = {"lora": {"rank": 2, "targets": "head"}, "pipe_parallel_size": 2}  # the first stage has nothing to train
@@ -131,6 +134,10 @@ def test_every_layout_trains_alike(folder):
     for name in layouts:
         assert_same_run(folder, name, "lora", first=2 * (name == "zero3"))
         assert not changed_since(saved(folder, "base"), saved(folder, name))
+    assert_same_run(folder, "valid-pipe", "valid")
+    per_document = [series(folder / name, "validation/loss_per_document") for name in ("valid", "valid-pipe")]
+    assert len(per_document[0]) == 2
+    assert per_document[0] == pytest.approx(per_document[1], rel=2e-4)
     assert_same_run(folder, "tied-zero3", "tied")
     assert_same_run(folder, "tied-pipe", "tied")
     assert not changed_since(saved(folder, "base"), saved(folder, "idle"))
