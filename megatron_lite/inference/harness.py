@@ -57,14 +57,8 @@ class HarnessModel(TemplateLM):
         return self._ask("generate", [self._request(*request.args) for request in requests])
 
     def _request(self, context: str, given: dict[str, Any]) -> Request:
-        options = normalize_gen_kwargs(given)
-        if unknown := sorted(set(options) - _GENERATION_KEYS):
-            raise ConfigError(f"a task's generation_kwargs has {unknown[0]}, which is not supported. Remove it")
-        if (room := self.max_length - options["max_gen_toks"]) < 1 or options["max_gen_toks"] < 1:
-            raise ConfigError(
-                f"a task asks for {options['max_gen_toks']} new tokens, and the model's context holds "
-                f"{self.max_length:,}. Set its generation_kwargs.max_gen_toks in eval_task_options"
-            )
+        options = generation_options(given, self.max_length)
+        room = self.max_length - options["max_gen_toks"]
         sampling = Sampling()
         if options["do_sample"]:
             sampling = Sampling(options.get("temperature") or 1.0, options.get("top_k", 0), options.get("top_p", 0.0))
@@ -76,3 +70,15 @@ class HarnessModel(TemplateLM):
             return self._server.answer(method, items)
         except Exception as error:
             raise ModelFailure(error) from error
+
+
+def generation_options(given: dict[str, Any], context_length: int) -> dict[str, Any]:
+    options = normalize_gen_kwargs(given)
+    if unknown := sorted(set(options) - _GENERATION_KEYS):
+        raise ConfigError(f"a task's generation_kwargs has {unknown[0]}, which is not supported. Remove it")
+    if not 0 < options["max_gen_toks"] < context_length:
+        raise ConfigError(
+            f"a task asks for {options['max_gen_toks']} new tokens, and the model's context holds "
+            f"{context_length:,}. Set its generation_kwargs.max_gen_toks in eval_task_options"
+        )
+    return options

@@ -14,6 +14,7 @@ Job = TypeVar("Job")
 Result = TypeVar("Result")
 
 _RECURRENT_TYPES = {"mamba", "mamba2"}
+BUILT_IN_TYPES = frozenset(ATTENTION_TYPES | _RECURRENT_TYPES)
 
 
 class Predictor:
@@ -27,7 +28,7 @@ class Predictor:
         is_recurrent = _RECURRENT_TYPES.issuperset(config.attention_config)
         self.is_unbounded = is_recurrent and config.pos_emb not in ("learned", "sinusoidal")
         # A registered block may know nothing of document boundaries, which are what hides the padding.
-        self.can_pad = (ATTENTION_TYPES | _RECURRENT_TYPES).issuperset(config.attention_config)
+        self.can_pad = BUILT_IN_TYPES.issuperset(config.attention_config)
 
     def transform(self, tokens: Tensor, documents: Tensor | None = None, cache: DecodingCache | None = None) -> Tensor:
         """[batch, length] to the residual stream before the head, [batch, length, hidden]."""

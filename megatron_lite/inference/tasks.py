@@ -70,6 +70,14 @@ class Tasks:
         }
         return results | {"config": settings, "lm_eval_version": version("lm_eval")}
 
+    def check_fits(self, context_length: int) -> None:
+        """What would otherwise end a training run only at its first evaluation."""
+        from megatron_lite.inference.harness import generation_options
+
+        for task in self._loaded["tasks"].values():
+            if task.get_config("output_type") == "generate_until":
+                generation_options(task.get_config("generation_kwargs"), context_length)
+
     def _apply_options(self) -> None:
         tasks = self._loaded["tasks"]
         shots = dict.fromkeys(tasks, self.config.eval_num_fewshot)

@@ -30,6 +30,8 @@ def _run(trainer: Trainer) -> Outcome:
         is_due = step >= job.total_steps or (step % job.eval_interval == 0 if step else run.eval_at_start)
         if job.valid is not None and is_due:
             trainer.evaluate("validation", job.valid, max(0, step - 1) // job.eval_interval)
+        if is_due:
+            trainer.tasks.evaluate(step)
 
     step = trainer.state.step
     if checkpoint.save and step == 0 and checkpoint.is_save_step(0):
@@ -38,6 +40,7 @@ def _run(trainer: Trainer) -> Outcome:
 
     while trainer.state.step < job.total_steps:
         trainer.train_step()
+        trainer.tasks.poll()
         if trainer.spike_lasts:
             trainer.roll_back()
             if not trainer.stopped_by:

@@ -38,7 +38,7 @@ def open_trainer(args: NeoXArgs, device: torch.device, stop_requested: Callable[
         monitor.begin(describe_run(job, engine, kernels, start), engine.model)
         if device.type == "cpu":
             reuse_freed_memory()
-        with _garbage_collection(args):
+        with trainer.tasks.running(trainer.state.step), _garbage_collection(args):
             yield trainer
 
 

@@ -26,6 +26,8 @@ from megatron_lite.training.optimizers import Update
 from megatron_lite.training.probes import Probes
 from megatron_lite.training.resume import resumed_state, state_source
 from megatron_lite.training.state import Stride, TrainState
+from megatron_lite.training.tasks import TaskEvaluation
+from megatron_lite.training.text_size import TextSize
 
 LARGEST_NORM = 1e18  # its square is still finite in fp32
 
@@ -56,6 +58,7 @@ class Trainer:
         self.job, self.args, self.engine = job, job.args, engine
         self._start, self._store, self._monitor, self._stop_requested = start, store, monitor, stop_requested
         self._dealer, self._probes = self._dealer_of(job.train, job.sizes), Probes(job.args, engine, monitor)
+        self.tasks = TaskEvaluation(job, engine, monitor, stop_requested)
         has_dropout = (
             self.args.model.hidden_dropout or self.args.model.attention_dropout or self.args.adaptation.dropout
         )
@@ -120,6 +123,7 @@ class Trainer:
         dealer = self._dealer_of(stream, self.args.batch.eval_sizes(self.job.sizes))
         batches, size, documents = self.args.run.eval_iters, self.job.sizes.samples, 0
         loss_sums, targets = torch.zeros(3, dtype=torch.float64, device=self.engine.device), 0
+        text = TextSize(self.job.tokenizer) if self.args.evaluation.char_level_ppl else None
         for index in range(batches):
             enter_phase(f"{name} after step {self.state.step}")
             self._monitor.show_activity(f"{name} {index + 1}/{batches}")
@@ -128,8 +132,13 @@ class Trainer:
             loss_sums += self.engine.forward(dealer.micro_batches(share))
             targets += share.target_count
             documents += share.document_count()
+            if text is not None:
+                text.add(share.targets)
         totals, _ = self._add_up(loss_sums, [], targets)
         self._monitor.record_evaluation(name, self.state.step, totals.cross_entropy / max(1.0, totals.targets))
+        if text is not None:
+            per_text = text.metrics(name, totals.cross_entropy, self.engine.grid.data, self.engine.device)
+            self._monitor.record_metrics(self.state.step, per_text)
         if self.args.data.pack_impl != "packed":  # whose samples cut documents apart
             copies = self.engine.grid.tensor.size * self.engine.grid.pipe.size
             loss = totals.cross_entropy / max(1, sum(_from_all_ranks(documents)) // copies)
@@ -143,11 +152,13 @@ class Trainer:
         description = Description(
             self.args.resolved(), self.args.config_files, self.job.tokenizer, state.model_dump(mode="json")
         )
-        self._store.save(state.step, self.engine.pieces(), description, keep=self.begins_annealing)
+        with self.tasks.saving(state.step):
+            self._store.save(state.step, self.engine.pieces(), description, keep=self.begins_annealing)
 
     def conclude(self, stopped_by: str | None) -> None:
         enter_phase("finishing the last checkpoint")
         self._store.wait()
+        self.tasks.finish()
         self._monitor.conclude(stopped_by)
 
     @property

@@ -1,0 +1,75 @@
+"""The Python API. Its names are imported from `megatron_lite` itself."""
+
+import os
+
+import torch
+import torch.distributed as dist
+
+from megatron_lite import training
+from megatron_lite.checkpoint import Checkpoint
+from megatron_lite.checkpoint.model import plain_model, stored_model
+from megatron_lite.config import NeoXArgs
+from megatron_lite.data import Tokenizer
+from megatron_lite.data import load_tokenizer as read_tokenizer
+from megatron_lite.errors import CheckpointError, ConfigError, TrainingError, UserError
+from megatron_lite.inference.predictor import BUILT_IN_TYPES
+from megatron_lite.launch import run_job
+from megatron_lite.launch.environment import prepare_environment
+from megatron_lite.launch.identity import Identity, given_identity
+from megatron_lite.launch.process_group import join_group, leave_group
+from megatron_lite.launch.rules import check_job
+from megatron_lite.model import Build, LanguageModel
+from megatron_lite.training.job import with_vocabulary
+
+PathLike = str | os.PathLike[str]
+Device = str | torch.device
+
+
+def build_model(config: NeoXArgs, device: Device = "cpu", dtype: torch.dtype = torch.float32) -> LanguageModel:
+    """The config's model with the initial values that training would give it, as an `nn.Module` in training mode."""
+    if config.model.padded_vocab_size is None:
+        config = with_vocabulary(config, read_tokenizer(config.tokenizer, demo=config.data.is_demo))
+    declared = LanguageModel(Build(config.model))
+    seed = config.run.seed if config.run.init_seed is None else config.run.init_seed
+    return plain_model(
+        config.model, lambda name: declared.initial_values(name, seed), torch.device(device), dtype
+    ).train()
+
+
+def load_model(checkpoint: PathLike, device: Device = "cpu", dtype: torch.dtype = torch.float32) -> LanguageModel:
+    """A checkpoint's model, whatever layout saved it, as an `nn.Module` in evaluation mode."""
+    return plain_model(*stored_model(Checkpoint.open(checkpoint)), torch.device(device), dtype)
+
+
+def load_tokenizer(checkpoint: PathLike) -> Tokenizer:
+    if (tokenizer := Checkpoint.open(checkpoint).load_tokenizer()) is None:
+        raise CheckpointError(f"{checkpoint} holds no tokenizer. Import the model again, with --tokenizer")
+    return tokenizer
+
+
+def train(config: NeoXArgs, nproc: int | None = None) -> None:
+    """Do what `megatron-lite train` does, and return when the run has finished or was asked to stop.
+
+    New processes would not know a registered block type. So a model that has one trains in this very process: alone,
+    or as one of the ranks that torchrun or srun has started.
+    """
+    identity = given_identity() if nproc is None else None
+    is_a_rank = identity is not None and identity.world_size > 1
+    if not is_a_rank and not BUILT_IN_TYPES.issuperset(config.model.attention_config):
+        if nproc not in (None, 1):
+            raise ConfigError(f"a registered block type needs: torchrun --nproc-per-node {nproc} YOUR_SCRIPT.py")
+        _train_alone(config)
+    elif code := run_job(config, nproc):
+        raise (UserError if code == 2 else TrainingError)("training failed, for the reason shown above")
+
+
+def _train_alone(config: NeoXArgs) -> None:
+    alone, before = Identity(0, 1, 0, 1), dict(os.environ)
+    check_job(config, alone.world_size, is_cluster_job=False)
+    try:
+        prepare_environment(alone, config.launch.env)
+        training.train(config, join_group(config.launch, alone, dist.HashStore()))
+    finally:
+        leave_group()
+        os.environ.clear()
+        os.environ.update(before)

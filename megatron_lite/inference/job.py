@@ -1,0 +1,43 @@
+"""The program that evaluates one checkpoint for a training run, and then lets go of that checkpoint."""
+
+import json
+import shutil
+import sys
+from pathlib import Path
+
+from megatron_lite.config import NeoXArgs, load_config
+from megatron_lite.errors import UserError
+from megatron_lite.inference.loading import load
+from megatron_lite.inference.requests import Server
+from megatron_lite.inference.tasks import Tasks, describe, write_results
+
+_ORDER = "evaluation.json"
+
+
+def write_order(folder: Path, args: NeoXArgs, output: Path) -> None:
+    """`folder` is a private copy of a checkpoint."""
+    keys = args.evaluation.model_dump(mode="json")
+    # A process beside a rank must not compete for its GPU's memory.
+    keys |= {"device": "cpu"} if keys["eval_launcher"] == "process" else {"precision": args.precision.format}
+    (folder / _ORDER).write_text(json.dumps({"keys": keys, "output": str(output.resolve())}))
+
+
+def main(folder: Path) -> int:
+    order = json.loads((folder / _ORDER).read_bytes())
+    try:
+        args = load_config([], order["keys"] | {"load": folder})
+        tasks = Tasks(args.evaluation)
+        checkpoint, predictor, codec = load(args)
+        results = tasks.run(Server(predictor, codec), checkpoint.step)
+        write_results(results, Path(order["output"]))
+        print(describe(results))
+    except UserError as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 2
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main(Path(sys.argv[1])))

@@ -1,0 +1,69 @@
+"""Generate and score with the model as it lies on the job's ranks. Every method is collective."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from megatron_lite.config import NeoXArgs
+from megatron_lite.inference.predictor import Job, Predictor, Result
+from megatron_lite.model import Context, DecodingCache
+from megatron_lite.training.engine import Engine
+
+
+class SplitPredictor(Predictor):
+    def __init__(self, engine: Engine, args: NeoXArgs) -> None:
+        super().__init__(engine.model, args.evaluation.inference_batch_tokens)
+        self.device, self._dtype, self._grid = engine.device, engine.dtype, engine.grid
+        self._has_built_in_blocks = self.can_pad
+        self.can_pad = self.can_pad and args.loss.document_masking  # else its kernels may not know boundaries
+        # Under ZeRO-3 each use of a layer is a collective, so replicas cannot go their own ways.
+        self._replicas = 1 if args.layout.zero_optimization.stage == 3 else engine.grid.data.size
+
+    @contextmanager
+    def in_use(self) -> Iterator[None]:
+        """Batches come in all shapes here: too many to compile for, and not always divisible among ranks."""
+        settings, was_training = vars(self.model.tensor), self.model.training
+        divided, settings["sequence_parallel"] = settings["sequence_parallel"], False
+        self.model.eval()
+        try:
+            with torch.compiler.set_stance("force_eager"):
+                yield
+        finally:
+            settings["sequence_parallel"] = divided
+            self.model.train(was_training)
+
+    def transform(self, tokens: Tensor, documents: Tensor | None = None, cache: DecodingCache | None = None) -> Tensor:
+        """Only the last stage's result is the real one, and only that stage's is used by `logits`."""
+        pipe, x = self._grid.pipe, tokens
+        if pipe.rank > 0:
+            x = tokens.new_empty(tokens.numel(), self.model.config.hidden_size, dtype=self._dtype)
+            dist.recv(x, group=pipe.handle, group_src=pipe.rank - 1)
+        x = self.model.transform(x, Context((len(tokens), tokens.shape[1]), documents), cache)
+        if pipe.rank < pipe.size - 1:
+            dist.send(x.contiguous(), group=pipe.handle, group_dst=pipe.rank + 1)
+        return x.unflatten(0, tokens.shape)
+
+    def logits(self, stream: Tensor) -> Tensor:
+        pipe = self._grid.pipe
+        if self.model.head is None:
+            logits = stream.new_empty(len(stream), self.model.config.vocab_size, dtype=torch.float32)
+        else:
+            logits = super().logits(stream).contiguous()
+        if pipe.size > 1:
+            dist.broadcast(logits, group=pipe.handle, group_src=pipe.size - 1)
+        return logits
+
+    def is_complete(self, cache: DecodingCache) -> bool:
+        return self._has_built_in_blocks  # a stage sees only its own blocks' state, and all must agree
+
+    def map(self, work: Callable[[Job], Result], jobs: Sequence[Job]) -> list[Result]:
+        """The replicas take turns."""
+        count, data = self._replicas, self._grid.data
+        shares: list[Any] = [[work(job) for job in jobs[data.rank % count :: count]]] * count
+        if count > 1:
+            dist.all_gather_object(shares, shares[0], group=data.handle)
+        return [shares[index % count][index // count] for index in range(len(jobs))]
