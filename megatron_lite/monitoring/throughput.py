@@ -1,5 +1,6 @@
 """Turn the seconds of a step into tokens, FLOPs and utilisation."""
 
+import re
 from typing import NamedTuple
 
 import torch
@@ -45,7 +46,7 @@ def flops_per_token(whole: LanguageModel, seq_length: int, layout: LayoutConfig)
 
 
 def peak_tflops(device_name: str) -> float | None:
-    return next((peak for name, peak in PEAK_TFLOPS.items() if name.lower() in device_name.lower()), None)
+    return next((peak for name, peak in PEAK_TFLOPS.items() if re.search(rf"\b{name}\b", device_name, re.I)), None)
 
 
 def device_peak_tflops(device: torch.device, dtype: torch.dtype) -> float | None:

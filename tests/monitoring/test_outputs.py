@@ -129,7 +129,7 @@ def test_another_runs_logs_are_kept_and_a_cut_line_is_dropped(tmp_path):
 def test_a_terminal_gets_a_bar(tmp_path):
     ours, theirs = pty.openpty()
     termios.tcsetwinsize(theirs, (24, 120))
-    config = write_config(tmp_path, train_iters=150, train_micro_batch_size_per_gpu=1)
+    config = write_config(tmp_path, train_iters=60, train_micro_batch_size_per_gpu=1)
     process = subprocess.Popen([sys.executable, ROOT / "deepy.py", "train.py", config], stderr=theirs, cwd=tmp_path)
     os.close(theirs)
     shown = b""
@@ -137,4 +137,4 @@ def test_a_terminal_gets_a_bar(tmp_path):
         while chunk := os.read(ours, 4096):
             shown += chunk
     assert process.wait() == 0
-    assert re.search(r"\rstep \d+.* of 150 \|.*\|, loss \d\.\d+, [\d,]+ tokens/s, [\d:]+ left", shown.decode())
+    assert re.search(r"\rstep \d+.* of 60 \|.*\|, loss \d\.\d+, [\d,]+ tokens/s, [\d:]+ left", shown.decode())

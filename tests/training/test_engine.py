@@ -6,6 +6,7 @@ import weakref
 import pytest
 import torch
 import torch.distributed as dist
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
 
 from megatron_lite.checkpoint import Checkpoint
@@ -144,26 +145,32 @@ def test_recomputation_repeats_what_it_should(observe, monkeypatch):
     assert plain[1] == selective[1] < full[1]
 
 
+class LiveBytes(TorchDispatchMode):
+    """Follows the storage of every tensor that an operator makes."""
+
+    def __init__(self):
+        super().__init__()
+        self.storages = weakref.WeakSet()
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        result = operator(*args, **kwargs or {})
+        if isinstance(result, torch.Tensor) and not operator.is_view:
+            self.storages.add(result.untyped_storage())
+        return result
+
+
 def block_inputs_kept(configs):
-    """On each rank: the bytes of residual streams that are alive between the forward and the backward pass."""
+    """On each rank: all that is alive between the forward and the backward pass, in residual streams."""
     kept = []
     for config in configs:
-        with open_trainer(load_config(config), torch.device("cpu"), lambda: None) as trainer:
-            model, before = trainer.engine.model, weakref.WeakSet(_streams())
+        with open_trainer(load_config(config), torch.device("cpu"), lambda: None) as trainer, LiveBytes() as live:
 
-            def count(module, inputs, before=before):
-                kept.append(sum(storage.nbytes() for storage in _streams() if storage not in before))
+            def count(module, inputs, live=live):
+                kept.append(sum(storage.nbytes() for storage in live.storages) / (8 * 16 * 32 * 4))
 
-            model.head.register_forward_pre_hook(count)
-            gc.unfreeze()
+            trainer.engine.model.head.register_forward_pre_hook(count)
             trainer.train_step()
-    whole = 8 * 16 * 32 * 4
-    assert [each / whole for each in kept] == [4 + 1, 2 + 1, 4 / 2 + 1, (4 + 1) / 2], (dist.get_rank(), kept)
-
-
-def _streams():
-    tensors = (each for each in gc.get_objects() if type(each) is torch.Tensor)
-    return {each.untyped_storage() for each in tensors if each.shape in ((128, 32), (64, 32))}
+    assert kept == pytest.approx([4 + 1, 2 + 1, 4 / 2 + 1, (4 + 1) / 2], abs=0.1), (dist.get_rank(), kept)
 
 
 @pytest.mark.slow

@@ -62,13 +62,21 @@ def test_a_lasting_spike_is_rolled_back_and_that_survives_a_resume(tmp_path):
     assert max(series(unbroken)[15:]) < 1.5
 
     keys |= {"save": tmp_path / "saved", "load": tmp_path / "saved", "log_dir": tmp_path / "broken"}
-    legs = {"first": keys | {"exit_interval": 21}, "second": keys | {"exit_interval": 25}, "third": keys}
+    legs = {"first": keys | {"exit_interval": 19}, "second": keys | {"exit_interval": 25}, "third": keys}
     train_on_ranks(2, tmp_path, {name: leg | {"zero_optimization": {"stage": 2}} for name, leg in legs.items()})
     assert len(events(tmp_path / "broken", "rollback")) == 1
     assert series(tmp_path / "broken") == pytest.approx(series(unbroken), rel=1e-3)
 
     with pytest.raises(TrainingError, match="Steps 20 to 22 are spikes, and max_rollbacks"):
         train_here(tmp_path, "strict", **keys | {"save": tmp_path / "strict", "load": None}, max_rollbacks=0)
+
+
+def test_a_run_that_stops_within_a_spike_goes_on_counting(tmp_path):
+    keys = planted(tmp_path, [20, 21, 22]) | GUARD | {"rollback_after_spikes": 3, "exit_interval": 21}
+    for _ in range(2):
+        log_dir = train_here(tmp_path, **keys, save=tmp_path / "saved", load=tmp_path / "saved")
+    assert [(event["step"], event["back_to"]) for event in events(log_dir, "rollback")] == [(22, 21)]
+    assert max(series(log_dir)[21:]) < 1.5
 
 
 def test_a_spike_before_any_checkpoint_goes_back_to_the_start(tmp_path):
