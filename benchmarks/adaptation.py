@@ -21,7 +21,7 @@ from megatron_lite.checkpoint import Checkpoint
 from megatron_lite.checkpoint.model import plain_model, stored_model
 
 MODEL = "EleutherAI/pythia-70m"
-METHODS = ("random", "mean", "zipf", "heuristic", "focus")
+METHODS = ("focus", "random", "mean", "heuristic", "zipf")
 FASTTEXT = ("--dimensions", 100, "--epochs", 10)  # the defaults are meant for gigabytes of text
 TRAINING = {
     "train_only_embeddings": True,
@@ -97,7 +97,7 @@ def main() -> None:
     parser.add_argument("--fortunes", type=Path, default=Path("/usr/share/games/fortunes/de"))
     parser.add_argument("--methods", nargs="+", choices=METHODS, default=METHODS)
     parser.add_argument("--vocab-size", type=int, default=4096)
-    parser.add_argument("--steps", type=int, default=20, help="of 1,024 tokens each")
+    parser.add_argument("--steps", type=int, default=16, help="of 1,024 tokens each")
     parser.add_argument("--held-out", type=int, default=120, help="fortunes")
     with tempfile.TemporaryDirectory() as work:
         experiment(parser.parse_args(), Path(work))

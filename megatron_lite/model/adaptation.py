@@ -14,12 +14,13 @@ from megatron_lite.model.mamba2 import Mamba2Mixer
 from megatron_lite.model.mlp import MLP
 from megatron_lite.model.stack import LanguageModel
 from megatron_lite.model.vocabulary import Head
+from megatron_lite.notices import notice
 
 EMBEDDINGS = ("embedding.weight", "head.weight")
 
 
 def adapt(model: LanguageModel, config: AdaptationConfig) -> LanguageModel:
-    """Changes a model that has no storage yet. With adapters it is for training: decoding uses merged weights."""
+    """Changes a model that has no storage yet."""
     if config.freezes:
         for name, weight in model.weights.items():
             weight.requires_grad = name in EMBEDDINGS and config.trains_embeddings
@@ -30,8 +31,11 @@ def adapt(model: LanguageModel, config: AdaptationConfig) -> LanguageModel:
         model.weights |= added
         model.specs |= {name: vars(weight)["spec"] for name, weight in added.items()}
         for mixer in model.modules():
-            if isinstance(mixer, MambaMixer) and "mamba" in config.lora.targets:
-                mixer.inner = None  # it takes bare matrices; the convolution and the scan stay fused by themselves
+            if isinstance(mixer, MambaMixer) and mixer.inner is not None and "mamba" in config.lora.targets:
+                notice(
+                    "mamba_inner cannot take adapters, so Mamba's fused convolution and scan run one after the other"
+                )
+                mixer.inner = None
     return model
 
 

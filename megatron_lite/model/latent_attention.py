@@ -7,6 +7,7 @@ from megatron_lite.model.attention import Attend
 from megatron_lite.model.build import Build
 from megatron_lite.model.context import Context
 from megatron_lite.model.linear import ColumnLinear, Linear, RowLinear
+from megatron_lite.model.lora import weight_with_adapters
 from megatron_lite.model.norms import Norm
 from megatron_lite.model.positions import Rotary
 
@@ -51,7 +52,7 @@ class LatentAttention(nn.Module):
 
     def _attend_to_latents(self, q: Tensor, q_rotary: Tensor, remembered: Tensor, context: Context) -> Tensor:
         """Decode without expanding the past: fold the key matrix into the query, and apply the value matrix last."""
-        to_keys, to_values = self.kv_up.weight.view(-1, 2, self.content, self.latent).unbind(1)
+        to_keys, to_values = weight_with_adapters(self.kv_up).view(-1, 2, self.content, self.latent).unbind(1)
         q = torch.cat([torch.einsum("bthc,hcl->bthl", q, to_keys), q_rotary], dim=-1)
         mixed = self.attend(q, remembered, remembered[..., : self.latent], context)
         return torch.einsum("bthl,hcl->bthc", mixed, to_values)

@@ -85,6 +85,14 @@ def attach_adapters(layer: nn.Module, targets: list[tuple[str, int | None]], con
         layer.register_forward_pre_hook(_hand_out_seed)
 
 
+def weight_with_adapters(linear: Any) -> Tensor:
+    """This rank's part, for code that uses the matrix of an unfused projection without calling it."""
+    if not hasattr(linear, "lora"):
+        return linear.weight
+    (adapter,) = linear.lora.values()
+    return torch.addmm(linear.weight, adapter.B, adapter.A, alpha=adapter.scale)
+
+
 def _add_changes(linear: Any, inputs: tuple[Tensor], y: Tensor) -> Tensor:
     pieces, done = [], 0
     for adapter in linear.lora.values():

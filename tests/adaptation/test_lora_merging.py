@@ -10,7 +10,7 @@ from megatron_lite.config.adaptation import AdaptationConfig
 from megatron_lite.config.model import ModelConfig
 from megatron_lite.config.precision import KernelConfig
 from megatron_lite.kernels import KernelSelector
-from megatron_lite.model import Build, Context, LanguageModel
+from megatron_lite.model import Build, Context, DecodingCache, LanguageModel
 from megatron_lite.model.adaptation import adapt, trained_count
 from megatron_lite.parallel.sharding import Block
 
@@ -66,7 +66,7 @@ def test_a_target_changes_its_own_rows(mistral, tmp_path, target, changed):
     torch.testing.assert_close(plain_model(config, merged, CPU)(TOKENS), logits, atol=2e-5, rtol=1e-4)
 
 
-def test_mamba_and_latent_attention_merge_too(tmp_path):
+def test_mamba_and_latent_attention_decode_and_merge(tmp_path):
     config = ModelConfig(
         num_layers=3,
         attention_config=["mamba", "mla", "mamba2"],
@@ -82,7 +82,11 @@ def test_mamba_and_latent_attention_merge_too(tmp_path):
         max_position_embeddings=16,
         init_method_std=0.2,
     )
-    logits = with_adapters(config, tmp_path, targets=["mamba", "query", "key", "projection"])(TOKENS)
+    model, cache = with_adapters(config, tmp_path, targets=["mamba", "query", "key", "projection"]), DecodingCache()
+    logits = model(TOKENS)
+    with torch.no_grad():
+        decoded = torch.cat([model(part, cache=cache) for part in TOKENS.split([10, 1, 1], dim=1)], dim=1)
+    torch.testing.assert_close(decoded, logits, atol=1e-4, rtol=1e-4)
     merged = plain_model(*stored_model(Checkpoint.open(tmp_path)), CPU)
     torch.testing.assert_close(merged(TOKENS), logits, atol=1e-4, rtol=1e-4)
 
