@@ -135,6 +135,10 @@ def losses(workspace):
 def hold_after_step(workspace, step):
     """Freeze the ranks, so that the run cannot finish before SLURM has acted."""
 
+    def has_reached_the_step():
+        assert "\nerror: " not in f"\n{workspace.output}", workspace.output
+        return len(losses(workspace)) >= step
+
     def both_ranks():
         found = []
         for process in workspace.processes():
@@ -144,7 +148,7 @@ def hold_after_step(workspace, step):
         return len(found) == 2 and found
 
     ranks = wait_until(both_ranks, "the ranks")
-    wait_until(lambda: len(losses(workspace)) >= step, lambda: f"step {step}:\n{workspace.output}", pause=0.01)
+    wait_until(has_reached_the_step, lambda: f"step {step}:\n{workspace.output}", pause=0.01)
     for rank in ranks:
         rank.suspend()
     return ranks
