@@ -47,4 +47,8 @@ save: checkpoints/lingua-1b
 load: checkpoints/lingua-1b
 checkpoint_factor: 2500
 keep_last_n_checkpoints: 3
+
+# Validation and the tasks run once, at the end.
 eval_interval: 100%
+eval_tasks:
+  [hellaswag, boolq, piqa, social_iqa, winogrande, openbookqa, arc_easy, arc_challenge, race, commonsense_qa, copa]

@@ -49,3 +49,6 @@ save: checkpoints/llama-670m
 checkpoint_factor: 5000
 eval_interval: 1000
 eval_iters: 10
+
+stage_name: continual-pretraining
+track_energy: true

@@ -49,6 +49,7 @@ class RunRecord:
         record.resume_count = sum(stage.resume_count for stage in stages)
         record.duration_seconds = sum(stage.duration_seconds for stage in stages)
         record.energy = _total([stage.energy for stage in stages])
+        record.events.sort(key=lambda event: event.time)  # those of background saves arrive late
         record.notes = list(dict.fromkeys([*record.notes, *notices_so_far()]))
         write_text_atomically(self._path, record.model_dump_json(indent=1) + "\n")
 
