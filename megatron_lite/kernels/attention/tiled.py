@@ -87,10 +87,8 @@ def _forward(
     q_columns, v_columns = _columns(_by_rows(q.float() * (scale * LOG2_E))), _columns(_by_rows(v))
     tiles = len(q_columns)
     output, softmax = q_columns.new_zeros(tiles, *v_columns.shape[1:]), q_columns.new_empty(tiles, 2, TILE)
-    numba_kernels.forward(
-        *(tiles, q_columns, _by_rows(k), v_columns, *_layout(q, k, slopes, documents, window)),
-        *(output, softmax, Scratch(1, TILE, VECTORS)),
-    )
+    layout, scores = _layout(q, k, slopes, documents, window), Scratch(1, TILE, VECTORS)
+    numba_kernels.forward(tiles, q_columns, _by_rows(k), v_columns, *layout, output, softmax, scores)
     return _by_tokens(output.mT, _outputs(q, k, v)[0]), softmax[:, 0] + softmax[:, 1].log2()
 
 
