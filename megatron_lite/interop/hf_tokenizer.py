@@ -9,7 +9,6 @@ from tokenizers import pre_tokenizers
 
 from megatron_lite.data import Tokenizer
 from megatron_lite.data.tokenizers.byte_level import ByteTokenizer
-from megatron_lite.data.tokenizers.sentence_piece import SentencePieceTokenizer
 from megatron_lite.data.tokenizers.tiktoken_ranks import TiktokenTokenizer
 from megatron_lite.errors import CheckpointError
 from megatron_lite.interop.comparison import import_transformers
@@ -19,7 +18,6 @@ _PROBE = "It's 1984:  the naïve\tfox (狐) jumps.\n\n    return x"
 
 
 def write_tokenizer(tokenizer: Tokenizer, folder: Path) -> None:
-    kind = "PreTrainedTokenizerFast"  # takes tokenizer.json as it is, where a model's own class would alter it
     if isinstance(tokenizer, ByteTokenizer):
         ranks = {bytes([byte]): byte for byte in range(1, 256)}
         _byte_pairs(ranks, {"<|endoftext|>": 0}, pattern=None).save(str(folder / "tokenizer.json"))
@@ -29,7 +27,7 @@ def write_tokenizer(tokenizer: Tokenizer, folder: Path) -> None:
         backend.save(str(folder / "tokenizer.json"))
     else:
         tokenizer.save(folder)
-        kind = "SentencePieceBackend" if isinstance(tokenizer, SentencePieceTokenizer) else kind
+    kind = "PreTrainedTokenizerFast"  # takes the file as it is, where a model's own class would alter it
     settings = {"tokenizer_class": kind, "bos_token": tokenizer.bos_token, "eos_token": tokenizer.eod_token}
     write_json(folder / "tokenizer_config.json", settings | {"clean_up_tokenization_spaces": False})
 
