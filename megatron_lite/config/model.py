@@ -1,22 +1,16 @@
 """The keys that define the model: its function, its parameters and their initial values."""
 
-import math
 from collections.abc import Mapping
-from difflib import get_close_matches
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, ValidationInfo, field_validator, model_validator
 
-from megatron_lite.config.section import ONE_OR_MANY, Count, Fraction, KeyProblem, Positive, Section
-
-ATTENTION_TYPES = {"global", "flash", "mla"}
-BLOCK_TYPE_NAMES = {*ATTENTION_TYPES, "mamba", "mamba2"}
-"""Grows when a block type is registered."""
+from megatron_lite.config.blocks import ATTENTION_TYPES, MAX_LAYERS, block_list
+from megatron_lite.config.model_checks import check_model
+from megatron_lite.config.section import ONE_OR_MANY, Count, Fraction, Positive, Section
 
 GATED_ACTIVATIONS = ("swiglu", "geglu", "reglu", "glu", "bilinear")
-MAX_LAYERS = 10_000
 
-_NEOX_ONLY_TYPES = {"rwkv", "gmlp", "amlp", "local", "sparse_fixed", "sparse_variable", "bigbird", "bslongformer"}
 
 _NOT_THE_FUNCTION = {
     *("init_method", "output_layer_init_method", "init_method_std", "init_truncation", "reinitialize"),
@@ -275,11 +269,11 @@ class ModelConfig(Section):
 
     @property
     def mlp_width(self) -> int:
-        return self.ffn_hidden_size or self._neox_mlp_widths()[1]
+        return self.ffn_hidden_size or self.neox_mlp_widths()[1]
 
     @property
     def mamba_width(self) -> int:
-        return self._inner_size(default_factor=2)
+        return self.inner_size(default_factor=2)
 
     @property
     def mamba2_heads(self) -> int:
@@ -297,12 +291,12 @@ class ModelConfig(Section):
             sizes["mamba2_groups x mamba2_state_size"] = self.mamba2_groups * self.mamba2_state_size
         return sizes
 
-    def _inner_size(self, default_factor: int) -> int:
+    def inner_size(self, default_factor: int) -> int:
         return self.intermediate_size or int((self.expansion_factor or default_factor) * self.hidden_size)
 
-    def _neox_mlp_widths(self) -> tuple[int, int]:
+    def neox_mlp_widths(self) -> tuple[int, int]:
         """The hidden width as GPT-NeoX rounds it for the first matrix, and for the second."""
-        size, multiple = self._inner_size(default_factor=4), self.mlp_multiple_of
+        size, multiple = self.inner_size(default_factor=4), self.mlp_multiple_of
         if not self.is_gated:
             return round_up(size, 2 * multiple), round_up(size, multiple)
         size = int(2 * size / 3)
@@ -319,109 +313,9 @@ class ModelConfig(Section):
     @classmethod
     def _expand_patterns(cls, value: Any, info: ValidationInfo) -> Any:
         layers = info.data.get("num_layers")
-        if layers is None:  # reported by its own key
-            return ()
-        names = _expand(value, layers) if value != () else ["global"] * layers
-        for name in dict.fromkeys(names):
-            if name in _NEOX_ONLY_TYPES:
-                raise ValueError(f"'{name}' blocks are not supported; use {', '.join(sorted(BLOCK_TYPE_NAMES))}")
-            if name not in BLOCK_TYPE_NAMES:
-                nearest = get_close_matches(name, BLOCK_TYPE_NAMES, n=1) or sorted(BLOCK_TYPE_NAMES)
-                raise ValueError(f"there is no block type '{name}'; did you mean {' or '.join(nearest)}?")
-        if len(names) != layers:
-            raise KeyProblem(
-                f"it names {len(names)} blocks for {layers} layers; make them agree, or use `all` as the count",
-                "attention_config",
-                "num_layers",
-            )
-        return names
+        return () if layers is None else block_list(value, layers)  # a bad num_layers is reported by its own key
 
     @model_validator(mode="after")
-    def _check_sizes(self) -> Self:
-        if self.intermediate_size and self.expansion_factor:
-            raise KeyProblem("both set the inner width; keep one", "intermediate_size", "expansion_factor")
-        if self.mamba_width < 1:
-            raise KeyProblem("this leaves no inner width; raise it", "expansion_factor")
-        if self.pos_emb == "sinusoidal" and self.hidden_size % 2:
-            raise KeyProblem("sinusoidal positions need an even hidden_size", "pos_emb", "hidden_size")
-        if self.rope_scaling and self.pos_emb != "rotary":
-            raise KeyProblem("rope_scaling needs pos_emb: rotary", "rope_scaling", "pos_emb")
-        if self.has_attention:
-            self._check_attention()
-            self._check_mlp()
-        if "mamba2" in self.attention_config and self.mamba_width % (self.mamba2_head_size * self.mamba2_groups):
-            raise KeyProblem(
-                f"the inner width, {self.mamba_width}, must be a multiple of mamba2_head_size x mamba2_groups",
-                "mamba2_head_size",
-                "mamba2_groups",
-                "hidden_size",
-            )
+    def _check_keys_agree(self) -> Self:
+        check_model(self)
         return self
-
-    def _check_attention(self) -> None:
-        if self.num_attention_heads is None:
-            raise KeyProblem("attention blocks need num_attention_heads; set it", "num_attention_heads")
-        if self.head_size is None and self.hidden_size % self.heads:
-            raise KeyProblem(
-                "the heads must divide hidden_size; change one, or set head_size", "hidden_size", "num_attention_heads"
-            )
-        if self.heads % self.kv_heads:
-            raise KeyProblem("num_kv_heads must divide num_attention_heads", "num_kv_heads", "num_attention_heads")
-        if self.rotary_width % 2:
-            raise KeyProblem(f"rotation needs an even number of channels, not {self.rotary_width}", "rotary_pct")
-        if self.gpt_j_tied and not self.gpt_j_residual:
-            raise KeyProblem("gpt_j_tied needs gpt_j_residual: true", "gpt_j_tied", "gpt_j_residual")
-        if self.use_qk_layernorm and (self.kv_heads != self.heads or self.qk_norm != "none"):
-            raise KeyProblem(
-                "use_qk_layernorm fits neither grouped heads nor qk_norm; use qk_norm alone", "use_qk_layernorm"
-            )
-        if self.norm == "scalenorm" and (self.use_qk_layernorm or self.qk_norm == "full"):
-            raise KeyProblem("with scalenorm, only qk_norm: head is defined", "norm", "use_qk_layernorm", "qk_norm")
-        if "mla" in self.attention_config:
-            clashes = {
-                "pos_emb": self.pos_emb != "rotary",
-                "rotary_pct": self.rotary_pct != 1,
-                "num_kv_heads": self.kv_heads != self.heads,
-                "qk_norm": self.qk_norm != "none",
-                "use_qk_layernorm": self.use_qk_layernorm,
-            }
-            if keys := [key for key, clash in clashes.items() if clash]:
-                raise KeyProblem("mla blocks need pos_emb: rotary, and no rotary_pct, grouped heads or QK norm", *keys)
-
-    def _check_mlp(self) -> None:
-        size_key = "expansion_factor" if self.expansion_factor else "intermediate_size"
-        if self.ffn_hidden_size:
-            if getattr(self, size_key) and ATTENTION_TYPES.issuperset(self.attention_config):
-                raise KeyProblem("both set the MLP's width; keep one", "ffn_hidden_size", size_key)
-            if self.ffn_hidden_size % self.mlp_multiple_of:
-                raise KeyProblem("ffn_hidden_size is never rounded; remove mlp_multiple_of", "mlp_multiple_of")
-            return
-        first, second = self._neox_mlp_widths()
-        if first != second or second == 0:
-            share = ", of which a gated MLP gets about a third" if self.is_gated else ""
-            raise KeyProblem(
-                f"the inner size is {self._inner_size(4)}{share}, and GPT-NeoX's two roundings of that disagree "
-                f"({first} and {second}). Give the true hidden width as ffn_hidden_size instead",
-                size_key,
-                "activation",
-            )
-
-
-def _expand(entries: Any, layers: int) -> list[str]:
-    if isinstance(entries, list | tuple) and all(isinstance(entry, str) for entry in entries):
-        return [entry.lower() for entry in entries]
-    names: list[str] = []
-    for entry in entries if isinstance(entries, list | tuple) else [None]:
-        match entry:
-            case [[*pattern], repeats] if pattern and all(isinstance(name, str) for name in pattern):
-                pattern = [name.lower() for name in pattern]
-            case _:
-                raise ValueError("write one name per layer, or [pattern, repeats] pairs such as [[[mamba], 24]]")
-        if str(repeats).lower() == "all":
-            if layers % len(pattern) or len(entries) > 1:
-                raise ValueError(f"a pattern for `all` layers must stand alone, and its length must divide {layers}")
-            return pattern * math.ceil(layers / len(pattern))
-        if not str(repeats).isdecimal() or len(names) + int(repeats) * len(pattern) > MAX_LAYERS:
-            raise ValueError(f"the repeats must be `all` or a count that gives {layers} layers, not {repeats}")
-        names += pattern * int(repeats)
-    return names

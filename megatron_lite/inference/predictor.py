@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from megatron_lite.config.model import ATTENTION_TYPES
+from megatron_lite.config.blocks import ATTENTION_TYPES
 from megatron_lite.model import Context, DecodingCache, LanguageModel
 
 Job = TypeVar("Job")

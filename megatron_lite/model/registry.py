@@ -7,7 +7,7 @@ leave out the cost, and have ordinary parameters.
 
 from functools import partial
 
-from megatron_lite.config.model import BLOCK_TYPE_NAMES
+from megatron_lite.config.blocks import BLOCK_TYPE_NAMES
 from megatron_lite.model.adoption import BlockType, adopted
 from megatron_lite.model.attention import Attention
 from megatron_lite.model.latent_attention import LatentAttention
