@@ -1,11 +1,12 @@
 """Adapt Pythia-70M to German with each method of swap-tokenizer, and print held-out bits per byte.
 
-The text is Debian's: apt-get install fortunes-de. Every step is one of the product's own commands.
+The text is Debian's: apt-get install fortunes-de.
 """
 
 import argparse
 import json
 import math
+import os
 import random
 import sys
 import tempfile
@@ -13,15 +14,18 @@ from contextlib import redirect_stdout
 from pathlib import Path
 
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 import yaml
 
 from megatron_lite import cli
 from megatron_lite.checkpoint import Checkpoint
 from megatron_lite.checkpoint.model import plain_model, stored_model
+from megatron_lite.config import load_config
+from megatron_lite.training import train
 
 MODEL = "EleutherAI/pythia-70m"
-METHODS = ("focus", "random", "mean", "heuristic", "zipf")
+METHODS = ("focus", "random", "mean", "heuristic", "zipf", "heuristic --spread 0.05")
 FASTTEXT = ("--dimensions", 100, "--epochs", 10)  # the defaults are meant for gigabytes of text
 TRAINING = {
     "train_only_embeddings": True,
@@ -55,6 +59,15 @@ def run(*words: object) -> None:
             sys.exit(code)
 
 
+def train_here(*configs: Path) -> None:
+    """In this process, which spares each run the start-up."""
+    os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1")
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    train(load_config(configs), torch.device("cpu"))
+    dist.destroy_process_group()
+
+
 @torch.no_grad()
 def bits_per_byte(folder: Path, texts: list[str]) -> float:
     """Each text is scored alone, after an end-of-document token."""
@@ -75,19 +88,19 @@ def experiment(arguments: argparse.Namespace, work: Path) -> None:
     held_out, rest = fortunes[: arguments.held_out], fortunes[arguments.held_out :]
     corpus, config, tokenizer, base = work / "train.jsonl", work / "train.yml", work / "tokenizer", work / "base"
     corpus.write_text("".join(json.dumps({"text": text}) + "\n" for text in rest))
-    config.write_text(yaml.safe_dump(TRAINING | {"data_path": str(corpus), "train_iters": arguments.steps}))
     run("import", MODEL, base, "--no-check")
     run("train-tokenizer", tokenizer, "--input", corpus, "--vocab-size", arguments.vocab_size, "--compare", MODEL)
 
     print(f"{len(''.join(rest).encode()):,} bytes of text, and {len(''.join(held_out).encode()):,} held out\n")
     print(f"| Method | After the swap | After {arguments.steps} steps |\n|---|---|---|")
     print(f"| The original tokenizer | {bits_per_byte(base, held_out):.2f} | |", flush=True)
-    for method in arguments.methods:
-        swapped, trained = work / method, work / f"{method}-trained"
+    for number, method in enumerate(arguments.methods):
+        swapped, trained = work / f"swapped-{number}", work / f"trained-{number}"
         text = ("--text", corpus, *FASTTEXT) if method == "focus" else ()
-        run("swap-tokenizer", base, swapped, "--tokenizer", tokenizer, "--method", method, *text)
-        places = {"load": swapped, "save": trained, "log_dir": work / "logs" / method}
-        run("train", swapped / "config.yml", config, *(f"--set={key}={path}" for key, path in places.items()))
+        run("swap-tokenizer", base, swapped, "--tokenizer", tokenizer, "--method", *method.split(), *text)
+        keys = TRAINING | {"data_path": str(corpus), "train_iters": arguments.steps, "log_dir": f"{trained}-log"}
+        config.write_text(yaml.safe_dump(keys | {"load": str(swapped), "save": str(trained)}))
+        train_here(swapped / "config.yml", config)
         before, after = (bits_per_byte(folder, held_out) for folder in (swapped, trained))
         print(f"| `{method}` | {before:.2f} | {after:.2f} |", flush=True)
 
@@ -97,7 +110,7 @@ def main() -> None:
     parser.add_argument("--fortunes", type=Path, default=Path("/usr/share/games/fortunes/de"))
     parser.add_argument("--methods", nargs="+", choices=METHODS, default=METHODS)
     parser.add_argument("--vocab-size", type=int, default=4096)
-    parser.add_argument("--steps", type=int, default=16, help="of 1,024 tokens each")
+    parser.add_argument("--steps", type=int, default=12, help="of 1,024 tokens each")
     parser.add_argument("--held-out", type=int, default=120, help="fortunes")
     with tempfile.TemporaryDirectory() as work:
         experiment(parser.parse_args(), Path(work))

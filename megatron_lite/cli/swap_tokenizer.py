@@ -10,7 +10,7 @@ from pathlib import Path
 from megatron_lite.checkpoint import Checkpoint
 from megatron_lite.config.data import TokenizerConfig
 from megatron_lite.errors import UserError
-from megatron_lite.interop.tokenizer_swap.options import MATCHES, METHODS, SwapOptions
+from megatron_lite.interop.tokenizer_swap.options import MATCHES, METHODS, NARROW_SPREAD, SwapOptions
 from megatron_lite.notices import notice
 
 
@@ -22,6 +22,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--eod-token", help="the token that ends a document, if the new tokenizer has no usual one")
     add("--method", required=True, choices=METHODS, help="how the new rows are made")
     add("--seed", type=int, help=f"for sampled rows and fastText (default: {SwapOptions.seed})")
+    add(
+        "--spread",
+        type=float,
+        help=f"sampled rows' deviation, over the old rows' (default: {NARROW_SPREAD} for focus and wechsel, else 1)",
+    )
     add("--match", nargs="+", choices=MATCHES, help="heuristic, focus: which tokens count as shared (default: exact)")
 
     add = parser.add_argument_group("focus, with fastText trained here").add_argument

@@ -117,6 +117,9 @@ def test_both_stages_train_a_swapped_mistral(mistral, trained_tokenizers, corpus
         assert len(series(log, "validation/loss_per_document")) == 2
 
     swapped, first, second = (Checkpoint.open(tmp_path / name) for name in names)
+    old_head = Checkpoint.open(mistral).read("head.weight")[:320]
+    unseen = swapped.read("head.weight")[swapped.load_tokenizer().token_id("<pad>")]
+    assert (unseen - old_head.mean(0)).std() == pytest.approx(0.05 * old_head.std().item(), rel=0.4)
     changed = {name for name in first.shapes if not torch.equal(first.read(name), swapped.read(name).bfloat16())}
     assert changed == {"embedding.weight", "head.weight"}
     assert not torch.equal(first.read("blocks.0.mlp.up.weight"), second.read("blocks.0.mlp.up.weight"))

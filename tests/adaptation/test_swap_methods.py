@@ -95,6 +95,7 @@ def test_the_sampling_methods_have_their_distributions():
 
     assert moments(made(old, new, values, "random").values) == [0, 0, 0.02, 0.02]
     assert moments(made(old, new, values, "mean").values) == [20, 20, 8.2, 8.7]
+    assert moments(made(old, new, values, "mean", spread=0.1).values) == [20, 20, 0.82, 0.87]
     zipf = made(old, new, values, "zipf").values
     assert torch.equal(zipf[:901], values)
     assert moments(zipf[901:]) == [0, 0, 0.02, 0.02]

@@ -17,19 +17,18 @@ from tests.support import series, train_here, write_config
 def test_validation_in_other_micro_batches_gives_each_documents_likelihood(tmp_path, monkeypatch):
     texts = ["a", "bb", "one two", "three", "x y z", "0123456789", "ja", "nein"]
     (tmp_path / "valid.jsonl").write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
-    shapes, forward = set(), Engine.forward
-    monkeypatch.setattr(
-        Engine, "forward", lambda self, batch: shapes.add(batch[0].tokens.shape) or forward(self, batch)
-    )
+    seen, forward = [], Engine.forward
+    monkeypatch.setattr(Engine, "forward", lambda self, batch: seen.extend(batch) or forward(self, batch))
     data = {"train_data_paths": [tmp_path / "valid.jsonl"], "valid_data_paths": [tmp_path / "valid.jsonl"]}
     keys = {"data_path": None, "split": None, "pack_impl": "unpacked", "eval_iters": 1, "eval_micro_batch_size": 8}
     log = train_here(tmp_path, **data, **keys, train_iters=5, save=tmp_path / "save", checkpoint_factor="256 tokens")
 
     model = plain_model(*stored_model(Checkpoint.open(tmp_path / "save")), torch.device("cpu"))
-    rows = [torch.tensor([*text.encode(), 0]) for text in texts]
+    ((tokens, _),) = seen
+    rows = [torch.tensor([*row[row > 0], 0]) for row in tokens]  # 0 ends a document, and pads
     nats = sum(F.cross_entropy(model(row[None, :-1])[0], row[1:], reduction="sum").item() for row in rows)
-    assert series(log, "validation/loss_per_document") == pytest.approx([nats / len(texts)], rel=1e-5)
-    assert shapes == {(8, 16)}
+    assert series(log, "validation/loss_per_document") == pytest.approx([nats / 8], rel=1e-5)
+    assert tokens.shape == (8, 16)
     assert sorted(each.name for each in tmp_path.glob("save/global_*")) == [f"global_step{n}" for n in (2, 4, 5)]
 
 

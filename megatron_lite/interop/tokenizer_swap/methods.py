@@ -24,7 +24,7 @@ def random(rows: Rows, options: SwapOptions) -> None:
 
 
 def mean(rows: Rows, options: SwapOptions) -> None:
-    rows.sample_like(rows.unset, rows.old.tokens)
+    rows.sample_like(rows.unset, rows.old.tokens, options.deviation_factor)
 
 
 def zipf(rows: Rows, options: SwapOptions) -> None:
@@ -43,7 +43,7 @@ def heuristic(rows: Rows, options: SwapOptions) -> None:
         new_groups[_group_of(rows.new.tokens[id_])].append(id_)
     for group, ids in new_groups.items():
         if len(old_groups[group]) > 1:  # one row has no deviation, and would make all of them equal
-            rows.sample_like(ids, old_groups[group])
+            rows.sample_like(ids, old_groups[group], options.deviation_factor)
 
 
 def focus(rows: Rows, options: SwapOptions) -> None:

@@ -8,6 +8,7 @@ from megatron_lite.errors import UserError
 
 METHODS = ("random", "mean", "zipf", "heuristic", "focus", "wechsel")
 MATCHES = ("exact", "symbols", "fuzzy")
+NARROW_SPREAD = 0.05
 
 _FASTTEXT = {"text", "jsonl_key", "dimensions", "epochs", "min_count", "workers"}
 _WECHSEL = ("source_vectors", "vectors", "dictionary")
@@ -19,6 +20,7 @@ class SwapOptions:
 
     method: str
     seed: int = 1234
+    spread: float | None = None
     match: Sequence[str] = ("exact",)
     text: Sequence[str] = ()
     jsonl_key: str | None = None
@@ -31,12 +33,24 @@ class SwapOptions:
     source_vectors: Path | None = None
     dictionary: Path | None = None
 
+    @property
+    def deviation_factor(self) -> float:
+        """Where the final hidden state is long, a few rows of full deviation would outbid all the well-made ones."""
+        if self.spread is not None:
+            return self.spread
+        return NARROW_SPREAD if self.method in ("focus", "wechsel") else 1.0
+
     def __post_init__(self) -> None:
         given = {each.name for each in fields(self) if getattr(self, each.name) != each.default} - {"method", "seed"}
         read = {
-            "heuristic": {"match"},
-            "focus": {"match", *(_FASTTEXT if self.text else ["vectors" if self.vectors else "token_vectors"])},
-            "wechsel": set(_WECHSEL),
+            "mean": {"spread"},
+            "heuristic": {"spread", "match"},
+            "focus": {
+                "spread",
+                "match",
+                *(_FASTTEXT if self.text else ["vectors" if self.vectors else "token_vectors"]),
+            },
+            "wechsel": {"spread", *_WECHSEL},
         }.get(self.method, set())
         # Every method takes --text, so that one command line can try them all.
         if unread := sorted(given - read - {"text", "jsonl_key"}):
@@ -46,6 +60,8 @@ class SwapOptions:
         for name in ("dimensions", "epochs", "min_count", "workers"):
             if getattr(self, name) < 1:
                 raise UserError(f"{_flag(name)} must be at least 1.")
+        if not 0 <= self.deviation_factor <= 10:
+            raise UserError("--spread must be from 0 to 10.")
         if not 0 <= self.seed < 2**32:
             raise UserError(f"--seed must be from 0 to {2**32 - 1}.")
         for name in ("token_vectors", *_WECHSEL):

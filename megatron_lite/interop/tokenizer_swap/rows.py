@@ -48,10 +48,10 @@ class Rows:
         noise = torch.randn(len(ids), self.values.shape[1], generator=self._generator)
         self._set(ids, noise.mul_(deviation).add_(mean), "sampled")
 
-    def sample_like(self, ids: Iterable[int], old_ids: Iterable[int]) -> None:
-        """From a normal with the mean and deviation that those old rows have in each dimension."""
+    def sample_like(self, ids: Iterable[int], old_ids: Iterable[int], spread: float) -> None:
+        """From a normal with those old rows' mean in each dimension, and `spread` times their deviation."""
         deviation, mean = torch.std_mean(self.old_values[list(old_ids)], dim=0, correction=0)
-        self.sample(ids, mean, deviation)
+        self.sample(ids, mean, spread * deviation)
 
     def combine(self, new: TokenVectors, old: TokenVectors, weigh: Callable[[Tensor], Tensor]) -> None:
         """Make each row a weighted sum of old rows. `weigh` turns cosines [some new, old] into mostly zero weights."""

@@ -33,7 +33,7 @@ def swap_tokenizer(checkpoint: Checkpoint, out: Path, tokenizer: Tokenizer, opti
         dtype, old_values = old_values.dtype, old_values.float()
         rows = Rows(Vocabulary.of(old_tokenizer), Vocabulary.of(tokenizer), old_values, row_count, options.seed)
         METHODS[options.method](rows, options)
-        rows.sample_like(rows.unset, rows.old.tokens)
+        rows.sample_like(rows.unset, rows.old.tokens, options.deviation_factor)
         made = dict(zip(names, rows.values.chunk(len(names), dim=1), strict=True))
 
         def weights(name: str) -> torch.Tensor:
