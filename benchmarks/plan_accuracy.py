@@ -41,6 +41,7 @@ FULL = {"checkpoint_activations": True}
 GATED = {"activation": "swiglu", "ffn_hidden_size": 384}
 RUNS = {
     "attention": (1, model(["flash"], 12, 128, 96)),
+    "attention, full recomputation": (1, model(["flash"], 12, 128, 96, **FULL)),
     "attention, large vocabulary": (1, model(["flash"], 4, 768, 2, padded_vocab_size=50304, no_weight_tying=True)),
     "mamba": (1, model(["mamba"], 24, 128, 96)),
     "mamba, full recomputation": (1, model(["mamba"], 6, 64, 1024, **FULL)),

@@ -7,11 +7,16 @@ import torch
 
 from megatron_lite.kernels.linear_cross_entropy.chunked import LOGITS_PER_CHUNK
 from megatron_lite.planning.workload import Stage, Workload
+from megatron_lite.training.allocator import LARGEST_REUSED_BYTES
 
-CPU_PROCESS_BYTES = 520e6
+CPU_PROCESS_BYTES = 580e6
 """Python with torch, DeepSpeed and the compiled kernels loaded, as measured on Linux."""
 
+HEAP_HOLES = 0.22
+"""What the holes between tensors add to glibc's heap, as measured."""
+
 _DEEPSPEED_BUCKET = 5e8  # elements
+_PASSING = ("gradients", "activations", "buffers")
 
 
 class Memory(NamedTuple):
@@ -72,14 +77,29 @@ def _moments(work: Workload, stage: Stage) -> list[Memory]:
         "the gradients' reduction": (gradients.complete, 0, gradients.bucket + (zero == 1) * value * share),
         "the optimizer's step": (gradients.reduced, 0, 0 if offloads else gradients.flattened),
     }
-    memories = []
-    for moment, figures in moments.items():
-        kinds = lasting | dict(zip(("gradients", "activations", "buffers"), figures, strict=True))
-        if on_cpu:
-            kinds["process"] = CPU_PROCESS_BYTES
-        whole_bytes = {kind: int(size) for kind, size in kinds.items()}
-        memories.append(Memory(whole_bytes, stage.index, moment, 0 if on_cpu else int(offloaded)))
-    return memories
+    by_kind = [lasting | dict(zip(_PASSING, figures, strict=True)) for figures in moments.values()]
+    if on_cpu:
+        _add_overheads_of_a_cpu(work, stage, by_kind)
+    return [
+        Memory({kind: int(size) for kind, size in kinds.items()}, stage.index, moment, 0 if on_cpu else int(offloaded))
+        for moment, kinds in zip(moments, by_kind, strict=True)
+    ]
+
+
+def _add_overheads_of_a_cpu(work: Workload, stage: Stage, moments: list[dict[str, float]]) -> None:
+    """There the peak is of resident memory. Small tensors lie in a heap that has holes, and that never shrinks."""
+
+    def small_share(sizes: list[float]) -> float:
+        return sum(size for size in sizes if size < LARGEST_REUSED_BYTES) / sum(sizes)
+
+    costs = {work.census.block_cost(depth, work.layout) for depth in stage.depths}
+    of_activations = small_share([work.sizes.micro * size for cost in costs for size in cost.allocations])
+    specs, value, zero = work.census.whole.specs.values(), work.value_bytes, work.zero["stage"]
+    of_gradients = small_share([value * spec.sharding.numel / work.layout.tensor_size for spec in specs]) * (zero < 2)
+    in_heap = [of_activations * kinds["activations"] + of_gradients * kinds["gradients"] for kinds in moments]
+    in_heap[-1] *= zero == 0  # by the optimizer's step, ZeRO has moved the gradients into one large buffer
+    for kinds, used in zip(moments, in_heap, strict=True):
+        kinds |= {"allocator": (1 + HEAP_HOLES) * max(in_heap) - used, "process": CPU_PROCESS_BYTES}
 
 
 class _Gradients(NamedTuple):

@@ -48,8 +48,6 @@ def _variants(
     census: Census, layout: LayoutConfig, stage: int, samples: int, replicas: int
 ) -> Iterator[dict[str, Any]]:
     """From the fastest to the smallest."""
-    if layout.pipe_size > 1 and census.args.layout.zero_optimization.offloads:
-        return
     own = samples // replicas
     # A pipeline's bubble grows with its micro-batches.
     largest = max(1, ENOUGH_TOKENS // census.seq_length) if layout.pipe_size == 1 else 1

@@ -35,6 +35,8 @@ class BlockCost(NamedTuple):
     """At the fullest moment of either, without the weights' gradients."""
     sent: float
     """To the other tensor ranks, in both."""
+    allocations: tuple[float, ...]
+    """The size of each tensor that they make."""
 
 
 def trace_block(args: NeoXArgs, depth: int, layout: LayoutConfig, dtype: torch.dtype, on_gpu: bool) -> BlockCost:
@@ -73,8 +75,10 @@ def trace_block(args: NeoXArgs, depth: int, layout: LayoutConfig, dtype: torch.d
             y = model.transform(x, Context((1, length), documents))
             kept = sum(size for _, size in ledger.entries)
             y.backward(torch.empty_like(y))
-        peak = ledger.peak_without([weight.grad for weight in model.parameters() if weight.grad is not None])
-    return BlockCost(*(figure * seq_length / length for figure in (kept, peak, sum(tensor.sent))))
+        changes = ledger.changes_without([weight.grad for weight in model.parameters() if weight.grad is not None])
+    scale = seq_length / length
+    allocations = tuple(scale * size for size in changes if size > 0)
+    return BlockCost(scale * kept, scale * max(accumulate(changes)), scale * sum(tensor.sent), allocations)
 
 
 class _Ledger(TorchDispatchMode):
@@ -95,9 +99,9 @@ class _Ledger(TorchDispatchMode):
                 weakref.finalize(storage, self.entries.append, (number, -storage.nbytes()))
         return result
 
-    def peak_without(self, tensors: list[Tensor]) -> int:
+    def changes_without(self, tensors: list[Tensor]) -> list[int]:
         left_out = {self._numbers[each.untyped_storage()] for each in tensors}
-        return max(accumulate(size for number, size in self.entries if number not in left_out))
+        return [size for number, size in self.entries if number not in left_out]
 
 
 @dataclass(frozen=True)
