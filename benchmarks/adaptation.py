@@ -32,7 +32,8 @@ TRAINING = {
     "finetune": True,
     "seq_length": 128,
     "train_micro_batch_size_per_gpu": 8,
-    "optimizer": {"type": "Adam", "params": {"lr": 4e-4, "betas": [0.9, 0.95]}},
+    # Pythia's final hidden state has a length of about 440. At 1e-4 its head overshoots in such small batches.
+    "optimizer": {"type": "Adam", "params": {"lr": 3e-5, "betas": [0.9, 0.95]}},
     "warmup": 0.1,
     "weight_decay": 0.0,
     "split": "1,0,0",
@@ -53,9 +54,12 @@ def read_fortunes(folder: Path) -> list[str]:
     return fortunes
 
 
-def run(*words: object) -> None:
+def make(out: Path, *words: object) -> None:
+    """Run a command whose last argument is its output, unless an earlier run has left that."""
+    if out.exists():
+        return
     with redirect_stdout(sys.stderr):
-        if code := cli.main([str(word) for word in words]):
+        if code := cli.main([str(word) for word in words] + [str(out)]):
             sys.exit(code)
 
 
@@ -88,16 +92,16 @@ def experiment(arguments: argparse.Namespace, work: Path) -> None:
     held_out, rest = fortunes[: arguments.held_out], fortunes[arguments.held_out :]
     corpus, config, tokenizer, base = work / "train.jsonl", work / "train.yml", work / "tokenizer", work / "base"
     corpus.write_text("".join(json.dumps({"text": text}) + "\n" for text in rest))
-    run("import", MODEL, base, "--no-check")
-    run("train-tokenizer", tokenizer, "--input", corpus, "--vocab-size", arguments.vocab_size, "--compare", MODEL)
+    make(base, "import", "--no-check", MODEL)
+    make(tokenizer, "train-tokenizer", "--input", corpus, "--vocab-size", arguments.vocab_size, "--compare", MODEL)
 
     print(f"{len(''.join(rest).encode()):,} bytes of text, and {len(''.join(held_out).encode()):,} held out\n")
     print(f"| Method | After the swap | After {arguments.steps} steps |\n|---|---|---|")
     print(f"| The original tokenizer | {bits_per_byte(base, held_out):.2f} | |", flush=True)
-    for number, method in enumerate(arguments.methods):
-        swapped, trained = work / f"swapped-{number}", work / f"trained-{number}"
+    for method in arguments.methods:
+        swapped, trained = work / method.replace(" ", ""), work / f"{method.replace(' ', '')}-trained"
         text = ("--text", corpus, *FASTTEXT) if method == "focus" else ()
-        run("swap-tokenizer", base, swapped, "--tokenizer", tokenizer, "--method", *method.split(), *text)
+        make(swapped, "swap-tokenizer", *text, "--tokenizer", tokenizer, "--method", *method.split(), base)
         keys = TRAINING | {"data_path": str(corpus), "train_iters": arguments.steps, "log_dir": f"{trained}-log"}
         config.write_text(yaml.safe_dump(keys | {"load": str(swapped), "save": str(trained)}))
         train_here(swapped / "config.yml", config)
@@ -110,10 +114,13 @@ def main() -> None:
     parser.add_argument("--fortunes", type=Path, default=Path("/usr/share/games/fortunes/de"))
     parser.add_argument("--methods", nargs="+", choices=METHODS, default=METHODS)
     parser.add_argument("--vocab-size", type=int, default=4096)
-    parser.add_argument("--steps", type=int, default=12, help="of 1,024 tokens each")
+    parser.add_argument("--steps", type=int, default=10, help="of 1,024 tokens each")
     parser.add_argument("--held-out", type=int, default=120, help="fortunes")
-    with tempfile.TemporaryDirectory() as work:
-        experiment(parser.parse_args(), Path(work))
+    parser.add_argument("--work", type=Path, help="keep the models here; the same command then goes on where it was")
+    arguments = parser.parse_args()
+    with tempfile.TemporaryDirectory() as scratch:
+        (work := arguments.work or Path(scratch)).mkdir(parents=True, exist_ok=True)
+        experiment(arguments, work)
 
 
 if __name__ == "__main__":
