@@ -60,8 +60,6 @@ def layout_problem(layout: LayoutConfig, model: ModelConfig, batch: BatchConfig,
         return KeyProblem(f"{model.num_layers} blocks cannot fill {pipe} stages", PIPE, "num_layers")
     if pipe > 1 and stage > 1:
         return KeyProblem(f"DeepSpeed's pipeline engine cannot run with ZeRO stage {stage}", PIPE, "zero_optimization")
-    if pipe > 1 and layout.zero_optimization.offloads:
-        return KeyProblem("DeepSpeed's pipeline engine cannot offload the optimizer", PIPE, "zero_optimization")
     if not batch.is_given:
         return None
     try:

@@ -38,6 +38,7 @@ RARER_MODELS = {
     "one-group": {"attention_config": ["mamba2"] * 2, "mamba2_head_size": 8, "mamba2_state_size": 8},
 }
 
+TP4 = {"model_parallel_size": 4, "train_micro_batch_size_per_gpu": 8}
 TP2 = {"model_parallel_size": 2, "train_micro_batch_size_per_gpu": 4}
 PP2 = {"pipe_parallel_size": 2}
 SP = {"sequence_parallel": True}
@@ -103,9 +104,14 @@ def test_pipeline_tied_and_untied(folder):
 
 
 def test_four_ranks(folder):
-    check(folder, 4, {"tp4": {"model_parallel_size": 4}})
-    layouts = {"tp4-sp": {"model_parallel_size": 4} | SP, "tp2-zero2": TP2 | zero(2), "tp2-zero3": TP2 | SP | zero(3)}
-    check(folder, 4, layouts | {"pp2-dp2": PP2 | RECOMPUTE}, only("hybrid"))
+    check(folder, 4, {"tp4": TP4})
+    layouts = {"tp4-sp": TP4 | SP, "tp2-zero2": TP2 | zero(2), "tp2-zero3": TP2 | SP | zero(3)}
+    check(
+        folder,
+        4,
+        layouts | {"pp2-dp2": PP2 | RECOMPUTE, "pp2-offload": PP2 | zero(1, cpu_offload=True)},
+        only("hybrid"),
+    )
 
 
 def test_all_three_at_once(folder):
