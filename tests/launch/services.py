@@ -19,10 +19,11 @@ _PATH = f"{os.environ['PATH']}:/usr/sbin:/sbin"
 
 def require(*programs):
     if missing := [name for name in programs if shutil.which(name, path=_PATH) is None]:
-        reason = f"not installed: {', '.join(missing)}"
-        if os.environ.get("MEGATRON_LITE_REQUIRE_SERVICES"):
-            pytest.fail(reason)
-        pytest.skip(reason)
+        _do_without(f"not installed: {', '.join(missing)}")
+
+
+def _do_without(reason):
+    (pytest.fail if os.environ.get("MEGATRON_LITE_REQUIRE_SERVICES") else pytest.skip)(reason)
 
 
 def free_ports(count):
@@ -49,16 +50,14 @@ def daemon(command, log, **variables):
 def private_network(folder):
     """Yield a command prefix that runs a program in a network that has only loopback.
 
-    srun and mpirun listen on every interface, whatever they are told. Without the right to make a namespace the
-    prefix is empty, and only the daemons are confined, by their own settings.
+    srun and mpirun listen on every interface, whatever they are told, so they are never started outside one.
     """
     unshare = ["unshare", "--net", "--uts", "sh", "-c"]
     # With 127.0.0.1 alone, getaddrinfo takes the machine to have no IPv4.
     set_up = "ip link set lo up && ip address add 127.0.0.2/8 dev lo && hostname localhost"
     probe = subprocess.run(["env", f"PATH={_PATH}", *unshare, set_up], capture_output=True)
     if probe.returncode:
-        yield []
-        return
+        _do_without("no private network can be made, which takes root, unshare and ip")
     with daemon([*unshare, f"{set_up} && exec sleep infinity"], folder / "network.log") as holder:
         wait_until(lambda: psutil.Process(holder.pid).name() == "sleep", "the private network")
         yield ["nsenter", f"--target={holder.pid}", "--net", "--uts"]
