@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -45,3 +46,9 @@ def check_writable(file: Path) -> None:
         is_fine = False
     if not is_fine:
         raise UserError(f"{file} cannot be written as a file. Name another")
+
+
+def show(text: str, end: str = "\n") -> None:
+    """Print at once. What the terminal's encoding lacks is written as an escape."""
+    encoding = sys.stdout.encoding or "utf-8"
+    print(text.encode(encoding, "backslashreplace").decode(encoding), end=end, flush=True)

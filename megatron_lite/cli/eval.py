@@ -4,7 +4,7 @@ import argparse
 import time
 from pathlib import Path
 
-from megatron_lite.cli.checkpoint_options import add_checkpoint_arguments, check_writable, checkpoint_config
+from megatron_lite.cli.checkpoint_options import add_checkpoint_arguments, check_writable, checkpoint_config, show
 from megatron_lite.cli.options import positive_integer
 from megatron_lite.config import NeoXArgs
 from megatron_lite.notices import is_first_rank, say
@@ -52,4 +52,4 @@ def _evaluate(args: NeoXArgs, output: Path | None) -> None:
     if output is not None:
         write_results(results, output)
         say(f"Wrote {output}.")
-    print(describe(results))
+    show(describe(results))

@@ -10,7 +10,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from megatron_lite.cli.checkpoint_options import add_checkpoint_arguments, check_writable, checkpoint_config
+from megatron_lite.cli.checkpoint_options import add_checkpoint_arguments, check_writable, checkpoint_config, show
 from megatron_lite.cli.options import positive_integer
 from megatron_lite.config import NeoXArgs
 from megatron_lite.errors import ConfigError
@@ -75,8 +75,7 @@ def run_with_config(args: NeoXArgs) -> None:
 def _show_continuation(loaded: "Loaded", prompt: str, args: NeoXArgs, seed: int) -> None:
     from megatron_lite.inference.text import complete
 
-    show = partial(print, end="", flush=True)
-    (sample,) = complete(loaded.predictor, loaded.codec, [prompt], args.generation, seed, show)
+    (sample,) = complete(loaded.predictor, loaded.codec, [prompt], args.generation, seed, partial(show, end=""))
     print(flush=True)
     if sample.message:
         notice(sample.message)

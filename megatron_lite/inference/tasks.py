@@ -38,7 +38,7 @@ class Tasks:
         manager = _manager(config)
         with _blaming_the_task("loaded"):
             self._loaded = manager.load(_names(config, manager.all_tasks))
-        self._limits = dict.fromkeys(self._loaded["tasks"], config.eval_limit)
+        self._limits: dict[str, int | None] = dict.fromkeys(self._loaded["tasks"], config.eval_limit)
         self._apply_options()
 
     def run(self, server: Server, step: int) -> Results:
@@ -80,7 +80,7 @@ class Tasks:
 
     def _apply_options(self) -> None:
         tasks = self._loaded["tasks"]
-        shots = dict.fromkeys(tasks, self.config.eval_num_fewshot)
+        shots: dict[str, int | None] = dict.fromkeys(tasks, self.config.eval_num_fewshot)
         for pattern, options in self.config.eval_task_options.items():
             names = matching(tasks, pattern)
             for group in matching(self._loaded["groups"], pattern):

@@ -109,7 +109,7 @@ def write_shards(folder: Path, tensors: Iterable[tuple[str, Tensor]], shard_byte
         filled, total = filled + tensor.nbytes, total + tensor.nbytes
     write_shard()
 
-    places = {}
+    places: dict[str, str] = {}
     for number, names in enumerate(shards):  # only now is their count known
         file = f"model-{number + 1:05d}-of-{len(shards):05d}.safetensors" if len(shards) > 1 else _WEIGHT_FILES[0]
         (folder / str(number)).rename(folder / file).chmod(folder.stat().st_mode & 0o666)

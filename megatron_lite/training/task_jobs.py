@@ -15,7 +15,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from megatron_lite.checkpoint.folder import step_name, steps_in
+from megatron_lite.checkpoint.folder import step_name, step_named, steps_in
 from megatron_lite.checkpoint.manifest import MANIFEST
 from megatron_lite.config import NeoXArgs
 from megatron_lite.config.section import KeyProblem
@@ -100,9 +100,9 @@ class TaskJobs:
         if first_step:
             lines = read_metrics(Path(self._args.logging.log_dir, METRICS_FILE))
             recorded = {line["step"] for line in lines if any(name.startswith("eval/") for name in line)}
-            done = results_file(self._args, 0).parent.glob("global_step*[0-9].json")
-            steps = {*held, *(int(file.stem.removeprefix("global_step")) for file in done)}
-            self._awaited = {step for step in steps - recorded if step <= first_step}
+            done = results_file(self._args, 0).parent.glob("*.json")
+            steps = {*held, *(step_named(file.stem) for file in done)} - recorded
+            self._awaited = {step for step in steps if step is not None and step <= first_step}
 
     def _hold(self, step: int) -> None:
         results_file(self._args, step).parent.mkdir(parents=True, exist_ok=True)

@@ -7,6 +7,7 @@ import transformers as hf
 
 from megatron_lite import load_model
 from megatron_lite.cli import deepy
+from megatron_lite.cli.checkpoint_options import show
 from megatron_lite.config.data import TokenizerConfig
 from megatron_lite.config.inference import GenerationConfig
 from megatron_lite.data import load_tokenizer
@@ -117,6 +118,12 @@ def test_streaming_never_shows_half_a_character(trained):
     pieces, codec = [], Codec(load_tokenizer(TokenizerConfig(tokenizer_type="CharLevelTokenizer")))
     complete(Scripted(load_model(trained / "saved")), codec, ["猫猫猫"], GenerationConfig(), 0, pieces.append)
     assert list(filter(None, pieces)) == ["a", "猫", "é"]
+
+
+def test_a_terminal_without_unicode_gets_escapes(monkeypatch):
+    monkeypatch.setattr("sys.stdout", terminal := io.TextIOWrapper(io.BytesIO(), "ascii"))
+    show("é")
+    assert terminal.buffer.getvalue() == b"\\xe9\n"
 
 
 @pytest.mark.slow
