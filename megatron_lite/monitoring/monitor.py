@@ -109,9 +109,9 @@ class Monitor:
             self.record_event("schedule_phase", step=step, phase=schedule_phase)
         self._update_record()
 
-    def record_evaluation(self, name: str, step: int, loss: float) -> None:
+    def record_evaluation(self, name: str, step: int, loss: float, more: dict[str, float]) -> None:
         perplexity = math.exp(loss) if loss < 700 else math.inf
-        self.record_metrics(step, {f"{name}/lm_loss": loss, f"{name}/lm_loss_ppl": perplexity})
+        self.record_metrics(step, {f"{name}/lm_loss": loss, f"{name}/lm_loss_ppl": perplexity} | more)
         say(f"{name} at step {step:,} | loss {loss:.4f} | perplexity {perplexity:,.2f}")
 
     def record_metrics(self, step: int, metrics: dict[str, float]) -> None:

@@ -5,11 +5,11 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from megatron_lite.training.batches import MicroBatch
 from megatron_lite.training.engine import Engine
+from megatron_lite.training.totals import from_all_ranks
 
 
 def first_bad_layer(engine: Engine, batch: list[MicroBatch], squared_norms: dict[str, Tensor]) -> str:
@@ -22,8 +22,7 @@ def first_bad_layer(engine: Engine, batch: list[MicroBatch], squared_norms: dict
 
     watched_forward(engine, batch, model.layers, watch)
     bad_gradients = {name for name, square in squared_norms.items() if not square.isfinite()}
-    findings: list[Any] = [None] * dist.get_world_size()
-    dist.all_gather_object(findings, (bad_outputs, bad_gradients))
+    findings = from_all_ranks((bad_outputs, bad_gradients))
     outputs, gradients = (sorted(set().union(*each), key=_position) for each in zip(*findings, strict=True))
     if outputs:
         return f"the first output that is not finite is that of {outputs[0]}"

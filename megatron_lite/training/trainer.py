@@ -4,18 +4,14 @@ import gc
 import math
 import time
 from collections.abc import Callable
-from typing import Any, NamedTuple
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from megatron_lite.checkpoint import CheckpointStore, Description, Start
-from megatron_lite.config.schedule import BatchSizes
 from megatron_lite.data import SampleStream
 from megatron_lite.errors import TrainingError
 from megatron_lite.monitoring import Monitor
-from megatron_lite.monitoring.memory import peak_memory_bytes
 from megatron_lite.phases import enter_phase
 from megatron_lite.training.batches import Dealer, MicroBatch
 from megatron_lite.training.diagnosis import first_bad_layer
@@ -27,20 +23,8 @@ from megatron_lite.training.probes import Probes
 from megatron_lite.training.resume import resumed_state, state_source
 from megatron_lite.training.state import Stride, TrainState
 from megatron_lite.training.tasks import TaskEvaluation
-from megatron_lite.training.text_size import TextSize
-
-LARGEST_NORM = 1e18  # its square is still finite in fp32
-
-
-class Totals(NamedTuple):
-    """A step's figures, summed over all ranks."""
-
-    cross_entropy: float
-    objective: float
-    logits: float
-    squared_norm: float
-    targets: float
-    stop_requests: float
+from megatron_lite.training.totals import Totals, add_up, from_all_ranks
+from megatron_lite.training.validation import measure_loss
 
 
 class Trainer:
@@ -57,12 +41,12 @@ class Trainer:
     ) -> None:
         self.job, self.args, self.engine = job, job.args, engine
         self._start, self._store, self._monitor, self._stop_requested = start, store, monitor, stop_requested
-        self._dealer, self._probes = self._dealer_of(job.train, job.sizes), Probes(job.args, engine, monitor)
+        args, replica = job.args, engine.grid.data.rank
+        self._dealer = Dealer(job.train, job.sizes, args.loss, job.tokenizer.eod_id, replica, engine.device)
+        self._probes = Probes(args, engine, monitor)
         self.tasks = TaskEvaluation(job, engine, monitor, stop_requested)
-        has_dropout = (
-            self.args.model.hidden_dropout or self.args.model.attention_dropout or self.args.adaptation.dropout
-        )
-        self._dropout_seed = self.args.run.seed if has_dropout else None
+        has_dropout = args.model.hidden_dropout or args.model.attention_dropout or args.adaptation.dropout
+        self._dropout_seed = args.run.seed if has_dropout else None
         self.stopped_by: str | None = None
         self._restore(start, job.state.model_copy(deep=True))
 
@@ -80,14 +64,15 @@ class Trainer:
         self._probes.before_step(step, batch)
         loss_sums = self.engine.forward_backward(batch)
         squares = self.engine.squared_gradient_norms()
-        totals, peak_memory = self._add_up(loss_sums, list(squares.values()), share.target_count)
-        targets = max(1.0, totals.targets)
-        divisor = scale * targets / sizes.tokens
-        loss = totals.cross_entropy / targets
-        norm = math.sqrt(totals.squared_norm) / divisor if totals.squared_norm < LARGEST_NORM**2 else math.inf
+        wants_to_stop = self._stop_requested() is not None
+        totals = add_up(
+            self.engine.grid, loss_sums, share.target_count, squared_norms=squares.values(), wants_to_stop=wants_to_stop
+        )
+        divisor = scale * max(1.0, totals.targets) / sizes.tokens
+        norm = totals.gradient_norm / divisor
         probed = self._probes.before_update(step, divisor)
 
-        if self._accepts(step, loss, norm, batch, squares):
+        if self._accepts(step, totals.loss, norm, batch, squares):
             if limit := self.args.optimization.gradient_clipping:
                 divisor *= max(1.0, (norm + 1e-6) / limit)
             self.engine.step(Update(state.schedule.rate(state.schedule_updates), divisor, state.optimizer_updates))
@@ -96,53 +81,16 @@ class Trainer:
         else:
             self.engine.step(None)
         state.step = step
+
         if (interval := self.args.run.gc_interval) and step % interval == 0:
             gc.collect()
-
-        metrics = {
-            "train/lm_loss": loss,
-            "train/learning_rate": state.schedule.rate(state.schedule_updates),
-            "train/grad_norm": norm,
-            "runtime/peak_memory_bytes": peak_memory,
-            **probed,
-        }
-        if state.loss_scale:
-            metrics["train/loss_scale"] = state.loss_scale.scale
-        if self.args.loss.z_loss:
-            metrics["train/z_loss"] = (totals.objective - totals.cross_entropy) / targets
-        if self.args.logging.log_logit_mean:
-            metrics["train/logit_mean"] = totals.logits / targets
-        self._monitor.record_step(
-            step, metrics, time.perf_counter() - began, state.schedule.phase(state.schedule_updates)
-        )
+        seconds, phase = time.perf_counter() - began, state.schedule.phase(state.schedule_updates)
+        self._monitor.record_step(step, self._metrics(totals, norm) | probed, seconds, phase)
         if totals.stop_requests:
-            self.stopped_by = next(reason for reason in _from_all_ranks(self._stop_requested()) if reason)
+            self.stopped_by = next(reason for reason in from_all_ranks(self._stop_requested()) if reason)
 
     def evaluate(self, name: str, stream: SampleStream, evaluation: int = 0) -> None:
-        """Read the `evaluation`-th run of `eval_iters` batches of a stream."""
-        dealer = self._dealer_of(stream, self.args.batch.eval_sizes(self.job.sizes))
-        batches, size, documents = self.args.run.eval_iters, self.job.sizes.samples, 0
-        loss_sums, targets = torch.zeros(3, dtype=torch.float64, device=self.engine.device), 0
-        text = TextSize(self.job.tokenizer) if self.args.evaluation.char_level_ppl else None
-        for index in range(batches):
-            enter_phase(f"{name} after step {self.state.step}")
-            self._monitor.show_activity(f"{name} {index + 1}/{batches}")
-            first = (evaluation * batches + index) * size
-            share = dealer.share(first, first + size if index + 1 < batches else None)
-            loss_sums += self.engine.forward(dealer.micro_batches(share))
-            targets += share.target_count
-            documents += share.document_count()
-            if text is not None:
-                text.add(share.targets)
-        totals, _ = self._add_up(loss_sums, [], targets)
-        self._monitor.record_evaluation(name, self.state.step, totals.cross_entropy / max(1.0, totals.targets))
-        if text is not None:
-            per_text = text.metrics(name, totals.cross_entropy, self.engine.grid.data, self.engine.device)
-            self._monitor.record_metrics(self.state.step, per_text)
-        if self.args.data.pack_impl != "packed":  # whose samples cut documents apart
-            copies = self.engine.grid.tensor.size * self.engine.grid.pipe.size
-            loss = totals.cross_entropy / max(1, sum(_from_all_ranks(documents)) // copies)
-            self._monitor.record_metrics(self.state.step, {f"{name}/loss_per_document": loss})
+        measure_loss(self.job, self.engine, self._monitor, name, stream, self.state.step, evaluation)
 
     def save(self) -> None:
         state = self.state
@@ -223,24 +171,18 @@ class Trainer:
             )
         return True
 
-    def _add_up(self, loss_sums: Tensor, squares: list[Tensor], targets: int) -> tuple[Totals, int]:
-        """The one point of a step at which the host waits for the device."""
-        grid, device = self.engine.grid, self.engine.device
-        own_targets = targets if grid.tensor.rank == grid.pipe.rank == 0 else 0
-        counts = [own_targets, self._stop_requested() is not None, peak_memory_bytes(device)]
-        squared_norm = torch.stack(squares).sum() if squares else loss_sums.new_zeros(())
-        figures = torch.cat([loss_sums, squared_norm[None], torch.tensor(counts, dtype=torch.float64).to(device)])
-        dist.all_reduce(figures[:-1])
-        dist.all_reduce(figures[-1:], dist.ReduceOp.MAX)
-        *totals, peak_memory = figures.tolist()
-        return Totals(*totals), int(peak_memory)
-
-    def _dealer_of(self, stream: SampleStream, sizes: BatchSizes) -> Dealer:
-        replica, device = self.engine.grid.data.rank, self.engine.device
-        return Dealer(stream, sizes, self.args.loss, self.job.tokenizer.eod_id, replica, device)
-
-
-def _from_all_ranks(value: Any) -> list[Any]:
-    values = [None] * dist.get_world_size()
-    dist.all_gather_object(values, value)
-    return values
+    def _metrics(self, totals: Totals, norm: float) -> dict[str, float]:
+        state = self.state
+        metrics = {
+            "train/lm_loss": totals.loss,
+            "train/learning_rate": state.schedule.rate(state.schedule_updates),
+            "train/grad_norm": norm,
+            "runtime/peak_memory_bytes": int(totals.peak_memory_bytes),
+        }
+        if state.loss_scale:
+            metrics["train/loss_scale"] = state.loss_scale.scale
+        if self.args.loss.z_loss:
+            metrics["train/z_loss"] = totals.per_target(totals.objective - totals.cross_entropy)
+        if self.args.logging.log_logit_mean:
+            metrics["train/logit_mean"] = totals.per_target(totals.logits)
+        return metrics

@@ -1,0 +1,40 @@
+"""The loss on held-out samples."""
+
+import torch
+
+from megatron_lite.data import SampleStream
+from megatron_lite.monitoring import Monitor
+from megatron_lite.phases import enter_phase
+from megatron_lite.training.batches import Dealer
+from megatron_lite.training.engine import Engine
+from megatron_lite.training.job import Job
+from megatron_lite.training.text_size import TextSize
+from megatron_lite.training.totals import add_up
+
+
+def measure_loss(
+    job: Job, engine: Engine, monitor: Monitor, name: str, stream: SampleStream, step: int, evaluation: int
+) -> None:
+    """Collective. Reads the `evaluation`-th run of `eval_iters` batches of a stream, and records it under `name`."""
+    args, grid, batch_size = job.args, engine.grid, job.sizes.samples
+    sizes, batches = args.batch.eval_sizes(job.sizes), args.run.eval_iters
+    dealer = Dealer(stream, sizes, args.loss, job.tokenizer.eod_id, grid.data.rank, engine.device)
+    text = TextSize(job.tokenizer) if args.evaluation.char_level_ppl else None
+
+    loss_sums, targets, documents = torch.zeros(3, dtype=torch.float64, device=engine.device), 0, 0
+    for index in range(batches):
+        enter_phase(f"{name} after step {step}")
+        monitor.show_activity(f"{name} {index + 1}/{batches}")
+        first = (evaluation * batches + index) * batch_size
+        share = dealer.share(first, first + batch_size if index + 1 < batches else None)
+        loss_sums += engine.forward(dealer.micro_batches(share))
+        targets += share.target_count
+        documents += share.document_count()
+        if text is not None:
+            text.add(share.targets)
+
+    totals = add_up(grid, loss_sums, targets, documents=documents)
+    metrics = {} if text is None else text.metrics(name, totals.cross_entropy, grid.data, engine.device)
+    if args.data.pack_impl != "packed":  # whose samples cut documents apart
+        metrics[f"{name}/loss_per_document"] = totals.cross_entropy / max(1.0, totals.documents)
+    monitor.record_evaluation(name, step, totals.loss, metrics)
