@@ -6,8 +6,9 @@ WORKERS ?= 2
 
 setup: .venv/.everything ## install the package, every CPU extra and the development tools
 
-demo: .venv/.core ## train a small model on text that is already on this machine
-	$(BIN)/megatron-lite train demo
+demo: .venv/.core ## train a small model on text that is already on this machine, and sample from it
+	$(BIN)/megatron-lite train demo --default-save checkpoints/demo
+	$(BIN)/megatron-lite generate checkpoints/demo --prompt "    def " --max-tokens 240 --temperature 0.7
 
 test: setup
 	$(BIN)/pytest -n $(WORKERS) --dist loadfile

@@ -48,7 +48,13 @@ def main() -> None:
     for ranks, fused, recompute in product((1, 2), (True, False), (False, True)):
         layout = [f"model_parallel_size={ranks}", f"checkpoint_activations={recompute}"]
         speed, memory = measure(ranks, [*SIZES, *layout, *(f"{key}={fused}" for key in FUSION_KEYS), *overrides])
-        cells = [ranks, "fused" if fused else "unfused", "on" if recompute else "off", f"{speed:,.0f}", f"{memory / 1e9:.2f}"]
+        cells = [
+            ranks,
+            "fused" if fused else "unfused",
+            "on" if recompute else "off",
+            f"{speed:,.0f}",
+            f"{memory / 1e9:.2f}",
+        ]
         print("| " + " | ".join(map(str, cells)) + " |", flush=True)
 
 

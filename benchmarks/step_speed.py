@@ -2,7 +2,7 @@
 
     python -m benchmarks.step_speed [CASE ...] [--device cuda] [--micro-batch 8] [--repeats 3] [--alone]
 
-A CPU runs in fp32 and a GPU in bf16, without recomputation. On a GPU, transformers' Mamba uses mamba-ssm if it is there.
+A CPU runs in fp32 and a GPU in bf16, without recomputation. On a GPU, transformers' Mamba prefers mamba-ssm.
 """
 
 import argparse
@@ -85,9 +85,7 @@ def run_case(name: str, options: argparse.Namespace) -> None:
     model = LanguageModel(Build(load_config(case.config, case.keys).model))
     multiplied = model.parameter_count - model.specs["embedding.weight"].sharding.numel
     rate = statistics.median(rates)
-    print(
-        f"\n{name}: {multiplied:,} parameters beside the input embedding; matrix products at {rate / 1e9:,.0f} GFLOP/s"
-    )
+    print(f"\n{name}: {multiplied:,} parameters beside the embedding; matrix products at {rate / 1e9:,.0f} GFLOP/s")
     print(f"  {'':<30}{'tokens/s':>10}{'of that rate':>14}{'peak GB':>9}{'step kB/token':>15}")
     speeds = {}
     for label, worker in workers.items():

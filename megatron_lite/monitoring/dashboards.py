@@ -69,12 +69,17 @@ class WeightsAndBiases:
         except wandb.Error:
             wandb.teardown()
             self._run, why_offline = start("offline"), f"{host} cannot be reached, or refuses the key"
+        self._run.define_metric("eval/*", step_metric="eval/step")
+        self._newest_step = facts.step
         if why_offline:
             notice(f"W&B is offline, since {why_offline}. To upload later: wandb sync {Path(self._run.dir).parent}")
 
     def write(self, step: int, metrics: dict[str, float]) -> None:
+        # Task results can arrive when the run is past their step, and W&B drops rows that go back in time.
+        own_axis = {"eval/step": step} if any(name.startswith("eval/") for name in metrics) else {}
+        self._newest_step = max(step, self._newest_step) if own_axis else step
         try:
-            self._run.log(metrics, step=step)
+            self._run.log(metrics | own_axis, step=self._newest_step)
         except Exception:
             self._tear_down()
             raise

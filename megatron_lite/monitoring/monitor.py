@@ -126,15 +126,13 @@ class Monitor:
                 write_probe(self._out.folder, step, probe)
 
     def record_skip(self, step: int, reason: str, loss: float, norm: float, where: str | None = None) -> None:
-        say(
-            f"step {step:,} is skipped: {reason} (loss {loss:.4g}, gradient norm {norm:.4g}){f'; {where}' * bool(where)}"
-        )
+        layer = f"; {where}" if where else ""
+        say(f"step {step:,} is skipped: {reason} (loss {loss:.4g}, gradient norm {norm:.4g}){layer}")
         self.record_event("step_skipped", step=step, reason=reason, loss=loss, grad_norm=norm, layer=where)
 
     def record_rollback(self, step: int, back_to: int, samples: list[int]) -> None:
-        say(
-            f"the spike lasts: going back to step {back_to:,}, and passing over samples {samples[0]:,} to {samples[1] - 1:,}"
-        )
+        first, end = samples
+        say(f"the spike lasts: going back to step {back_to:,}, and passing over samples {first:,} to {end - 1:,}")
         self._step = back_to
         self.record_event("rollback", step=step, back_to=back_to, samples_passed_over=samples)
         if self._out:

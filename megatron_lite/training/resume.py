@@ -76,7 +76,7 @@ def resumed_state(args: NeoXArgs, start: Start, fresh: TrainState) -> TrainState
         )
         raise ConfigError(
             f"The learning-rate schedule differs from that of {checkpoint.path}: {changes}. "
-            "Set override_lr_scheduler: true to follow the config, or use_checkpoint_lr_scheduler: true to keep the old."
+            "Set override_lr_scheduler: true to follow the config, or use_checkpoint_lr_scheduler: true to keep it."
         )
 
     state.order.continue_with(state.step + 1, fresh.order.strides[-1].batch_size)

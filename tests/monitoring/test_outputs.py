@@ -7,10 +7,12 @@ import re
 import subprocess
 import sys
 import termios
+from types import SimpleNamespace
 
 import pytest
 
-from megatron_lite.monitoring.dashboards import TensorBoard
+from megatron_lite.config import load_config
+from megatron_lite.monitoring.dashboards import Dashboards, TensorBoard
 from megatron_lite.monitoring.throughput import peak_tflops
 from megatron_lite.notices import notices_so_far
 from tests.support import ROOT, command, metric_lines, series, train_here, write_config
@@ -85,6 +87,16 @@ def test_an_unreachable_wandb_goes_offline(tmp_path, monkeypatch):
     log_dir = train_here(tmp_path, use_wandb=True, wandb_host="http://127.0.0.1:9", train_iters=2)
     assert any("127.0.0.1:9 cannot be reached" in notice and "wandb sync" in notice for notice in notices_so_far())
     assert sum(record.HasField("history") for record in wandb_records(log_dir)) == 2
+
+
+def test_late_task_results_reach_wandb(tmp_path):
+    args = load_config(write_config(tmp_path, use_wandb=True, log_dir=tmp_path))
+    dashboards = Dashboards(SimpleNamespace(args=args, run_id="late", step=0))
+    dashboards.write(9, {"train/lm_loss": 2.0})
+    dashboards.write(4, {"eval/task_acc": 0.5})
+    dashboards.close()
+    (row,) = (values_of(record.history.item) for record in wandb_records(tmp_path) if record.HasField("history"))
+    assert (row["_step"], row["eval/step"], row["eval/task_acc"]) == (9, 4, 0.5)
 
 
 def test_a_failing_dashboard_does_not_stop_training(tmp_path, monkeypatch):
