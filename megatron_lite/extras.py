@@ -1,12 +1,16 @@
 """Late imports of optional dependencies."""
 
 import importlib
+import logging
 from typing import Any
 
 from megatron_lite.errors import UserError
 
 
 def import_extra(module: str, *, extra: str, needed_for: str) -> Any:
+    # transformers loads torchao wherever it is installed, which then complains of GPU libraries that nothing here uses.
+    logging.getLogger("torchao").setLevel(logging.ERROR)
+    logging.getLogger("torch.utils._pytree").disabled = True
     try:
         return importlib.import_module(module)
     except ImportError as error:

@@ -163,6 +163,16 @@ def numba_backend(load: Callable[[], Kernel], *limits: Limit, plain: bool = Fals
     return Backend("numba", load_with_numba, "cpu", (at_most_32_bits, installed("numba", "numba"), *limits), plain)
 
 
+def unless_decoding(load: Callable[[], Kernel], plain: Kernel) -> Callable[[], Kernel]:
+    """For a few tokens and no gradient, calling a custom operation costs more than PyTorch's own operators do."""
+
+    def choose(fused: Kernel, x: Tensor, *others: Any, **named: Any) -> Tensor:
+        is_small = not torch.is_grad_enabled() and x.numel() <= 1 << 15
+        return (plain if is_small else fused)(x, *others, **named)
+
+    return lambda: functools.partial(choose, load())
+
+
 def triton_backend(load: Callable[[], Kernel]) -> Backend:
     return Backend("triton", load, "cuda", (at_most_32_bits, installed("triton", "triton")))
 

@@ -30,6 +30,8 @@ class Rotary(nn.Module):
         positions = torch.arange(context.past, context.past + context.shape[1], device=q.device)
         angles = positions[:, None] * self.frequencies.values
         cos, sin = angles.cos(), angles.sin()
+        if context.past:  # when decoding, the cost lies in the number of calls
+            return self.rotate(torch.cat([q, k], 2), cos, sin, self.adjacent).split([q.shape[2], k.shape[2]], 2)
         return self.rotate(q, cos, sin, self.adjacent), self.rotate(k, cos, sin, self.adjacent)
 
 

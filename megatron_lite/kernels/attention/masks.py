@@ -7,7 +7,10 @@ from torch import Tensor
 def block_mask(
     queries: slice, keys: slice, like: Tensor, window: int | None, alibi_slopes: Tensor | None, documents: Tensor | None
 ) -> Tensor:
-    """What to add to the scores between two ranges of positions: [batch or 1, heads or 1, queries, keys]."""
+    """SDPA's mask between queries and the keys that they can reach: [batch or 1, heads or 1, queries, keys]."""
+    if queries.stop - queries.start == 1 and alibi_slopes is None and documents is not None:
+        # Decoding: the keys end at the query, and begin within its window.
+        return documents[:, None, queries, None] == documents[:, None, None, keys]
     query_positions = torch.arange(queries.start, queries.stop, device=like.device, dtype=torch.int32)
     key_positions = torch.arange(keys.start, keys.stop, device=like.device, dtype=torch.int32)
     distance = (query_positions[:, None] - key_positions)[None, None]

@@ -5,7 +5,16 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor
 
-from megatron_lite.kernels.backend import Backend, Example, Operation, late, not_compiled, numba_backend, vendor_backend
+from megatron_lite.kernels.backend import (
+    Backend,
+    Example,
+    Operation,
+    late,
+    not_compiled,
+    numba_backend,
+    unless_decoding,
+    vendor_backend,
+)
 from megatron_lite.kernels.rms_norm import reference
 
 
@@ -24,7 +33,7 @@ OPERATION = Operation(
     (
         vendor_backend("liger", "liger_kernel", "liger-kernel", late("rms_norm.vendor", "rms_norm"), not_compiled),
         Backend("torch", lambda: _torch_rms_norm, "cuda", plain=True),
-        numba_backend(late("rms_norm.fused", "rms_norm")),
+        numba_backend(unless_decoding(late("rms_norm.fused", "rms_norm"), reference.rms_norm)),
     ),
     _example,
 )

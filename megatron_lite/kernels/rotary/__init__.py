@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from megatron_lite.kernels.backend import Example, Operation, late, numba_backend, triton_backend
+from megatron_lite.kernels.backend import Example, Operation, late, numba_backend, triton_backend, unless_decoding
 from megatron_lite.kernels.rotary import reference
 
 
@@ -22,7 +22,7 @@ OPERATION = Operation(
     reference.rotary,
     (
         triton_backend(late("rotary.fused", "rotary", backend="triton")),
-        numba_backend(late("rotary.fused", "rotary", backend="numba")),
+        numba_backend(unless_decoding(late("rotary.fused", "rotary", backend="numba"), reference.rotary)),
     ),
     _example,
 )

@@ -15,4 +15,4 @@ def rotary(x: Tensor, cos: Tensor, sin: Tensor, adjacent: bool) -> Tensor:
     a, b = widened(turning).unflatten(-1, pair_shape).unbind(pair_axis)
     cos, sin = cos[:, None], sin[:, None]
     turned = torch.stack([a * cos - b * sin, b * cos + a * sin], dim=pair_axis).flatten(-2)
-    return torch.cat([turned.to(x.dtype), fixed], dim=-1)
+    return torch.cat([turned.to(x.dtype), fixed], dim=-1) if fixed.numel() else turned.to(x.dtype)

@@ -9,6 +9,7 @@ from megatron_lite.kernels.backend import (
     not_compiled,
     numba_backend,
     triton_backend,
+    unless_decoding,
     vendor_backend,
 )
 from megatron_lite.kernels.swiglu import reference
@@ -24,7 +25,7 @@ OPERATION = Operation(
     (
         triton_backend(late("swiglu.fused", "swiglu", backend="triton")),
         vendor_backend("liger", "liger_kernel", "liger-kernel", late("swiglu.vendor", "swiglu"), not_compiled),
-        numba_backend(late("swiglu.fused", "swiglu", backend="numba")),
+        numba_backend(unless_decoding(late("swiglu.fused", "swiglu", backend="numba"), reference.swiglu)),
     ),
     _example,
 )
