@@ -2,11 +2,20 @@
 
 from collections.abc import Callable
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from megatron_lite.model.build import Build, declare
 from megatron_lite.model.initialization import Initializer, zeros
+
+
+def product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`F.linear`. For the few rows of a decoding batch, a CPU is a quarter faster with the factors swapped."""
+    if torch.is_grad_enabled() or not x.is_cpu or x.dim() != 2 or not 2 <= len(x) <= 16:
+        return F.linear(x, weight, bias)
+    y = (weight @ x.T).T.contiguous()
+    return y if bias is None else y + bias
 
 
 class Linear(nn.Module):
@@ -23,7 +32,7 @@ class Linear(nn.Module):
     ) -> None:
         super().__init__()
         self.tensor = build.tensor
-        self.product: Callable[..., Tensor] = F.linear  # float8 replaces it
+        self.product: Callable[..., Tensor] = product  # float8 replaces it
         self.flops_per_token = 2 * inputs * sum(outputs)
         parts = outputs if axis == 0 else None
         self.weight = declare((sum(outputs), inputs), init or build.input_init, "matrix", axis=axis, parts=parts)
