@@ -12,8 +12,11 @@ from megatron_lite.training.allocator import LARGEST_REUSED_BYTES
 CPU_PROCESS_BYTES = 580e6
 """Python with torch, DeepSpeed and the compiled kernels loaded, as measured on Linux."""
 
-HEAP_HOLES = 0.22
-"""What the holes between tensors add to glibc's heap, as measured."""
+HEAP_HOLES = 0.27
+"""What the holes between tensors add to glibc's heap. Like the next one, it is fitted to measured runs."""
+
+UNREUSED = 0.65
+"""Where a pass frees more than it keeps, as with recomputation, the share of that excess which stays in the heap."""
 
 _DEEPSPEED_BUCKET = 5e8  # elements
 _PASSING = ("gradients", "activations", "buffers")
@@ -49,7 +52,7 @@ def _moments(work: Workload, stage: Stage) -> list[Memory]:
 
     gradients = _gradients(work, stage, share)
     kept, working = _activations(work, stage)
-    waiting = kept * (min(work.sizes.accumulation, work.layout.pipe_size - stage.index) - 1)
+    waiting = kept * (_under_way(work, stage) - 1)
     matrix = value * work.vocabulary_parameters * census.whole.layers[0].weight.requires_grad
     is_first, is_last = stage.index == 0, stage.index == work.layout.pipe_size - 1
     # The head's gradient waits for the embedding's if the two are one matrix.
@@ -86,20 +89,32 @@ def _moments(work: Workload, stage: Stage) -> list[Memory]:
     ]
 
 
+def _under_way(work: Workload, stage: Stage) -> int:
+    """The most micro-batches that wait on this stage for their backward pass."""
+    return min(work.sizes.accumulation, work.layout.pipe_size - stage.index)
+
+
 def _add_overheads_of_a_cpu(work: Workload, stage: Stage, moments: list[dict[str, float]]) -> None:
     """There the peak is of resident memory. Small tensors lie in a heap that has holes, and that never shrinks."""
 
-    def small_share(sizes: list[float]) -> float:
-        return sum(size for size in sizes if size < LARGEST_REUSED_BYTES) / sum(sizes)
+    def small(sizes: list[float]) -> float:
+        return sum(size for size in sizes if size < LARGEST_REUSED_BYTES)
 
-    costs = {work.census.block_cost(depth, work.layout) for depth in stage.depths}
+    def small_share(sizes: list[float]) -> float:
+        return small(sizes) / sum(sizes)
+
+    costs = [work.census.block_cost(depth, work.layout) for depth in stage.depths]
     of_activations = small_share([work.sizes.micro * size for cost in costs for size in cost.allocations])
     specs, value, zero = work.census.whole.specs.values(), work.value_bytes, work.zero["stage"]
     of_gradients = small_share([value * spec.sharding.numel / work.layout.tensor_size for spec in specs]) * (zero < 2)
     in_heap = [of_activations * kinds["activations"] + of_gradients * kinds["gradients"] for kinds in moments]
     in_heap[-1] *= zero == 0  # by the optimizer's step, ZeRO has moved the gradients into one large buffer
+    freed = _under_way(work, stage) * small([work.sizes.micro * size for cost in costs for size in cost.discarded])
+    if zero == 3:  # each pass gathers the weights, and gloo copies them once more
+        freed += 4 * small([value * stage.largest_block] * len(stage.depths))
+    heap = max(in_heap) + max(HEAP_HOLES * max(in_heap), UNREUSED * (freed - max(in_heap)))
     for kinds, used in zip(moments, in_heap, strict=True):
-        kinds |= {"allocator": (1 + HEAP_HOLES) * max(in_heap) - used, "process": CPU_PROCESS_BYTES}
+        kinds |= {"allocator": heap - used, "process": CPU_PROCESS_BYTES}
 
 
 class _Gradients(NamedTuple):

@@ -37,6 +37,8 @@ class BlockCost(NamedTuple):
     """To the other tensor ranks, in both."""
     allocations: tuple[float, ...]
     """The size of each tensor that they make."""
+    discarded: tuple[float, ...]
+    """The sizes of those that the forward pass has freed again by its end."""
 
 
 def trace_block(args: NeoXArgs, depth: int, layout: LayoutConfig, dtype: torch.dtype, on_gpu: bool) -> BlockCost:
@@ -73,12 +75,14 @@ def trace_block(args: NeoXArgs, depth: int, layout: LayoutConfig, dtype: torch.d
 
         with _Ledger([x, *model.parameters()]) as ledger:
             y = model.transform(x, Context((1, length), documents))
-            kept = sum(size for _, size in ledger.entries)
+            forward = [size for _, size in ledger.entries]
             y.backward(torch.empty_like(y))
         changes = ledger.changes_without([weight.grad for weight in model.parameters() if weight.grad is not None])
     scale = seq_length / length
     allocations = tuple(scale * size for size in changes if size > 0)
-    return BlockCost(scale * kept, scale * max(accumulate(changes)), scale * sum(tensor.sent), allocations)
+    discarded = tuple(-scale * size for size in forward if size < 0)
+    kept, peak, sent = (scale * figure for figure in (sum(forward), max(accumulate(changes)), sum(tensor.sent)))
+    return BlockCost(kept, peak, sent, allocations, discarded)
 
 
 class _Ledger(TorchDispatchMode):

@@ -116,7 +116,8 @@ def _details(run: Run, label: Markup) -> Markup:
         ]
         for name, stage in record.stages.items()
     ]
-    facts = [*record.summary.items(), ("versions", ", ".join(" ".join(each) for each in record.versions.items()))]
+    facts = [("last start" if label == "steps" else label, text) for label, text in record.summary.items()]
+    facts.append(("versions", ", ".join(" ".join(each) for each in record.versions.items())))
     notes = [*record.notes, *(record.energy.notes if record.energy else ())]
     events = [[_moment(each.time), _value(each.step), each.event, _particulars(each)] for each in record.events]
     shown = f"the last {MOST_EVENTS} of " * (len(events) > MOST_EVENTS)
