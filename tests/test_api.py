@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import megatron_lite as ml
-from megatron_lite.config.model import BLOCK_TYPE_NAMES
+from megatron_lite.config.blocks import BLOCK_TYPE_NAMES
 from megatron_lite.inference.decoding import Decoder, Prompt
 from megatron_lite.inference.predictor import Predictor
 from megatron_lite.model import BLOCK_TYPES
