@@ -8,7 +8,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from megatron_lite.cli import main
 from megatron_lite.config import load_config
-from megatron_lite.config.model import BLOCK_TYPE_NAMES
+from megatron_lite.config.blocks import BLOCK_TYPE_NAMES
 from megatron_lite.kernels import KernelSelector
 from megatron_lite.model import BLOCK_TYPES, Build, Context, LanguageModel
 from megatron_lite.model.build import declare
