@@ -98,9 +98,8 @@ def run_case(name: str, options: argparse.Namespace) -> None:
     first, *others = workers
     for other in others:
         memory = workers[first].peak_bytes / workers[other].peak_bytes
-        print(
-            f"  the first is {speeds[first] / speeds[other]:.2f} times as fast as {other}, in {memory:.0%} of its memory"
-        )
+        ratio = speeds[first] / speeds[other]
+        print(f"  the first is {ratio:.2f} times as fast as {other}, in {memory:.0%} of its memory")
 
 
 def main(argv: list[str] | None = None) -> None:

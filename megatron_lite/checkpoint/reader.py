@@ -74,7 +74,7 @@ class Checkpoint:
 
     def read_into(self, name: str, kind: str, block: Block) -> None:
         """Fill `block`, of any dtype and on any device, from the stored pieces that overlap it."""
-        pieces, shape, wanted = self._pieces(name, kind), self.shapes[name], block.index
+        pieces, shape, wanted = self._pieces(name, kind), self.shapes[name], block.slices
         if len(wanted) != len(shape) or any(
             span.start < 0 or span.stop > size for span, size in zip(wanted, shape, strict=True)
         ):

@@ -281,7 +281,7 @@ class ModelConfig(Section):
 
     def split_sizes(self) -> dict[str, int]:
         """The sizes that tensor parallelism divides, by their description."""
-        sizes = {}
+        sizes: dict[str, int] = {}
         if self.has_attention:
             sizes |= {"num_attention_heads": self.heads, "num_kv_heads": self.kv_heads, "MLP width": self.mlp_width}
         if "mamba" in self.attention_config:

@@ -20,6 +20,11 @@ _BYTE_ORDER_MARKS = (
     (codecs.BOM_UTF16_BE, "utf-16"),
 )
 _TAG = "tag:yaml.org,2002:"
+_PLAIN_TAGS: dict[type[yaml.Node], set[str]] = {
+    yaml.MappingNode: {"map"},
+    yaml.SequenceNode: {"seq"},
+    yaml.ScalarNode: {"str", "int", "float", "bool", "null", "timestamp", "value", "merge"},
+}
 
 
 class Setting(NamedTuple):
@@ -159,10 +164,7 @@ class _ValueBuilder:
             raise self._error(
                 node, f"expands beyond {MAX_VALUES:,} values or {MAX_DEPTH} levels. Write it without nested aliases."
             )
-        allowed = {"mapping": ("map",), "sequence": ("seq",)}.get(
-            node.id, ("str", "int", "float", "bool", "null", "timestamp", "value", "merge")
-        )
-        if node.tag.removeprefix(_TAG) not in allowed:
+        if node.tag.removeprefix(_TAG) not in _PLAIN_TAGS[type(node)]:
             raise self._error(node, f"the tag {node.tag} is not allowed in a config. Write a plain value.")
 
     def _error(self, node: yaml.Node, message: str) -> ConfigError:

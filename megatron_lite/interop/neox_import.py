@@ -119,7 +119,7 @@ def _joined(link: Link, shards: _Shards, config: ModelConfig) -> Tensor:
         whole = shares[0].new_empty(sharding.shape)
         for rank, share in enumerate(shares):
             for block in sharding.blocks(share.flatten(), rank, shards.ranks):
-                whole[block.index] = block.data
+                whole[block.slices] = block.data
         return whole
     if len(shares) > 1 and config.gpt_j_residual and name.endswith((".dense.bias", ".linear2.bias")):
         return torch.stack(shares).float().sum(0)  # each rank added its own before the ranks' results were summed

@@ -56,7 +56,8 @@ class MambaMixer(nn.Module):
         select = build.kernels.select
         self.scan = select("selective_scan", fuse_all or fusion.mamba_selective_scan_fusion, state_size=state)
         needs = {"width": config.mamba_conv_width, "bias": config.mamba_use_bias_in_conv, "state_size": state}
-        self.inner = select("mamba_inner", reduce=self.tensor.size > 1, **needs) if fuse_all and not bias else None
+        as_one = fuse_all and not bias
+        self.inner = select("mamba_inner", fused=True, reduce=self.tensor.size > 1, **needs) if as_one else None
         # Per state value: the decay (product and exponential), the update (three) and the read-out (two).
         self.other_flops = self.conv.flops_per_token + 7 * inner * state
 

@@ -31,7 +31,7 @@ class Mamba2Mixer(nn.Module):
         self.out_proj = RowLinear(build, inner, hidden, bias=bias)
 
         needs = {"head_size": self.head_size, "state_size": self.state_size, "chunk_size": self.chunk_size}
-        self.ssd = build.kernels.select("ssd", groups=max(1, self.groups // self.tensor.size), **needs)
+        self.ssd = build.kernels.select("ssd", fused=True, groups=max(1, self.groups // self.tensor.size), **needs)
         # The causal half of a chunk's two products, then writing and reading the state.
         self.other_flops = self.conv.flops_per_token + self.chunk_size * (states + inner) + 4 * inner * self.state_size
 

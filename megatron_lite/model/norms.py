@@ -36,7 +36,7 @@ class Norm(nn.Module):
         weight = None if self.weight is None else share(self.weight)
         if self.kind == "rmsnorm":
             return self.rms_norm(x, weight, self.eps)
-        if self.kind == "scalenorm":
+        if self.kind == "scalenorm" and weight is not None:
             return (F.normalize(widened(x), dim=-1, eps=self.eps) * weight).to(x.dtype)
         return F.layer_norm(x, x.shape[-1:], weight, None if self.bias is None else share(self.bias), self.eps)
 

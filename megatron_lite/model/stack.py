@@ -108,7 +108,7 @@ class LanguageModel(nn.Module):
         for name, weight in self.weights.items():
             values = logical_tensor(name)
             for block in self.specs[name].sharding.blocks(weight.view(-1), self.tensor.rank, self.tensor.size):
-                block.data.copy_(values[block.index])
+                block.data.copy_(values[block.slices])
 
     def initial_values(self, name: str, seed: int) -> Tensor:
         spec = self.specs[name]

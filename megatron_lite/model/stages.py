@@ -13,7 +13,7 @@ def balance_stages(whole: LanguageModel, seq_length: int, stages: int) -> list[r
     before = [0.0, *accumulate(costs)]
 
     # best[end]: for the first `end` blocks in the stages so far, (slowest stage, sum of squares, boundaries).
-    best = {0: (0.0, 0.0, (0,))}
+    best: dict[int, tuple[float, float, tuple[int, ...]]] = {0: (0.0, 0.0, (0,))}
     for _ in range(stages):
         best = {
             end: min(

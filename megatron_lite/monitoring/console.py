@@ -46,7 +46,7 @@ class Console:
     def show_activity(self, text: str) -> None:
         if not self._bar.disable:
             within = f" + {self._fraction:.0%}" if self._fraction and (self._step_seconds or math.inf) > 2 else ""
-            self._bar.n = min(self._step + self._fraction, self._bar.total)
+            self._bar.n = min(self._step + self._fraction, self._bar.total or 1)
             self._bar.set_description_str(f"step {self._step:,}{within} of {self._facts.total_steps:,}", refresh=False)
             self._bar.set_postfix_str(text)
         self._last_draw = time.monotonic()

@@ -55,7 +55,7 @@ class RunRecord:
 
 
 def _total(energies: list[Energy | None]) -> Energy | None:
-    return sum(energies, Energy()) if any(energies) else None
+    return sum(filter(None, energies), Energy()) if any(energies) else None
 
 
 def _sections(facts: RunFacts) -> dict[str, Any]:

@@ -58,7 +58,7 @@ def _statistics(sums: list[float], extremes: list[float]) -> dict[str, Any]:
     not_finite, total, *bins = details
     mean = total / count
     moments = {"mean": mean, "std": math.sqrt(max(0, squares / count - mean * mean))}
-    figures = statistics | moments | {"min": -extremes[0], "max": extremes[1]}
+    figures: dict[str, Any] = statistics | moments | {"min": -extremes[0], "max": extremes[1]}
     if not_finite:
         figures |= dict.fromkeys(("norm", "mean", "std", "min", "max"))
     histogram = {

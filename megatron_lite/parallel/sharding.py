@@ -17,8 +17,8 @@ class Block(NamedTuple):
     data: Tensor
 
     @property
-    def index(self) -> tuple[slice, ...]:
-        """`logical[block.index]` is this block."""
+    def slices(self) -> tuple[slice, ...]:
+        """`logical[block.slices]` is this block."""
         return tuple(slice(start, start + size) for start, size in zip(self.offset, self.data.shape, strict=True))
 
 

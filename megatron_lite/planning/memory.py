@@ -54,7 +54,7 @@ def _moments(work: Workload, stage: Stage) -> list[Memory]:
     kept, working = _activations(work, stage)
     waiting = kept * (_under_way(work, stage) - 1)
     matrix = value * work.vocabulary_parameters * census.whole.layers[0].weight.requires_grad
-    is_first, is_last = stage.index == 0, stage.index == work.layout.pipe_size - 1
+    is_first, is_last = stage.number == 0, stage.number == work.layout.pipe_size - 1
     # The head's gradient waits for the embedding's if the two are one matrix.
     pending = matrix * (is_first and is_last and not work.args.model.no_weight_tying)
     gathered = 0.0
@@ -84,14 +84,14 @@ def _moments(work: Workload, stage: Stage) -> list[Memory]:
     if on_cpu:
         _add_overheads_of_a_cpu(work, stage, by_kind)
     return [
-        Memory({kind: int(size) for kind, size in kinds.items()}, stage.index, moment, 0 if on_cpu else int(offloaded))
+        Memory({kind: int(size) for kind, size in kinds.items()}, stage.number, moment, 0 if on_cpu else int(offloaded))
         for moment, kinds in zip(moments, by_kind, strict=True)
     ]
 
 
 def _under_way(work: Workload, stage: Stage) -> int:
     """The most micro-batches that wait on this stage for their backward pass."""
-    return min(work.sizes.accumulation, work.layout.pipe_size - stage.index)
+    return min(work.sizes.accumulation, work.layout.pipe_size - stage.number)
 
 
 def _add_overheads_of_a_cpu(work: Workload, stage: Stage, moments: list[dict[str, float]]) -> None:

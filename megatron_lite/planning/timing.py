@@ -31,7 +31,7 @@ class StepTime(NamedTuple):
 
 def traffic(work: Workload, stage: Stage) -> Traffic:
     layout, sizes, zero = work.layout, work.sizes, work.zero["stage"]
-    is_first, is_last = stage.index == 0, stage.index == layout.pipe_size - 1
+    is_first, is_last = stage.number == 0, stage.number == layout.pipe_size - 1
 
     blocks = sizes.micro * sum(work.census.block_cost(depth, layout).sent for depth in stage.depths)
     ends = (is_first + is_last) * 2 * ring_share(layout.tensor_size) * work.whole_stream_bytes

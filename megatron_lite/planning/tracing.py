@@ -119,7 +119,10 @@ class _Rehearsal(TensorParallel):
 
     def _in_place_of(self, collective: Collective) -> Collective:
         def pretend(x: Tensor, group: Group) -> Tensor:
-            rows = {collectives.all_gather: len(x) * self.size, collectives.reduce_scatter: len(x) // self.size}
+            rows: dict[Collective, int] = {
+                collectives.all_gather: len(x) * self.size,
+                collectives.reduce_scatter: len(x) // self.size,
+            }
             result = x.new_empty(rows.get(collective, len(x)), *x.shape[1:])
             rounds = 2 if collective is collectives.all_reduce else 1
             self.sent.append(rounds * ring_share(self.size) * max(x.nbytes, result.nbytes))

@@ -23,7 +23,7 @@ from megatron_lite.training.stock_deepspeed import engine_config
 class Stage(NamedTuple):
     """One pipeline stage. The counts are those of one of its tensor ranks."""
 
-    index: int
+    number: int
     depths: range
     parameters: int
     trained: int

@@ -10,6 +10,7 @@ from megatron_lite.checkpoint import WEIGHT
 from megatron_lite.config import NeoXArgs
 from megatron_lite.model import Build, LanguageModel
 from megatron_lite.model.adaptation import adapt
+from megatron_lite.model.vocabulary import Head
 from megatron_lite.monitoring import Monitor
 from megatron_lite.monitoring.tally import Tally
 from megatron_lite.training.batches import MicroBatch
@@ -35,7 +36,8 @@ class Probes:
 
     def before_update(self, step: int, divisor: float) -> dict[str, float]:
         """Write the probe if one is due. Returns the metrics that the `log_*` keys ask for."""
-        config, metrics = self._args.logging, {}
+        config = self._args.logging
+        metrics: dict[str, float] = {}
         if self._activations is not None:
             tensors = {"weights": self._measure(WEIGHT, True), "gradients": self._measure(GRADIENT, True, divisor)}
             self._monitor.record_probe(step, tensors | {"activations": self._activations})
@@ -76,7 +78,7 @@ class Probes:
             if model.tensor.sequence_parallel or model.tensor.rank == 0:  # else the stream is a copy
                 tally.add(name, output)
 
-        watched_forward(engine, batch, [each.norm if each is model.head else each for each in model.layers], watch)
+        watched_forward(engine, batch, [each.norm if isinstance(each, Head) else each for each in model.layers], watch)
         return tally.results()
 
 

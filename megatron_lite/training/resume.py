@@ -121,7 +121,7 @@ def state_source(args: NeoXArgs, model: LanguageModel, start: Start | None, stat
             if stored:
                 values[: stored.shapes[name][0]] = merged_weight(stored, name)
             for block in blocks:
-                block.data.copy_(values[block.index])
+                block.data.copy_(values[block.slices])
 
     return fill
 

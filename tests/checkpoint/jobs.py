@@ -72,7 +72,7 @@ def share(step, rank, ranks, axis):
         sharding = Sharding(shape, axis=min(axis, len(shape) - 1))
         for kind in toy.KINDS:
             for block in sharding.blocks(torch.zeros(sharding.local_shape(ranks)).flatten(), rank, ranks):
-                block.data.copy_(toy.values(name, kind, step)[block.index])
+                block.data.copy_(toy.values(name, kind, step)[block.slices])
                 yield Piece(name, kind, shape, block)
 
 
@@ -112,7 +112,7 @@ def resume_by_columns(rank, ranks, group, folder):
         assert checkpoint.step == 5
         for name, kind, _, block in share(0, rank, ranks, axis=1):
             checkpoint.read_into(name, kind, block)
-            assert torch.equal(block.data, toy.values(name, kind, 5)[block.index])
+            assert torch.equal(block.data, toy.values(name, kind, 5)[block.slices])
         checkpoints.save(6, share(6, rank, ranks, axis=1), toy.description())
 
 

@@ -102,12 +102,19 @@ def test_an_empty_split_is_refused_only_if_it_has_weight_and_is_read(corpus, wri
         corpus(train_data_paths="a", valid_data_paths=["a", "empty"]).stream("valid", 5)
 
 
-@pytest.mark.parametrize("split", ["train", "valid", "test"])
-def test_blend(corpus, write_pair, numbered, split):
+@pytest.mark.parametrize(
+    ("split", "paths_key", "weights_key"),
+    [
+        ("train", "train_data_paths", "train_data_weights"),
+        ("valid", "valid_data_paths", "valid_data_weights"),
+        ("test", "test_data_paths", "test_data_weights"),
+    ],
+)
+def test_blend(corpus, write_pair, numbered, split, paths_key, weights_key):
     datasets = [write_pair(name, numbered(30 + n, first=1 + 2000 * n, seed=n)) for n, name in enumerate("abcd")]
     weights, samples = [0.5, 0.2, 0.3], 700
     members = [naive_packed(datasets[n], 8, math.ceil(samples * w * 1.005), 1234)[0] for n, w in enumerate(weights)]
-    opened = corpus(**{f"{split}_data_paths": list("abcd"), f"{split}_data_weights": [5, 2, 3, 0]})
+    opened = corpus(**{paths_key: list("abcd"), weights_key: [5, 2, 3, 0]})
     stream = opened.stream(split, samples)
 
     with ThreadPoolExecutor(4) as pool:
@@ -186,11 +193,18 @@ def test_ready_rows_stay_whole(corpus, write_pair):
     assert "pack_impl: prepacked" in notices_so_far()[-1]
 
 
-@pytest.mark.parametrize(("split", "pack_impl"), [("train", "packed"), ("valid", "unpacked"), ("test", "packed")])
-def test_labels(corpus, write_pair, numbered, split, pack_impl):
+@pytest.mark.parametrize(
+    ("split", "key", "pack_impl"),
+    [
+        ("train", "train_label_data_paths", "packed"),
+        ("valid", "valid_label_data_paths", "unpacked"),
+        ("test", "test_label_data_paths", "packed"),
+    ],
+)
+def test_labels(corpus, write_pair, numbered, split, key, pack_impl):
     documents = write_pair("a", numbered(20))
     write_pair("labels", [[token + 1000 if token % 3 else -1 for token in document] for document in documents], "i")
-    keys = {f"{split}_data_paths": "a", f"{split}_label_data_paths": "labels", "pack_impl": pack_impl}
+    keys = {f"{split}_data_paths": "a", key: "labels", "pack_impl": pack_impl}
 
     rows = corpus(**keys).stream(split, 30).rows(0, 30)
 

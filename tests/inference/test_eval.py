@@ -63,6 +63,8 @@ def test_few_shot_prompts_that_overflow_the_context_and_options_for_one_task(our
     )
     found = ours(["cloze", "writing"], "--num-fewshot", 3, "--limit", 5, "--set", options)
     assert found == pytest.approx(expected, rel=1e-4)
+    by_key = ours(["cloze"], "--set", "eval_num_fewshot=3", "--limit", 5)
+    assert by_key == pytest.approx({key: value for key, value in expected.items() if "cloze" in key}, rel=1e-4)
 
 
 def test_mistakes_are_named(ours, task_folder, tmp_path):

@@ -95,8 +95,9 @@ def test_unconditional_samples_and_the_passes_that_they_take(generate_py, tmp_pa
         ({"recompute": True}, [(4, 1), (4, 2), (4, 3)]),
         ({"inference_batch_tokens": 8}, [(2, 1)] * 6),
     ]:
+        keys["sample_output_file"] = "drawn.jsonl"
         generate_py(text_gen_type="unconditional", num_samples=4, temperature=0.9, maximum_tokens=3, **keys)
-        texts.append([line["text"] for line in lines_of(tmp_path / "samples.txt")])
+        texts.append([line["text"] for line in lines_of(tmp_path / "drawn.jsonl")])
         assert shapes == expected
         shapes.clear()
     assert texts[0] == texts[1] == texts[2] and len(set(texts[0])) > 1

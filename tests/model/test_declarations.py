@@ -124,5 +124,5 @@ def test_blocks_cover_a_tensor_once_however_zero_cuts_it(sharding, ranks):
         local = torch.ones(sharding.local_shape(ranks)).view(-1)
         for start in range(0, len(local), 4):
             for block in sharding.blocks(local[start : start + 4], rank, ranks, start):
-                covered[block.index] += block.data
+                covered[block.slices] += block.data
     assert covered.eq(1).all()

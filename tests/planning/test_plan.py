@@ -130,8 +130,9 @@ def count_traffic(configs):
     """On two ranks, where a rank sends all of a tensor in an all-reduce, and half of it in the other two."""
     sent = []
     for name in ("all_reduce", "all_gather_into_tensor", "reduce_scatter_tensor"):
+        original = getattr(dist, name)
 
-        def counted(*tensors, name=name, collective=getattr(dist, name), **options):
+        def counted(*tensors, name=name, collective=original, **options):
             if dist.get_world_size(options.get("group")) == 2 and not isinstance(tensors[-1], dist.ProcessGroup):
                 largest = max(each.nbytes for each in tensors if isinstance(each, torch.Tensor))
                 sent.append(largest / (1 if name == "all_reduce" else 2))
