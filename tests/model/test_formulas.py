@@ -136,7 +136,8 @@ def test_dropout_follows_its_seed_and_only_in_training(key):
     assert torch.equal(run(1), run(1))
     assert not torch.equal(run(1), run(2))
     model.eval()
-    assert torch.equal(run(1), build().transform(ids, Context(tuple(ids.shape))))
+    without = build().transform(ids, Context(tuple(ids.shape)))  # on another attention kernel, so not to the bit
+    torch.testing.assert_close(run(1), without)
 
 
 def test_hidden_dropout_drops_its_share_and_keeps_the_mean():

@@ -64,7 +64,7 @@ def test_a_stored_record_is_continued(tmp_path):
 
     record = run_record(resumable(tmp_path))
     assert record["stages"]["base"] == stored["stages"]["base"]
-    assert record["events"][: len(stored["events"])] == stored["events"]
+    assert record["events"][: len(stored["events"])] == sorted(stored["events"], key=lambda event: event["time"])
     assert (record["resume_count"], record["energy"]) == (stored["resume_count"] + 1, stored["energy"])
     assert record["stages"]["main"]["energy"] is None
 
