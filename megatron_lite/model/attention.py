@@ -52,7 +52,7 @@ class Attention(nn.Module):
     def __init__(self, build: Build, fused: bool) -> None:
         super().__init__()
         config = build.config
-        self.tensor, self.head_size = build.tensor, config.head_width
+        self.tensor, self.head_size, self.is_frugal = build.tensor, config.head_width, build.is_frugal
         q_width, kv_width = config.heads * self.head_size, config.kv_heads * self.head_size
         bias = config.use_bias_in_attn_linear
 
@@ -69,6 +69,7 @@ class Attention(nn.Module):
             q, k = self.qk_norm(q, k)
         if self.rotary is not None:
             q, k = self.rotary(q, k, context)
+            v = v.contiguous() if self.is_frugal else v  # as a view it would keep the unrotated q and k alive
         if context.state is not None:
             k, v = context.remember("keys", k), context.remember("values", v)
         return self.out(self.attend(q, k, v, context).flatten(2))

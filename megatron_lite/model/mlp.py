@@ -30,13 +30,13 @@ class MLP(nn.Module):
         super().__init__()
         config = build.config
         widths = [config.mlp_width] * (2 if config.is_gated else 1)
-        self.tensor = build.tensor
+        self.tensor, self.chain = build.tensor, build.chain
         self.up = ColumnLinear(build, config.hidden_size, *widths, bias=config.use_bias_in_mlp)
         self.activation = _activation(build)
         self.down = RowLinear(build, config.mlp_width, config.hidden_size, bias=config.use_bias_in_mlp)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.down(self.activation(self.up(self.tensor.enter(x))))
+        return self.chain(self.activation, self.down, self.up(self.tensor.enter(x)))
 
 
 def _activation(build: Build) -> Activation:

@@ -16,7 +16,7 @@ class TransformerBlock(nn.Module):
     def __init__(self, build: Build, attention: Attention | LatentAttention) -> None:
         super().__init__()
         config = build.config
-        self.side_by_side = config.gpt_j_residual
+        self.side_by_side, self.chain = config.gpt_j_residual, build.chain
         self.attention_norm = Norm(build, config.hidden_size)
         self.attention = attention
         self.attention_dropout = StreamDropout(build, "attention")
@@ -25,11 +25,16 @@ class TransformerBlock(nn.Module):
         self.mlp_dropout = StreamDropout(build, "mlp")
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
-        normed = self.attention_norm(x)
-        y = x + self.attention_dropout(self.attention(normed, context), context)
-        if self.mlp_norm is not None:
-            normed = self.mlp_norm(x if self.side_by_side else y)
-        return y + self.mlp_dropout(self.mlp(normed), context)
+        def attend(normed: Tensor) -> Tensor:
+            return self.attention_dropout(self.attention(normed, context), context)
+
+        def feed_forward(normed: Tensor) -> Tensor:
+            return self.mlp_dropout(self.mlp(normed), context)
+
+        if self.mlp_norm is None:
+            return self.chain(self.attention_norm, lambda normed: x + attend(normed) + feed_forward(normed), x)
+        y = x + self.chain(self.attention_norm, attend, x)
+        return y + self.chain(self.mlp_norm, feed_forward, x if self.side_by_side else y)
 
     def flops_per_token(self, seq_length: int) -> float:
         return matrix_flops(self) + self.attention.attend.flops_per_token(seq_length)

@@ -52,7 +52,7 @@ def trace_block(args: NeoXArgs, depth: int, layout: LayoutConfig, dtype: torch.d
     # A stage from the middle of a longer model has neither embedding nor head.
     blocks = (config.attention_config[depth],) * 3
     config = config.model_copy(update={"num_layers": 3, "attention_config": blocks})
-    model = LanguageModel(Build(config, kernels, args.kernels, layout, tensor), range(1, 2))
+    model = LanguageModel(Build(config, kernels, args.kernels, layout, tensor, trains_on_a_cpu=not on_gpu), range(1, 2))
     adapt(model, args.adaptation)
 
     is_looped = any(

@@ -37,7 +37,8 @@ def assemble(args: NeoXArgs, sizes: BatchSizes, device: torch.device, timers: Ti
     tensor = TensorParallel(grid.tensor, layout.sequence_parallel and grid.tensor.size > 1)
     stages = balance_stages(LanguageModel(Build(args.model)), sizes.seq_length, grid.pipe.size)
 
-    model = LanguageModel(Build(args.model, kernels, args.kernels, layout, tensor), stages[grid.pipe.rank])
+    build = Build(args.model, kernels, args.kernels, layout, tensor, trains_on_a_cpu=device.type == "cpu")
+    model = LanguageModel(build, stages[grid.pipe.rank])
     adapt(model, args.adaptation)
     if args.precision.float8_recipe:
         _switch_to_float8(model, args, sizes, device, dtype)

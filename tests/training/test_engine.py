@@ -159,6 +159,22 @@ class LiveBytes(TorchDispatchMode):
         return result
 
 
+def test_a_cpu_keeps_no_output_of_a_norm_or_an_activation(observe):
+    def kept(trainer, step):
+        """In residual streams."""
+        sizes = []
+        with LiveBytes() as live:
+            head = trainer.engine.model.head
+            head.register_forward_pre_hook(lambda *_: sizes.append(sum(each.nbytes() for each in live.storages)))
+            step()
+        return sizes[0] / (8 * 64 * 256 * 4)
+
+    keys = {"hidden_size": 256, "seq_length": 64, "train_micro_batch_size_per_gpu": 8, "gpt_j_residual": True}
+    two, three = (observe(kept, **keys, num_layers=n, attention_config=["global"] * n) for n in (2, 3))
+    # The block's input, q, k, v and the MLP's four. Attention's output, of an operator with two, is not counted.
+    assert three - two == pytest.approx(8, abs=0.2)
+
+
 def block_inputs_kept(configs):
     """On each rank: all that is alive between the forward and the backward pass, in residual streams."""
     kept = []
