@@ -3,6 +3,7 @@
     python -m benchmarks.step_speed [CASE ...] [--device cuda] [--micro-batch 8] [--repeats 3] [--alone]
 
 A CPU runs in fp32 and a GPU in bf16, without recomputation. On a GPU, transformers' Mamba prefers mamba-ssm.
+Each side runs with its own defaults. THP_MEM_ALLOC_ENABLE=1 gives the peers huge pages too.
 """
 
 import argparse
@@ -17,6 +18,7 @@ import torch
 from benchmarks.timing import describe_machine, matrix_product_rate, seconds
 from benchmarks.workers import Contestant, Worker, ours, theirs
 from megatron_lite.config import load_config
+from megatron_lite.launch.environment import RANK_DEFAULTS
 from megatron_lite.model import Build, LanguageModel
 
 
@@ -74,7 +76,10 @@ def contestants(case: Case, options: argparse.Namespace) -> dict[str, tuple[Cont
 def run_case(name: str, options: argparse.Namespace) -> None:
     case, device = CASES[name], options.device
     entries = contestants(case, options)
-    workers = {label: Worker(contestant, device) for label, (contestant, _) in entries.items()}
+    workers = {
+        label: Worker(contestant, device, RANK_DEFAULTS if label.startswith("megatron-lite") else {})
+        for label, (contestant, _) in entries.items()
+    }
     times: dict[str, list[float]] = {label: [] for label in workers}
     rates = []
     for _ in range(1 + options.repeats):  # in turns, so that a slow spell of the machine hits all alike

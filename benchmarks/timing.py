@@ -8,6 +8,8 @@ from pathlib import Path
 
 import torch
 
+from megatron_lite.kernels.products import fastest_cpu_products
+
 Job = Callable[[], object]
 
 
@@ -32,7 +34,8 @@ def matrix_product_rate(device: torch.device, dtype: torch.dtype = torch.float32
     """FLOP/s of a large square `torch.mm`: the ceiling for a training step on this machine."""
     size = 8192 if device.type == "cuda" else 2048
     left, right, product = (torch.randn(size, size, device=device, dtype=dtype) for _ in range(3))
-    medians = interleaved_medians({"product": lambda: torch.mm(left, right, out=product)}, device, repeats)
+    with fastest_cpu_products():
+        medians = interleaved_medians({"product": lambda: torch.mm(left, right, out=product)}, device, repeats)
     return 2 * size**3 / medians["product"]
 
 

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, redirect_stderr
 from multiprocessing.connection import Connection
 from typing import Any
+from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
@@ -22,11 +23,12 @@ Contestant = Callable[[torch.device], AbstractContextManager[Job]]
 
 
 class Worker:
-    def __init__(self, contestant: Contestant, device: torch.device) -> None:
+    def __init__(self, contestant: Contestant, device: torch.device, variables: dict[str, str]) -> None:
         context = multiprocessing.get_context("spawn")
         self._pipe, theirs = context.Pipe()
         self._process = context.Process(target=_serve, args=(contestant, device, theirs), daemon=True)
-        self._process.start()
+        with patch.dict(os.environ, variables | os.environ):
+            self._process.start()
         theirs.close()
         self.idle_bytes: int = self._pipe.recv()
         self.peak_bytes = self.idle_bytes

@@ -7,7 +7,7 @@ import torch
 
 from megatron_lite.kernels.linear_cross_entropy.chunked import LOGITS_PER_CHUNK
 from megatron_lite.planning.workload import Stage, Workload
-from megatron_lite.training.allocator import LARGEST_REUSED_BYTES
+from megatron_lite.training.allocator import largest_reused_bytes
 
 CPU_PROCESS_BYTES = 580e6
 """Python with torch, DeepSpeed and the compiled kernels loaded, as measured on Linux."""
@@ -96,9 +96,10 @@ def _under_way(work: Workload, stage: Stage) -> int:
 
 def _add_overheads_of_a_cpu(work: Workload, stage: Stage, moments: list[dict[str, float]]) -> None:
     """There the peak is of resident memory. Small tensors lie in a heap that has holes, and that never shrinks."""
+    limit = largest_reused_bytes(work.args.model)
 
     def small(sizes: list[float]) -> float:
-        return sum(size for size in sizes if size < LARGEST_REUSED_BYTES)
+        return sum(size for size in sizes if size < limit)
 
     def small_share(sizes: list[float]) -> float:
         return small(sizes) / sum(sizes)

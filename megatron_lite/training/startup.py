@@ -2,13 +2,14 @@
 
 import gc
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 import torch
 import torch.distributed as dist
 
 from megatron_lite.checkpoint import CheckpointStore
 from megatron_lite.config import NeoXArgs
+from megatron_lite.kernels.products import fastest_cpu_products
 from megatron_lite.monitoring import Monitor
 from megatron_lite.notices import notice
 from megatron_lite.parallel.grid import GROUP_TIMEOUT
@@ -36,10 +37,15 @@ def open_trainer(args: NeoXArgs, device: torch.device, stop_requested: Callable[
         engine, kernels = assemble(job.args, job.sizes, device, monitor.timers)
         trainer = Trainer(job, engine, start, store, monitor, stop_requested)
         monitor.begin(describe_run(job, engine, kernels, start), engine.model)
-        if device.type == "cpu":
-            reuse_freed_memory()
-        with trainer.tasks.running(trainer.state.step), _garbage_collection(args):
+        with trainer.tasks.running(trainer.state.step), _tuned_for(device, job.args), _garbage_collection(args):
             yield trainer
+
+
+def _tuned_for(device: torch.device, args: NeoXArgs) -> AbstractContextManager[None]:
+    if device.type != "cpu":
+        return nullcontext()
+    reuse_freed_memory(args.model)
+    return fastest_cpu_products()
 
 
 @contextmanager

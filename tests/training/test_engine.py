@@ -236,3 +236,11 @@ def test_garbage_is_collected_at_the_same_steps_on_all_ranks(tmp_path, monkeypat
     train_here(tmp_path, train_iters=4, gc_interval=2)
     assert states == [(False, 0), (False, 1)] * 2
     assert gc.isenabled()
+
+
+def test_the_faster_cpu_products_keep_fp32_and_end_with_the_run(observe):
+    left, right = torch.randn(300, 700), torch.randn(700, 500)
+    before = torch.backends.mkldnn.matmul.fp32_precision
+    product = observe(lambda trainer, step: (step(), left @ right)[1])
+    assert torch.backends.mkldnn.matmul.fp32_precision == before
+    assert (product - left.double() @ right.double()).abs().max() < 1e-3  # bf16 would be off by 0.2
