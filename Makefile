@@ -11,7 +11,7 @@ demo: .venv/.core ## train a small model on text that is already on this machine
 	$(BIN)/megatron-lite generate checkpoints/demo --prompt "    def " --max-tokens 240 --temperature 0.7
 
 test: setup
-	$(BIN)/pytest -n $(WORKERS) --dist loadfile
+	$(BIN)/pytest -n $(WORKERS) --dist loadfile --no-loadscope-reorder
 
 test-quick: setup ## leaves out the tests that start processes
 	$(BIN)/pytest -n $(WORKERS) --dist loadfile -m "not slow"

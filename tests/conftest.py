@@ -9,6 +9,15 @@ os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" el
 os.environ["WANDB_MODE"] = "offline"
 os.environ["WANDB_ERROR_REPORTING"] = "false"
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # each of the many processes would compile the package again
+
+LONGEST_FILES = ("test_layouts.py", "test_slurm_cluster.py", "test_processes.py", "test_against_plain_loop.py")
+
+
+def pytest_collection_modifyitems(items):
+    """Those go first, so that no worker is left alone with one at the end."""
+    rank = {name: index for index, name in enumerate(LONGEST_FILES)}
+    items.sort(key=lambda item: rank.get(item.path.name, len(rank)))
 
 
 @pytest.fixture(autouse=True)

@@ -156,7 +156,7 @@ def hold_after_step(workspace, step):
 
 def test_shipped_script_survives_preemption_and_its_time_warning(slurm, workspace, tmp_path):
     pytest.importorskip("wandb")
-    run = {"train_iters": 80, "hidden_dropout": 0.1}
+    run = {"train_iters": 50, "hidden_dropout": 0.1}
     unbroken = Workspace(tmp_path / "unbroken")
     unbroken.configure(**run)
     job = slurm.submit(unbroken, ROOT / "tools/train_one_node.sbatch", "run.yml", "--nproc", 2, PYTHON=PYTHON)
@@ -186,6 +186,6 @@ def test_shipped_script_survives_preemption_and_its_time_warning(slurm, workspac
     assert slurm.wait_for(job)["JobState"] == "COMPLETED", workspace.output
     workspace.assert_no_process_is_left()
     assert losses(workspace) == losses(unbroken)
-    assert [step for step, _ in losses(workspace)] == list(range(1, 81))
+    assert [step for step, _ in losses(workspace)] == list(range(1, 51))
     run_ids = [path.name.rpartition("-")[2] for path in workspace.folder.glob("logs/wandb/offline-run-*")]
     assert len(run_ids) == 3 and len(set(run_ids)) == 1

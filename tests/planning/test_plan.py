@@ -44,6 +44,16 @@ def saved_for_backward(args):
     return y.grad_fn and sum(size for address, size in storages.items() if address not in weights)
 
 
+def allocated_on_a_cpu(args):
+    """The bytes that the allocator is left with by such a pass, where the block spares what it can."""
+    model = LanguageModel(Build(args.model, KernelSelector(CPU, torch.float32), args.kernels, trains_on_a_cpu=True))
+    model.allocate(CPU, torch.float32)
+    x = torch.randn(args.batch.seq_length, args.model.hidden_size, requires_grad=True)
+    with torch.profiler.profile(profile_memory=True) as profile:
+        y = model.blocks["0"](x, Context((1, len(x))))
+    return y.grad_fn and sum(event.self_cpu_memory_usage for event in profile.events())
+
+
 @pytest.mark.parametrize(
     ("block", "keys", "tolerance"),
     [
@@ -56,8 +66,9 @@ def saved_for_backward(args):
 )
 def test_a_trace_keeps_what_a_real_pass_keeps(tmp_path, block, keys, tolerance):
     args = config(tmp_path, attention_config=[block] * 2, seq_length=64, **keys)
-    traced = trace_block(args, 0, args.layout, torch.float32, on_gpu=False)
-    assert traced.peak > traced.kept == pytest.approx(saved_for_backward(args), rel=tolerance)
+    for on_gpu, really_kept in ((True, saved_for_backward), (False, allocated_on_a_cpu)):
+        traced = trace_block(args, 0, args.layout, torch.float32, on_gpu)
+        assert traced.peak > traced.kept == pytest.approx(really_kept(args), rel=tolerance)
 
 
 def test_a_new_block_type_needs_no_formula(tmp_path, monkeypatch):
@@ -97,7 +108,7 @@ def test_memory_by_kind_follows_the_zero_papers_arithmetic():
 def test_recomputation_and_division_lower_the_activations(tmp_path):
     def activations(**keys):
         sizes = {"num_layers": 8, "attention_config": ["flash"] * 8, "seq_length": 4096}
-        return make_plan(config(tmp_path, **sizes | keys))["memory"]["bytes"]["activations"]
+        return make_plan(config(tmp_path, **sizes | keys), gpu_name="H100")["memory"]["bytes"]["activations"]
 
     full, tensor = {"checkpoint_activations": True}, {"model_parallel_size": 2}
     assert activations() > activations(checkpoint_selectively=True, **full) > activations(**full)

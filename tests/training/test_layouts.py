@@ -59,10 +59,11 @@ def folder(tmp_path_factory):
 
 def check(folder, ranks, layouts, models=MODELS, tolerance=1e-4):
     runs = {f"{model}-{name}": COMMON | models[model] | keys for name, keys in layouts.items() for model in models}
-    train_on_ranks(ranks, folder, runs)
-    for model, keys in models.items():
+    for model, keys in models.items():  # first, so that one process compiles the kernels and not every rank
         if not (folder / model).exists():
             train_here(folder, model, **COMMON | keys | {"train_micro_batch_size_per_gpu": 8})
+    train_on_ranks(ranks, folder, runs)
+    for model in models:
         assert min(series(folder / model, "train/grad_norm")) > 0.25, "clipping must be active"
         for name in layouts:
             assert_same_run(folder / f"{model}-{name}", folder / model, tolerance)
