@@ -3,7 +3,7 @@
     python -m benchmarks.step_speed [CASE ...] [--device cuda] [--micro-batch 8] [--repeats 3] [--alone]
 
 A CPU runs in fp32 and a GPU in bf16, without recomputation. On a GPU, transformers' Mamba prefers mamba-ssm.
-Each side runs with its own defaults. THP_MEM_ALLOC_ENABLE=1 gives the peers huge pages too.
+Each side runs with its own defaults. THP_MEM_ALLOC_ENABLE=1 gives all of them huge pages.
 """
 
 import argparse
@@ -17,8 +17,8 @@ import torch
 
 from benchmarks.timing import describe_machine, matrix_product_rate, seconds
 from benchmarks.workers import Contestant, Worker, ours, theirs
+from megatron_lite.allocator import huge_page_variables
 from megatron_lite.config import load_config
-from megatron_lite.launch.environment import RANK_DEFAULTS
 from megatron_lite.model import Build, LanguageModel
 
 
@@ -76,8 +76,10 @@ def contestants(case: Case, options: argparse.Namespace) -> dict[str, tuple[Cont
 def run_case(name: str, options: argparse.Namespace) -> None:
     case, device = CASES[name], options.device
     entries = contestants(case, options)
+    args = load_config(case.config, case.keys | {"checkpoint_activations": False})
+    variables = huge_page_variables(args)
     workers = {
-        label: Worker(contestant, device, RANK_DEFAULTS if label.startswith("megatron-lite") else {})
+        label: Worker(contestant, device, variables if label.startswith("megatron-lite") else {})
         for label, (contestant, _) in entries.items()
     }
     times: dict[str, list[float]] = {label: [] for label in workers}
@@ -87,7 +89,7 @@ def run_case(name: str, options: argparse.Namespace) -> None:
         for label, worker in workers.items():
             times[label].append(seconds(worker.step, torch.device("cpu")))
 
-    model = LanguageModel(Build(load_config(case.config, case.keys).model))
+    model = LanguageModel(Build(args.model))
     multiplied = model.parameter_count - model.specs["embedding.weight"].sharding.numel
     rate = statistics.median(rates)
     print(f"\n{name}: {multiplied:,} parameters beside the embedding; matrix products at {rate / 1e9:,.0f} GFLOP/s")

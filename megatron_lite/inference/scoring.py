@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 
 from megatron_lite.inference.predictor import Predictor, batches_by_length, padded
+from megatron_lite.kernels.products import fastest_cpu_products
 
 LOGIT_ROWS = 256  # at a time, since they are far wider than anything else in the model
 
@@ -23,6 +24,7 @@ class Score(NamedTuple):
     is_greedy: bool
 
 
+@fastest_cpu_products()
 def score(predictor: Predictor, questions: Sequence[Question]) -> list[Score]:
     # Choices that differ only in their last token, such as A, B, C and D, share one row.
     sharers: dict[tuple[int, ...], list[int]] = defaultdict(list)

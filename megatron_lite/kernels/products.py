@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 
 import torch
@@ -27,6 +28,7 @@ def fastest_cpu_products() -> Iterator[None]:
         settings.fp32_precision = before
 
 
+@cache
 def _suits_onednn() -> bool:
     words = set(_PROCESSOR.read_text().split()) if _PROCESSOR.exists() else set()
     return {"AuthenticAMD", "avx512f"} <= words and "amx_bf16" not in words

@@ -11,7 +11,6 @@ from megatron_lite.errors import UserError
 from megatron_lite.launch import network
 from megatron_lite.launch.identity import Identity
 
-RANK_DEFAULTS = {"THP_MEM_ALLOC_ENABLE": "1"}  # PyTorch asks for huge pages, which spare page faults
 _SENT_TO_OTHER_HOSTS = (
     *("NCCL", "PYTHON", "MV2", "UCX", "MLFLOW"),  # as DeepSpeed does
     *("AWS_", "GLOO_", "HF_", "MEGATRON_LITE_", "NUMBA_", "OMP_", "TORCH_", "PYTORCH_", "WANDB_"),
@@ -52,7 +51,7 @@ def read_deepspeed_env() -> dict[str, str]:
 
 
 def prepare_environment(identity: Identity, variables: dict[str, str]) -> None:
-    os.environ.update(RANK_DEFAULTS | os.environ | variables | identity.variables())
+    os.environ.update(variables | identity.variables())
     threads = os.environ.setdefault("OMP_NUM_THREADS", str(_threads_per_rank(identity)))
     os.environ.setdefault("NUMBA_NUM_THREADS", threads.partition(",")[0] or "1")
     if identity.local_world_size == identity.world_size or network.is_loopback(os.environ.get("MASTER_ADDR", "")):

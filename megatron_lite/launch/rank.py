@@ -11,6 +11,7 @@ from collections.abc import Callable
 from contextlib import redirect_stderr
 from typing import TYPE_CHECKING
 
+from megatron_lite.allocator import ask_for_huge_pages
 from megatron_lite.config import NeoXArgs
 from megatron_lite.errors import TrainingError, UserError
 from megatron_lite.launch.channel import TICKET_VARIABLE, Ticket
@@ -74,6 +75,7 @@ def main() -> int:
             for message in link.briefing["notices"]:
                 notice(message)
         args = NeoXArgs.from_json(link.briefing["config"])
+        ask_for_huge_pages(args)
 
         from megatron_lite.launch.process_group import open_store
 

@@ -7,6 +7,7 @@ import sys
 from collections.abc import Callable
 from contextlib import closing
 
+from megatron_lite.allocator import ask_for_huge_pages
 from megatron_lite.config import NeoXArgs
 from megatron_lite.config.launch import LaunchConfig
 from megatron_lite.errors import UserError
@@ -33,6 +34,8 @@ def run_as_rank(load_config: Callable[[], NeoXArgs], identity: Identity, program
     config = args.launch if args else LaunchConfig()
     os.environ.update(_meeting_point(config, identity))
     prepare_environment(identity, config.env)
+    if args:
+        ask_for_huge_pages(args)
 
     from megatron_lite.launch.process_group import open_store
 

@@ -1,5 +1,6 @@
 """Linear layers, named by how tensor parallelism splits them."""
 
+import math
 from collections.abc import Callable
 
 import torch
@@ -11,10 +12,14 @@ from megatron_lite.model.initialization import Initializer, zeros
 
 
 def product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """`F.linear`. For the few rows of a decoding batch, a CPU is a quarter faster with the factors swapped."""
-    if torch.is_grad_enabled() or not x.is_cpu or x.dim() != 2 or not 2 <= len(x) <= 16:
+    """`F.linear`. For the few rows of a decoding batch, a CPU is faster with the factors swapped."""
+    if torch.is_grad_enabled() or not x.is_cpu or x.dim() != 2 or not 1 <= len(x) <= 16:
         return F.linear(x, weight, bias)
-    y = (weight @ x.T).T.contiguous()
+    if len(x) > 1 or torch.compiler.is_compiling():
+        y = (weight @ x.T).T.contiguous()
+    else:  # MKL leaves a matrix times a vector to one thread, but shares out a batch of them
+        shares = math.gcd(len(weight), torch.get_num_threads())
+        y = torch.bmm(weight.unflatten(0, (shares, -1)), x.T.expand(shares, -1, -1)).view(1, -1)
     return y if bias is None else y + bias
 
 

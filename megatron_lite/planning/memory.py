@@ -5,18 +5,18 @@ from typing import NamedTuple
 
 import torch
 
+from megatron_lite.allocator import largest_reused_bytes
 from megatron_lite.kernels.linear_cross_entropy.chunked import LOGITS_PER_CHUNK
 from megatron_lite.planning.workload import Stage, Workload
-from megatron_lite.training.allocator import largest_reused_bytes
 
 CPU_PROCESS_BYTES = 580e6
 """Python with torch, DeepSpeed and the compiled kernels loaded, as measured on Linux."""
 
-HEAP_HOLES = 0.27
+HEAP_HOLES = 0.12
 """What the holes between tensors add to glibc's heap. Like the next one, it is fitted to measured runs."""
 
-UNREUSED = 0.65
-"""Where a pass frees more than it keeps, as with recomputation, the share of that excess which stays in the heap."""
+UNREUSED = 0.44
+"""The share of what a forward pass frees that stays in the heap, unused."""
 
 _DEEPSPEED_BUCKET = 5e8  # elements
 _PASSING = ("gradients", "activations", "buffers")
@@ -96,7 +96,7 @@ def _under_way(work: Workload, stage: Stage) -> int:
 
 def _add_overheads_of_a_cpu(work: Workload, stage: Stage, moments: list[dict[str, float]]) -> None:
     """There the peak is of resident memory. Small tensors lie in a heap that has holes, and that never shrinks."""
-    limit = largest_reused_bytes(work.args.model)
+    limit = largest_reused_bytes(work.args)
 
     def small(sizes: list[float]) -> float:
         return sum(size for size in sizes if size < limit)
@@ -111,9 +111,11 @@ def _add_overheads_of_a_cpu(work: Workload, stage: Stage, moments: list[dict[str
     in_heap = [of_activations * kinds["activations"] + of_gradients * kinds["gradients"] for kinds in moments]
     in_heap[-1] *= zero == 0  # by the optimizer's step, ZeRO has moved the gradients into one large buffer
     freed = _under_way(work, stage) * small([work.sizes.micro * size for cost in costs for size in cost.discarded])
+    if work.stream_bytes < limit:  # gloo copies what tensor ranks exchange
+        freed += work.sizes.micro * sum(cost.sent for cost in costs)
     if zero == 3:  # each pass gathers the weights, and gloo copies them once more
         freed += 4 * small([value * stage.largest_block] * len(stage.depths))
-    heap = max(in_heap) + max(HEAP_HOLES * max(in_heap), UNREUSED * (freed - max(in_heap)))
+    heap = (1 + HEAP_HOLES) * max(in_heap) + UNREUSED * freed
     for kinds, used in zip(moments, in_heap, strict=True):
         kinds |= {"allocator": heap - used, "process": CPU_PROCESS_BYTES}
 

@@ -7,6 +7,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 import torch
 import torch.distributed as dist
 
+from megatron_lite.allocator import reuse_freed_memory
 from megatron_lite.checkpoint import CheckpointStore
 from megatron_lite.config import NeoXArgs
 from megatron_lite.kernels.products import fastest_cpu_products
@@ -14,7 +15,6 @@ from megatron_lite.monitoring import Monitor
 from megatron_lite.notices import notice
 from megatron_lite.parallel.grid import GROUP_TIMEOUT
 from megatron_lite.phases import enter_phase
-from megatron_lite.training.allocator import reuse_freed_memory
 from megatron_lite.training.assembly import assemble
 from megatron_lite.training.job import open_job
 from megatron_lite.training.summary import describe_run
@@ -44,7 +44,7 @@ def open_trainer(args: NeoXArgs, device: torch.device, stop_requested: Callable[
 def _tuned_for(device: torch.device, args: NeoXArgs) -> AbstractContextManager[None]:
     if device.type != "cpu":
         return nullcontext()
-    reuse_freed_memory(args.model)
+    reuse_freed_memory(args)
     return fastest_cpu_products()
 
 

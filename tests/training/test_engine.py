@@ -17,7 +17,7 @@ from megatron_lite.notices import notices_so_far
 from megatron_lite.training.optimizers import Update, build_optimizer
 from megatron_lite.training.startup import open_trainer
 from megatron_lite.training.trainer import Trainer
-from tests.support import on_ranks, run_record, series, train_here, write_config
+from tests.support import on_ranks, python, run_record, series, train_here, write_config
 
 BF16 = {"precision": "bf16", "force_precision": True}
 
@@ -244,3 +244,17 @@ def test_the_faster_cpu_products_keep_fp32_and_end_with_the_run(observe):
     product = observe(lambda trainer, step: (step(), left @ right)[1])
     assert torch.backends.mkldnn.matmul.fp32_precision == before
     assert (product - left.double() @ right.double()).abs().max() < 1e-3  # bf16 would be off by 0.2
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("recomputes", "given", "expected"), [(True, "", "1"), (False, "", "None"), (True, "0", "0")])
+def test_huge_pages_are_asked_for_where_they_pay(tmp_path, recomputes, given, expected):
+    (setting := tmp_path / "setting").write_text("always [madvise] never")
+    program = f"""
+import os, pathlib, sys
+from megatron_lite import allocator, load_config
+allocator._HUGE_PAGE_SETTING = pathlib.Path({str(setting)!r})
+allocator.ask_for_huge_pages(load_config(sys.argv[1]))
+print(os.environ.get("THP_MEM_ALLOC_ENABLE"))"""
+    config = write_config(tmp_path, checkpoint_activations=recomputes)
+    assert python("-c", program, config, env=given and {"THP_MEM_ALLOC_ENABLE": given}).stdout.strip() == expected
