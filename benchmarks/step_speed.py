@@ -11,7 +11,7 @@ import statistics
 from dataclasses import dataclass, field
 from functools import partial
 from importlib.util import find_spec
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -42,8 +42,13 @@ CASES = {
 }
 
 
-def contestants(case: Case, options: argparse.Namespace) -> dict[str, tuple[Contestant, int]]:
-    """Each with its tokens per step."""
+class Entry(NamedTuple):
+    contestant: Contestant
+    tokens: int
+    variables: dict[str, str]
+
+
+def contestants(case: Case, options: argparse.Namespace) -> dict[str, Entry]:
     keys = case.keys | {
         "train_micro_batch_size_per_gpu": options.micro_batch,
         "gradient_accumulation_steps": 1,
@@ -53,13 +58,14 @@ def contestants(case: Case, options: argparse.Namespace) -> dict[str, tuple[Cont
         "fp16": None,
         "precision": "bfloat16" if options.device.type == "cuda" else "fp32",
     }
-    found: dict[str, tuple[Contestant, int]] = {
-        f"megatron-lite, {length:,} tokens": (
-            partial(ours, case.config, keys | {"seq_length": length}),
+    found = {}
+    for length in case.lengths:
+        own_keys = keys | {"seq_length": length}
+        found[f"megatron-lite, {length:,} tokens"] = Entry(
+            partial(ours, case.config, own_keys),
             options.micro_batch * length,
+            huge_page_variables(load_config(case.config, own_keys)),
         )
-        for length in case.lengths
-    }
     needs = ["transformers", *["mambapy"] * (case.peer == "mamba")]
     if case.peer and not options.alone and all(map(find_spec, needs)):
         model, shape = load_config(case.config, keys).model, (options.micro_batch, case.lengths[0])
@@ -69,19 +75,14 @@ def contestants(case: Case, options: argparse.Namespace) -> dict[str, tuple[Cont
             "vocab_size": model.vocab_size,
         }
         peer_keys = case.peer_keys | sizes | {"tie_word_embeddings": False}
-        found[" + ".join(needs)] = (partial(theirs, case.peer, peer_keys, shape), shape[0] * shape[1])
+        found[" + ".join(needs)] = Entry(partial(theirs, case.peer, peer_keys, shape), shape[0] * shape[1], {})
     return found
 
 
 def run_case(name: str, options: argparse.Namespace) -> None:
     case, device = CASES[name], options.device
     entries = contestants(case, options)
-    args = load_config(case.config, case.keys | {"checkpoint_activations": False})
-    variables = huge_page_variables(args)
-    workers = {
-        label: Worker(contestant, device, variables if label.startswith("megatron-lite") else {})
-        for label, (contestant, _) in entries.items()
-    }
+    workers = {label: Worker(entry.contestant, device, entry.variables) for label, entry in entries.items()}
     times: dict[str, list[float]] = {label: [] for label in workers}
     rates = []
     for _ in range(1 + options.repeats):  # in turns, so that a slow spell of the machine hits all alike
@@ -89,14 +90,14 @@ def run_case(name: str, options: argparse.Namespace) -> None:
         for label, worker in workers.items():
             times[label].append(seconds(worker.step, torch.device("cpu")))
 
-    model = LanguageModel(Build(args.model))
+    model = LanguageModel(Build(load_config(case.config, case.keys).model))
     multiplied = model.parameter_count - model.specs["embedding.weight"].sharding.numel
     rate = statistics.median(rates)
     print(f"\n{name}: {multiplied:,} parameters beside the embedding; matrix products at {rate / 1e9:,.0f} GFLOP/s")
     print(f"  {'':<30}{'tokens/s':>10}{'of that rate':>14}{'peak GB':>9}{'step kB/token':>15}")
     speeds = {}
     for label, worker in workers.items():
-        tokens = entries[label][1]
+        tokens = entries[label].tokens
         speed = speeds[label] = tokens / statistics.median(times[label][1:])
         per_token = (worker.peak_bytes - worker.idle_bytes) / tokens / 1e3
         share = 6 * multiplied * speed / rate

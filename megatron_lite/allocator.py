@@ -26,7 +26,9 @@ def huge_page_variables(args: NeoXArgs) -> dict[str, str]:
     is_wide_transformer = model.hidden_size >= _WIDE and not ATTENTION_TYPES.isdisjoint(model.attention_config)
     is_offered = _HUGE_PAGE_SETTING.exists() and "[never]" not in _HUGE_PAGE_SETTING.read_text()
     is_allowed = os.environ.get(_HUGE_PAGE_VARIABLE, "1") == "1"
-    is_wanted = is_wide_transformer or args.layout.checkpoint_activations
+    tokens = (args.batch.train_micro_batch_size_per_gpu or 1) * (args.batch.seq_length or 1)
+    outgrows_the_heap = tokens * 4 * model.hidden_size * 4 > _LARGEST_REUSED_BYTES  # a block's widest fp32 tensor
+    is_wanted = is_wide_transformer or outgrows_the_heap or args.layout.checkpoint_activations
     return {_HUGE_PAGE_VARIABLE: "1"} if is_wanted and is_offered and is_allowed else {}
 
 

@@ -1,7 +1,6 @@
 """Continue prompts token by token. A prompt takes one pass, and each new token then reads the blocks' state."""
 
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
 from dataclasses import dataclass, field
 from random import Random
 
@@ -11,7 +10,6 @@ from torch import Tensor
 from megatron_lite.errors import UserError
 from megatron_lite.inference.predictor import Predictor, batches_by_length, padded
 from megatron_lite.inference.sampling import Sampling
-from megatron_lite.kernels.products import fastest_cpu_products
 from megatron_lite.model import DecodingCache
 from megatron_lite.notices import notice
 
@@ -45,8 +43,7 @@ class Decoder:
         longest_reply = max((prompt.max_tokens for prompt in prompts), default=0)
         lengths = [len(prompt.tokens) + longest_reply for prompt in prompts]
         batches = batches_by_length(lengths, self.predictor.batch_tokens, equal=not self.predictor.can_pad)
-        with fastest_cpu_products() if len(prompts) > 1 else nullcontext():  # for a single row, MKL is the faster
-            done = self.predictor.map(lambda batch: self._decode([prompts[index] for index in batch]), batches)
+        done = self.predictor.map(lambda batch: self._decode([prompts[index] for index in batch]), batches)
         by_index = {index: each for pair in zip(batches, done, strict=True) for index, each in zip(*pair, strict=True)}
         return [by_index[index] for index in range(len(prompts))]
 

@@ -15,6 +15,7 @@ def fastest_cpu_products() -> Iterator[None]:
     """On AMD's processors with AVX-512, oneDNN is a third faster than MKL.
 
     PyTorch turns to oneDNN only when it may round to bf16. oneDNN takes that leave only with AMX, which these lack.
+    It does not suit decoding, where it slows a single row's products and PyTorch's own attention.
     """
     settings = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
     before = settings.fp32_precision

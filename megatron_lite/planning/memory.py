@@ -12,10 +12,10 @@ from megatron_lite.planning.workload import Stage, Workload
 CPU_PROCESS_BYTES = 580e6
 """Python with torch, DeepSpeed and the compiled kernels loaded, as measured on Linux."""
 
-HEAP_HOLES = 0.12
+HEAP_HOLES = 0.1
 """What the holes between tensors add to glibc's heap. Like the next one, it is fitted to measured runs."""
 
-UNREUSED = 0.44
+UNREUSED = 0.35
 """The share of what a forward pass frees that stays in the heap, unused."""
 
 _DEEPSPEED_BUCKET = 5e8  # elements

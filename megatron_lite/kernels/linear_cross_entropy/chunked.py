@@ -18,6 +18,7 @@ from megatron_lite.kernels.tensors import widened
 LOGITS_PER_CHUNK = {"cpu": 1 << 25, "cuda": 1 << 28}
 # Keeps a sum over thousands of tokens within fp16's range.
 _HEADROOM = 64
+_PIECE = 2048
 
 
 def linear_cross_entropy(
@@ -77,7 +78,7 @@ class _ChunkedLoss(torch.autograd.Function):
                 logits, local_targets[rows], log_normalizer, softmax_weights, token_weights[rows], backend
             )
             if grad_hidden is not None:
-                grad_hidden[rows].addmm_(logits, real_weight, beta=0)
+                _sum_over_vocabulary(logits, real_weight, out=grad_hidden[rows])
             if grad_weight is not None and logits.dtype == wide:
                 grad_weight[:size].addmm_(logits.T, hidden[rows])
             elif grad_weight is not None:
@@ -99,6 +100,14 @@ class _ChunkedLoss(torch.autograd.Function):
         if not (factor.is_cpu and not torch.compiler.is_compiling() and factor.item() == 1.0):
             gradients = [None if gradient is None else widened(gradient) * factor for gradient in gradients]
         return *gradients, None, None, None, None, None
+
+
+def _sum_over_vocabulary(logits: Tensor, weight: Tensor, out: Tensor) -> None:
+    """`logits @ weight`. So long a sum is a third faster in pieces that fit a CPU's cache, but 16 bits would round."""
+    is_cut = logits.is_cpu and logits.dtype.itemsize >= 4 and len(weight) > 4 * _PIECE
+    size = _PIECE if is_cut else max(1, len(weight))
+    for index, (left, right) in enumerate(zip(logits.split(size, 1), weight.split(size), strict=True)):
+        out.addmm_(left.contiguous(), right, beta=min(index, 1))
 
 
 def _chunk_size(tokens: int, vocabulary_size: int, device: torch.device) -> int:
