@@ -24,7 +24,6 @@ class Score(NamedTuple):
     is_greedy: bool
 
 
-@fastest_cpu_products()
 def score(predictor: Predictor, questions: Sequence[Question]) -> list[Score]:
     # Choices that differ only in their last token, such as A, B, C and D, share one row.
     sharers: dict[tuple[int, ...], list[int]] = defaultdict(list)
@@ -58,5 +57,6 @@ def score(predictor: Predictor, questions: Sequence[Question]) -> list[Score]:
         }
 
     batches = batches_by_length([len(row) for row in rows], predictor.batch_tokens)
-    scores = {index: each for found in predictor.map(score_batch, batches) for index, each in found.items()}
+    with fastest_cpu_products():
+        scores = {index: each for found in predictor.map(score_batch, batches) for index, each in found.items()}
     return [scores.get(index, Score(0.0, True)) for index in range(len(questions))]

@@ -7,16 +7,19 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from megatron_lite.kernels.products import fastest_cpu_products
 from megatron_lite.model.build import Build, declare
 from megatron_lite.model.initialization import Initializer, zeros
 
 
 def product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`F.linear`. For the few rows of a decoding batch, a CPU is faster with the factors swapped."""
-    if torch.is_grad_enabled() or not x.is_cpu or x.dim() != 2 or not 1 <= len(x) <= 16:
+    is_eager_inference = not torch.is_grad_enabled() and not torch.compiler.is_compiling()
+    if not (is_eager_inference and x.is_cpu and x.dim() == 2 and 1 <= len(x) <= 16):
         return F.linear(x, weight, bias)
-    if len(x) > 1 or torch.compiler.is_compiling():
-        y = (weight @ x.T).T.contiguous()
+    if len(x) > 1:
+        with fastest_cpu_products():
+            y = (weight @ x.T).T.contiguous()
     else:  # MKL leaves a matrix times a vector to one thread, but shares out a batch of them
         shares = math.gcd(len(weight), torch.get_num_threads())
         y = torch.bmm(weight.unflatten(0, (shares, -1)), x.T.expand(shares, -1, -1)).view(1, -1)
