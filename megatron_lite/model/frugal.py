@@ -1,6 +1,6 @@
 """Keep the input of a norm or an activation for the backward pass, and not its output as well.
 
-That halves a transformer block's activations. It is for CPUs, where such a pass costs nothing beside the products.
+That spares up to half of a transformer block's activations. On a CPU such a pass costs little beside the products.
 """
 
 from collections.abc import Callable

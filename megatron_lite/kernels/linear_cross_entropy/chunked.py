@@ -103,7 +103,7 @@ class _ChunkedLoss(torch.autograd.Function):
 
 
 def _sum_over_vocabulary(logits: Tensor, weight: Tensor, out: Tensor) -> None:
-    """`logits @ weight`. So long a sum is a third faster in pieces that fit a CPU's cache, but 16 bits would round."""
+    """`logits @ weight`. In pieces, oneDNN is a quarter faster and MKL hardly slower, but 16 bits would round."""
     is_cut = logits.is_cpu and logits.dtype.itemsize >= 4 and len(weight) > 4 * _PIECE
     size = _PIECE if is_cut else max(1, len(weight))
     for index, (left, right) in enumerate(zip(logits.split(size, 1), weight.split(size), strict=True)):
