@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 WORKERS ?= 2
 
-.PHONY: setup demo test test-quick test-gpu lint format keys benchmark
+.PHONY: setup demo test test-wide test-quick test-gpu lint format keys benchmark
 
 setup: .venv/.everything ## install the package, every CPU extra and the development tools
 
@@ -11,10 +11,13 @@ demo: .venv/.core ## train a small model on text that is already on this machine
 	$(BIN)/megatron-lite generate checkpoints/demo --prompt "    def " --max-tokens 240 --temperature 0.7
 
 test: setup
-	$(BIN)/pytest -n $(WORKERS) --dist loadfile --no-loadscope-reorder
+	$(BIN)/pytest -n $(WORKERS) --dist loadfile --no-loadscope-reorder -m "not wide"
+
+test-wide: setup ## more layouts, real clusters, and the rehearsal of the GPU path
+	$(BIN)/pytest -n $(WORKERS) --dist loadfile --no-loadscope-reorder -m wide
 
 test-quick: setup ## leaves out the tests that start processes
-	$(BIN)/pytest -n $(WORKERS) --dist loadfile -m "not slow"
+	$(BIN)/pytest -n $(WORKERS) --dist loadfile -m "not slow and not wide"
 
 test-gpu: setup
 	$(BIN)/pytest -m gpu

@@ -63,7 +63,7 @@ class Attention(nn.Module):
         self.out = RowLinear(build, q_width, config.hidden_size, bias=bias)
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
-        projected = self.qkv(self.tensor.enter(x)).unflatten(0, context.shape)
+        projected = self.qkv.from_stream(x).unflatten(0, context.shape)
         q, k, v = (part.unflatten(-1, (-1, self.head_size)) for part in projected.split(self.qkv.local_parts, dim=-1))
         if self.qk_norm is not None:
             q, k = self.qk_norm(q, k)

@@ -34,7 +34,7 @@ class LatentAttention(nn.Module):
         self.out = RowLinear(build, heads * self.content, hidden, bias=bias)
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
-        q = self.q_up(self.tensor.enter(x if self.q_down is None else self.q_norm(self.q_down(x))))
+        q = self.q_up.from_stream(x if self.q_down is None else self.q_norm(self.q_down(x)))
         q, q_rotary = q.view(*context.shape, -1, self.content + self.rotated).split([self.content, self.rotated], -1)
 
         latent, k_rotary = self.kv_down(x).split([self.latent, self.rotated], dim=-1)

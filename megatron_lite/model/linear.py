@@ -61,6 +61,10 @@ class ColumnLinear(Linear):
     def forward(self, x: Tensor) -> Tensor:
         return self.product(x, self.weight, self.bias)
 
+    def from_stream(self, x: Tensor) -> Tensor:
+        """Begin a branch: project `x` as the residual stream holds it."""
+        return self(self.tensor.enter(x))
+
 
 class RowLinear(Linear):
     """Ends a branch: each rank holds a share of the inputs, and the sum of their results joins the residual stream."""

@@ -62,7 +62,7 @@ class MambaMixer(nn.Module):
         self.other_flops = self.conv.flops_per_token + 7 * inner * state
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
-        xz = self.in_proj(self.tensor.enter(x)).unflatten(0, context.shape)
+        xz = self.in_proj.from_stream(x).unflatten(0, context.shape)
         A, D, dt_bias = -self.A_log.float().exp(), self.D.float(), self.dt_bias.float()
         if self.inner is not None and context.state is None:
             matrices = (self.x_proj.weight, self.dt_proj.weight, self.out_proj.weight)

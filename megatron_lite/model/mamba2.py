@@ -37,7 +37,7 @@ class Mamba2Mixer(nn.Module):
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
         inner, _, states, _, heads = self.in_proj.local_parts
-        projected = self.in_proj(self.tensor.enter(x)).unflatten(0, context.shape)
+        projected = self.in_proj.from_stream(x).unflatten(0, context.shape)
         z, xBC, dt = projected.split([inner, inner + 2 * states, heads], dim=-1)
         x, BC = self.conv(xBC, context).split([inner, 2 * states], dim=-1)
         B, C = self._whole_groups(BC.unflatten(-1, (2, states))).unbind(2)

@@ -36,7 +36,7 @@ class MLP(nn.Module):
         self.down = RowLinear(build, config.mlp_width, config.hidden_size, bias=config.use_bias_in_mlp)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.chain(self.activation, self.down, self.up(self.tensor.enter(x)))
+        return self.chain(self.activation, self.down, self.up.from_stream(x))
 
 
 def _activation(build: Build) -> Activation:
