@@ -173,8 +173,8 @@ def unless_decoding(load: Callable[[], Kernel], plain: Kernel) -> Callable[[], K
     return lambda: functools.partial(choose, load())
 
 
-def triton_backend(load: Callable[[], Kernel]) -> Backend:
-    return Backend("triton", load, "cuda", (at_most_32_bits, installed("triton", "triton")))
+def triton_backend(load: Callable[[], Kernel], *limits: Limit, plain: bool = False) -> Backend:
+    return Backend("triton", load, "cuda", (at_most_32_bits, installed("triton", "triton"), *limits), plain)
 
 
 def kernels_of(package: str | None, backend: str) -> Any:
