@@ -40,6 +40,7 @@ class Attend(nn.Module):
             alibi_slopes=None if self.slopes is None else self.slopes.values,
             dropout=self.dropout if self.training else 0.0,
             documents=context.documents,
+            packing=context.packing,
         )
 
     def flops_per_token(self, seq_length: int) -> float:

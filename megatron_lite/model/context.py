@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import Tensor
 
+from megatron_lite.kernels.attention.packing import Packing
 from megatron_lite.model.initialization import derived_seed
 
 DecodingState = dict[str, Tensor]
@@ -43,6 +44,8 @@ class Context:
     """The number of tokens that came before these, when decoding."""
     state: DecodingState | None = None
     """The block's own memory of those tokens: empty at first, and updated in place."""
+    packing: Packing | None = None
+    """The same boundaries as `documents`, as cumulative lengths. Training makes them on the host, with the batch."""
 
     def for_layer(self, index: int, cache: DecodingCache | None = None) -> "Context":
         seed = None if self.seed is None else torch.tensor(derived_seed(int(self.seed), index))

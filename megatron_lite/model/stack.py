@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from megatron_lite.kernels.attention.packing import Packing
 from megatron_lite.model.build import Build, ParameterSpec
 from megatron_lite.model.context import Context, DecodingCache
 from megatron_lite.model.initialization import derived_seed, initial_values
@@ -70,6 +71,8 @@ class LanguageModel(nn.Module):
         if cache is not None:
             context = replace(context, past=cache.length)
             cache.length += context.shape[1]
+        if x.is_cuda and context.documents is not None and context.packing is None and not context.past:
+            context = replace(context, packing=Packing.of(context.documents))  # one wait for the GPU, not one a layer
         if self.embedding is not None:
             x = self.embedding(x, context.for_layer(-1))
             if self.training and torch.is_grad_enabled() and not x.requires_grad:

@@ -10,6 +10,7 @@ from torch import Tensor
 from megatron_lite.config.optimization import LossConfig
 from megatron_lite.config.schedule import BatchSizes
 from megatron_lite.data import IGNORED, SampleStream
+from megatron_lite.kernels.attention.packing import Packing
 from megatron_lite.model import Context, Objective
 from megatron_lite.model.initialization import derived_seed
 
@@ -27,6 +28,8 @@ class Share(NamedTuple):
     targets: Tensor
     documents: Tensor
     target_count: int
+    packings: tuple[Packing, ...] = ()
+    """With document masking, one for each micro-batch."""
 
     def document_count(self) -> int:
         """Of those that have a target."""
@@ -61,6 +64,7 @@ class Dealer:
                 documents=documents[index] if self._loss.document_masking else None,
                 objective=Objective(targets[index], loss_weight, self._loss.z_loss),
                 seed=None if seed is None else torch.tensor(own_seed),
+                packing=share.packings[index].to(self._device) if share.packings else None,
             )
             batch.append(MicroBatch(tokens[index], context))
         return batch
@@ -75,7 +79,9 @@ class Dealer:
             targets[tokens == self._eod_id] = IGNORED
         targets[np.isin(targets, self._loss.masked_target_ids)] = IGNORED
         tensors = [torch.from_numpy(each) for each in (tokens, targets, documents)]
+        packings = tuple(map(Packing.of, tensors[2])) if self._loss.document_masking else ()
         if self._device.type == "cuda":
             with torch.cuda.device(self._device):  # this thread would otherwise open a context on the first GPU
                 tensors = [each.pin_memory() for each in tensors]
-        return Share(first_sample, tensors[0], tensors[1], tensors[2], int((targets >= 0).sum()))
+                packings = tuple(Packing(offsets.pin_memory(), extent) for offsets, extent in packings)
+        return Share(first_sample, tensors[0], tensors[1], tensors[2], int((targets >= 0).sum()), packings)

@@ -12,6 +12,7 @@ import itertools
 import math
 import sys
 import typing
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 from unittest import mock
 
@@ -23,10 +24,13 @@ from tests.kernels import cases
 from tests.kernels.fetch_vendor_sources import FOLDER
 
 
-def definitions(path):
+def definitions(path, decorated=False):
     """A file's top-level functions, without the imports that need CUDA."""
     tree = ast.parse((FOLDER / path).read_text())
-    tree.body = [node for node in tree.body if isinstance(node, ast.FunctionDef) and not node.decorator_list]
+    functions = [node for node in tree.body if isinstance(node, ast.FunctionDef)]
+    tree.body = [node for node in functions if decorated or not node.decorator_list]
+    for node in tree.body:
+        node.decorator_list = []
     names = {"torch": torch, "F": torch.nn.functional, "math": math, "Optional": typing.Optional}
     names |= {"rearrange": einops.rearrange, "repeat": einops.repeat}
     exec(compile(tree, path, "exec", __future__.annotations.compiler_flag), names)
@@ -102,26 +106,31 @@ def mamba_ssm():
     }
 
 
-def _each_sequence(attend, q, k, v, offsets, longest):
-    assert offsets.dtype == torch.int32
-    assert offsets.diff().max() <= longest
-    spans = itertools.pairwise(offsets.tolist())
-    return torch.cat([attend(*(each[None, start:end] for each in (q, k, v)))[0] for start, end in spans])
+class _Varlen:
+    """A variable-length kernel and its gradient, from a reference for whole rows. `given` has the other arguments."""
 
+    def __init__(self, attend, random_dtype=torch.int64):
+        self.attend, self.random_state = attend, torch.tensor([7, 9]).view(random_dtype)
 
-def _flash_module(interface, attend, wrap):
-    def dense(q, k, v, **given):
-        return wrap(attend(q, k, v, given))
+    def forward(self, q, k, v, offsets, key_offsets, longest, longest_keys, given):
+        assert offsets.dtype == torch.int32 and offsets.is_contiguous() and offsets.equal(key_offsets)
+        assert offsets[0] == 0 and offsets[-1] == len(q)
+        assert offsets.diff().min() > 0, "an empty sequence costs thread blocks"
+        assert max(2, offsets.diff().max()) == longest == longest_keys
+        assert q.stride(2) == k.stride(2) == v.stride(2) == 1
+        spans = itertools.pairwise(offsets.tolist())
+        output = torch.cat([self.attend(*(each[None, a:b] for each in (q, k, v)), given)[0] for a, b in spans])
+        return output, output.float().sum(2).T.contiguous()  # in place of the logsumexp, which only comes back to us
 
-    def packed(q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, **given):
-        assert cu_seqlens_q.equal(cu_seqlens_k)
-        longest = min(max_seqlen_q, max_seqlen_k)
-        return wrap(_each_sequence(lambda *qkv: attend(*qkv, given), q, k, v, cu_seqlens_q, longest))
+    def backward(self, grad, q, k, v, output, logsumexp, *others):
+        def differentiate():
+            inputs = [each.detach().requires_grad_() for each in (q, k, v)]
+            again = self.forward(*inputs, *others)
+            assert again[0].equal(output) and again[1].equal(logsumexp)
+            return torch.autograd.grad(again[0], inputs, grad)
 
-    return SimpleNamespace(
-        flash_attn_func=with_signature_of(interface["flash_attn_func"], dense),
-        flash_attn_varlen_func=with_signature_of(interface["flash_attn_varlen_func"], packed),
-    )
+        with ThreadPoolExecutor(1) as thread:  # inside an operator, this thread records no gradients
+            return thread.submit(differentiate).result()
 
 
 def _with_scale(q, scale):
@@ -129,49 +138,103 @@ def _with_scale(q, scale):
     return q.float() * scale * q.shape[-1] ** 0.5
 
 
-def flash_attn():
-    tests = definitions("flash_attn/tests/test_flash_attn.py")
-    testing = definitions("flash_attn_4/flash_attn/cute/testing.py")
+def _values(given, names):
+    return [given[name] for name in names.split()]
 
-    def version_2(q, k, v, given):
+
+def _with_window(given):
+    return given | {"window_size": (given["window_size_left"], given["window_size_right"])}
+
+
+_SEQUENCES = "cu_seqlens_q cu_seqlens_k max_seqlen_q max_seqlen_k"
+
+
+def _version_2():
+    tests = definitions("flash_attn/tests/test_flash_attn.py")
+
+    def attend(q, k, v, given):
         assert q.shape[-1] == v.shape[-1]
-        slopes, bias = given["alibi_slopes"], None
+        slopes, bias = given.get("alibi_slopes"), None
         if slopes is not None:
             assert slopes.dtype == torch.float32
             bias = tests["attn_bias_from_alibi_slopes"](slopes[None], q.shape[1], k.shape[1], causal=given["causal"])
         inputs = {"q": _with_scale(q, given["softmax_scale"]), "k": k, "v": v, "attn_bias": bias}
         return accepted_by(tests["attention_ref"], given | inputs)[0].to(q.dtype)
 
-    def version_4(q, k, v, given):
-        inputs = {"q": _with_scale(q, given["softmax_scale"]), "k": k, "v": v}
-        return accepted_by(testing["attention_ref"], given | inputs)[0].to(q.dtype)
+    return attend
 
-    return {
-        "flash_attn": _flash_module(
-            definitions("flash_attn/flash_attn/flash_attn_interface.py"), version_2, lambda y: y
-        ),
-        "flash_attn.cute": _flash_module(
-            definitions("flash_attn_4/flash_attn/cute/interface.py"), version_4, lambda y: (y, None)
-        ),
-    }
+
+def flash_attn_2():
+    source, varlen = definitions("flash_attn/flash_attn/flash_attn_interface.py", decorated=True), _Varlen(_version_2())
+
+    def forward(**given):
+        return *varlen.forward(*_values(given, f"q k v {_SEQUENCES}"), _with_window(given)), None, varlen.random_state
+
+    def backward(**given):
+        assert given["rng_state"].equal(varlen.random_state)
+        gradients = varlen.backward(*_values(given, f"dout q k v out softmax_lse {_SEQUENCES}"), _with_window(given))
+        for target, gradient in zip(_values(given, "dq dk dv"), gradients, strict=True):
+            target.copy_(gradient)
+
+    def dense(q, k, v, **given):
+        return varlen.attend(q, k, v, given)
+
+    names = {"flash_attn_func": dense, "_flash_attn_varlen_forward": forward, "_flash_attn_varlen_backward": backward}
+    module = SimpleNamespace(**{name: with_signature_of(source[name], each) for name, each in names.items()})
+    return {"flash_attn": module, "flash_attn.flash_attn_interface": module}
+
+
+def flash_attn_4():
+    source = definitions("flash_attn_4/flash_attn/cute/interface.py")
+    reference = definitions("flash_attn_4/flash_attn/cute/testing.py")["attention_ref"]
+
+    def attend(q, k, v, given):
+        inputs = {"q": _with_scale(q, given["softmax_scale"]), "k": k, "v": v}
+        return accepted_by(reference, given | inputs | {"softcap": given["softcap"] or 0.0, "return_lse": False})[0].to(
+            q.dtype
+        )
+
+    def forward(**given):
+        output, logsumexp = _Varlen(attend).forward(*_values(given, f"q k v {_SEQUENCES}"), _with_window(given))
+        return output, logsumexp if given["return_lse"] else None, None, None, None
+
+    def backward(**given):
+        return _Varlen(attend).backward(*_values(given, f"dout q k v out lse {_SEQUENCES}"), _with_window(given))
+
+    def dense(q, k, v, **given):
+        return attend(q, k, v, given), None
+
+    names = {"flash_attn_func": dense, "_flash_attn_fwd": forward, "_flash_attn_bwd": backward}
+    module = SimpleNamespace(**{name: with_signature_of(source[name], each) for name, each in names.items()})
+    return {"flash_attn.cute": module, "flash_attn.cute.interface": module}
 
 
 def torch_varlen():
-    """PyTorch's copy of FlashAttention 2, which has no reference of its own."""
-    from torch.nn.attention.varlen import varlen_attn
+    """PyTorch's copy of FlashAttention 2, as CPU kernels of its operators that take only the arguments of torch 2.11.
 
-    reference = definitions("flash_attn/tests/test_flash_attn.py")["attention_ref"]
+    That release's `varlen_attn` has no `enable_gqa`, so the module is out of bounds.
+    """
+    varlen = _Varlen(_version_2(), torch.uint64)
 
-    def packed(query, key, value, cu_seq_q, max_q, scale, window_size, enable_gqa, **_):
-        assert enable_gqa or query.shape[1] == key.shape[1]
-        causal = window_size == (-1, 0)
+    def options(dropout_p, causal, *, scale, window_size_left, window_size_right):
+        window = (window_size_left, window_size_right)
+        return {"dropout_p": dropout_p, "causal": causal, "softmax_scale": scale, "window_size": window}
 
-        def attend(q, k, v):
-            return reference(_with_scale(q, scale), k, v, causal=causal, window_size=window_size)[0].to(q.dtype)
+    def forward(*given, **named):
+        *tensors_and_lengths, dropout_p, causal, debug = given
+        assert not debug
+        results = varlen.forward(*tensors_and_lengths, options(dropout_p, causal, **named))
+        return *results, varlen.random_state.clone(), torch.empty(0), torch.empty(0)
 
-        return _each_sequence(attend, query, key, value, cu_seq_q, max_q)
+    def backward(*given, **named):
+        *tensors_and_lengths, dropout_p, causal, random_state, _unused = given
+        assert random_state.dtype == torch.uint64 and random_state.tolist() == varlen.random_state.tolist()
+        return varlen.backward(*tensors_and_lengths, options(dropout_p, causal, **named))
 
-    return {"torch.nn.attention.varlen": SimpleNamespace(varlen_attn=with_signature_of(varlen_attn, packed))}
+    library = torch.library.Library("aten", "IMPL")  # its kernels last as long as it does
+    library.impl("_flash_attention_forward", forward, "CPU")
+    library.impl("_flash_attention_backward", backward, "CPU")
+    return {"torch.nn.attention.varlen": SimpleNamespace(library=library)}
 
 
 def errors_of_liger(operation, case):

@@ -11,7 +11,6 @@ from megatron_lite.kernels.backend import (
     Request,
     capability,
     late,
-    not_compiled,
     numba_backend,
     only_16_bits,
     vendor_backend,
@@ -22,10 +21,6 @@ from megatron_lite.kernels.backend import (
 
 def _head_sizes_up_to(largest: int) -> tuple[Limit, Limit]:
     return within("head_size", 1, largest, "head size"), within("value_head_size", 1, largest, "head size")
-
-
-def _documents_not_compiled(request: Request) -> str | None:
-    return not_compiled(request) if request.documents else None
 
 
 def _needs_a_mask(request: Request) -> str | None:
@@ -49,7 +44,7 @@ def _example(draw: Example) -> dict[str, Any]:
 
 
 _AMPERE = capability(8, "an Ampere GPU or newer")
-_NO_ALIBI_OR_DROPOUT = (without("alibi", "ALiBi"), without("dropout", "dropout"))
+_NO_ALIBI, _NO_DROPOUT = without("alibi", "ALiBi"), without("dropout", "dropout")
 
 OPERATION = Operation(
     "attention",
@@ -59,10 +54,10 @@ OPERATION = Operation(
             "flash_attn_4",
             "flash_attn.cute.cache_utils",
             "flash-attn-4",
-            late("attention.flash", "flash_attn_4"),
+            late("attention.varlen", "attention", library="flash_attn_4"),
             only_16_bits,
-            not_compiled,
-            *_NO_ALIBI_OR_DROPOUT,
+            _NO_ALIBI,
+            _NO_DROPOUT,
             *_head_sizes_up_to(256),
             capability(9, "a Hopper GPU or newer"),
         ),
@@ -70,27 +65,19 @@ OPERATION = Operation(
             "flash_attn_2",
             "flash_attn.flash_attn_interface",
             "flash-attn",
-            late("attention.flash", "flash_attn_2"),
+            late("attention.varlen", "attention", library="flash_attn_2"),
             only_16_bits,
-            _documents_not_compiled,
             *_head_sizes_up_to(256),
             _AMPERE,
         ),
         Backend(
             "torch_varlen",
-            late("attention.flash", "torch_varlen"),
+            late("attention.varlen", "attention", library="torch_varlen"),
             "cuda",
-            (
-                _needs_a_mask,
-                only_16_bits,
-                _documents_not_compiled,
-                *_NO_ALIBI_OR_DROPOUT,
-                *_head_sizes_up_to(256),
-                _AMPERE,
-            ),
+            (_needs_a_mask, only_16_bits, _NO_ALIBI, *_head_sizes_up_to(256), _AMPERE),
             plain=True,
         ),
-        numba_backend(late("attention.tiled", "attention"), without("dropout", "dropout"), plain=True),
+        numba_backend(late("attention.tiled", "attention"), _NO_DROPOUT, plain=True),
         Backend("sdpa", late("attention.sdpa", "attention"), plain=True),
     ),
     _example,

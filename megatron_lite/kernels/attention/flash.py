@@ -1,116 +1,139 @@
-"""FlashAttention: versions 2 and 4, and the copy inside PyTorch. Documents go in as sequences of variable length."""
+"""The calls into FlashAttention: versions 2 and 4, and the copy of version 2 inside PyTorch.
 
-import functools
-from typing import Any
+`dense` takes [batch, length, heads, d] and is differentiable. It gives None if the rows must go in as sequences.
+`forward` and `backward` take [tokens, heads, d], with as many key heads as query heads or fewer.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils.weak import WeakTensorKeyDictionary
 
 from megatron_lite.kernels.attention import sdpa
-from megatron_lite.kernels.backend import Kernel
-from megatron_lite.kernels.tensors import document_starts
-
-_known_boundaries = WeakTensorKeyDictionary()
 
 
-def _boundaries(documents: Tensor) -> tuple[Tensor, int]:
-    """Where each document starts and the last ends, in the flattened batch; and the longest one's length.
+class Call(NamedTuple):
+    offsets: Tensor
+    longest: int
+    scale: float
+    window: int | None
+    slopes: Tensor | None
+    dropout: float
 
-    Finding them makes the host wait for the GPU, so the layers share one answer.
-    """
-    if documents not in _known_boundaries:
-        starts = document_starts(documents)
-        starts[:, 0] = True
-        offsets = torch.cat([starts.flatten(), starts.new_ones(1)]).nonzero().flatten().int()
-        _known_boundaries[documents] = (offsets, int(offsets.diff().max()))
-    return _known_boundaries[documents]
+    @property
+    def sequences(self) -> tuple[Tensor, Tensor, int, int]:
+        return self.offsets, self.offsets, self.longest, self.longest
 
-
-def _attention(
-    call: Kernel,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    *,
-    scale: float,
-    window: int | None = None,
-    alibi_slopes: Tensor | None = None,
-    dropout: float = 0.0,
-    documents: Tensor | None = None,
-) -> Tensor:
-    options: dict[str, Any] = {"scale": scale, "window": window, "alibi_slopes": alibi_slopes, "dropout": dropout}
-    if q.shape[1] != k.shape[1]:  # decoding, for which these are not tuned
-        return sdpa.attention(q, k, v, documents=documents, **options)
-    padded = sdpa.equal_head_sizes(q, k, v)
-    if documents is None:
-        output = call(*padded, None, **options)
-    else:
-        output = call(*(each.flatten(0, 1) for each in padded), _boundaries(documents), **options)
-    return output.reshape(padded[0].shape)[..., : v.shape[3]]
+    def window_sizes(self, unbounded: int | None) -> dict[str, Any]:
+        return {"window_size_left": unbounded if self.window is None else self.window, "window_size_right": 0}
 
 
-Packing = tuple[Tensor, int] | None
+class InTorch:
+    """Through the operators under `varlen_attn`. That function has no dropout, and in 2.11 no `enable_gqa`."""
+
+    def dense(
+        self, q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None, slopes: Tensor | None, dropout: float
+    ) -> Tensor | None:
+        return sdpa.attention(q, k, v, scale=scale, dropout=dropout) if window is None else None
+
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, call: Call) -> Sequence[Tensor]:
+        output, logsumexp, random_state, *_ = torch.ops.aten._flash_attention_forward(
+            q,
+            k,
+            v,
+            *call.sequences,
+            call.dropout,
+            call.window is None,
+            False,
+            scale=call.scale,
+            **call.window_sizes(-1),
+        )
+        return output, logsumexp, random_state.view(torch.int64)
+
+    def backward(
+        self, q: Tensor, k: Tensor, v: Tensor, out: Tensor, grad: Tensor, logsumexp: Tensor, random: Tensor, call: Call
+    ) -> Sequence[Tensor]:
+        return torch.ops.aten._flash_attention_backward(
+            *(grad, q, k, v, out, logsumexp, *call.sequences),
+            *(call.dropout, call.window is None, random.view(torch.uint64), q.new_empty(0)),
+            scale=call.scale,
+            **call.window_sizes(-1),
+        )
 
 
-def _version_2(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    packing: Packing,
-    scale: float,
-    window: int | None,
-    alibi_slopes: Tensor | None,
-    dropout: float,
-) -> Tensor:
-    from flash_attn import flash_attn_func, flash_attn_varlen_func
+class Version2:
+    def dense(
+        self, q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None, slopes: Tensor | None, dropout: float
+    ) -> Tensor | None:
+        from flash_attn import flash_attn_func
 
-    options = {
-        "dropout_p": dropout,
-        "softmax_scale": scale,
-        "causal": True,
-        "window_size": (-1, -1) if window is None else (window, 0),
-        "alibi_slopes": None if alibi_slopes is None else alibi_slopes.float().contiguous(),
-        "deterministic": torch.are_deterministic_algorithms_enabled(),
-    }
-    if packing is None:
-        return flash_attn_func(q, k, v, **options)
-    offsets, longest = packing
-    return flash_attn_varlen_func(q, k, v, offsets, offsets, longest, longest, **options)
+        return flash_attn_func(
+            *(q, k, v, dropout, scale),
+            causal=True,
+            window_size=(-1, -1) if window is None else (window, 0),
+            alibi_slopes=slopes,
+            deterministic=torch.are_deterministic_algorithms_enabled(),
+        )
 
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, call: Call) -> Sequence[Tensor]:
+        from flash_attn.flash_attn_interface import _flash_attn_varlen_forward
 
-def _version_4(q: Tensor, k: Tensor, v: Tensor, packing: Packing, scale: float, window: int | None, **_: Any) -> Tensor:
-    from flash_attn.cute import flash_attn_func, flash_attn_varlen_func
+        output, logsumexp, _, random_state = _flash_attn_varlen_forward(q, k, v, *call.sequences, **self._named(call))
+        return output, logsumexp, random_state
 
-    options = {
-        "softmax_scale": scale,
-        "causal": True,
-        "window_size": (None, None) if window is None else (window, 0),
-        "deterministic": torch.are_deterministic_algorithms_enabled(),
-    }
-    if packing is None:
-        return flash_attn_func(q, k, v, **options)[0]
-    offsets, longest = packing
-    lengths = {"cu_seqlens_q": offsets, "cu_seqlens_k": offsets, "max_seqlen_q": longest, "max_seqlen_k": longest}
-    return flash_attn_varlen_func(q, k, v, **lengths, **options)[0]
+    def backward(
+        self, q: Tensor, k: Tensor, v: Tensor, out: Tensor, grad: Tensor, logsumexp: Tensor, random: Tensor, call: Call
+    ) -> Sequence[Tensor]:
+        from flash_attn.flash_attn_interface import _flash_attn_varlen_backward
+
+        gradients = [like.new_empty(like.shape) for like in (q, k, v)]
+        _flash_attn_varlen_backward(
+            *(grad, q, k, v, out, logsumexp, *gradients, *call.sequences),
+            **self._named(call),
+            deterministic=torch.are_deterministic_algorithms_enabled(),
+            rng_state=random,
+        )
+        return gradients
+
+    def _named(self, call: Call) -> dict[str, Any]:
+        named = {"dropout_p": call.dropout, "softmax_scale": call.scale, "causal": True, "softcap": 0.0}
+        return named | {"alibi_slopes": call.slopes} | call.window_sizes(-1)
 
 
-def _in_torch(q: Tensor, k: Tensor, v: Tensor, packing: Packing, scale: float, window: int | None, **_: Any) -> Tensor:
-    from torch.nn.attention.varlen import varlen_attn
+class Version4:
+    def dense(
+        self, q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None, slopes: Tensor | None, dropout: float
+    ) -> Tensor | None:
+        if torch.compiler.is_compiling():  # it cannot be traced
+            return None
+        from flash_attn.cute import flash_attn_func
 
-    if packing is None:
-        batch, length = q.shape[:2]
-        packing = torch.arange(batch + 1, dtype=torch.int32, device=q.device) * length, length
-        q, k, v = (each.flatten(0, 1) for each in (q, k, v))
-    offsets, longest = packing
-    options: dict[str, Any] = {"scale": scale, "window_size": (-1 if window is None else window, 0)}
-    if q.shape[1] != k.shape[1]:
-        options["enable_gqa"] = True
-    output = varlen_attn(q, k, v, offsets, offsets, longest, longest, **options)
-    assert isinstance(output, Tensor)
-    return output
+        return flash_attn_func(
+            *(q, k, v),
+            softmax_scale=scale,
+            causal=True,
+            window_size=(None, None) if window is None else (window, 0),
+            deterministic=torch.are_deterministic_algorithms_enabled(),
+        )[0]
+
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, call: Call) -> Sequence[Tensor]:
+        from flash_attn.cute.interface import _flash_attn_fwd
+
+        output, logsumexp, *_ = _flash_attn_fwd(q, k, v, **self._named(call), return_lse=True)
+        return output, logsumexp, q.new_empty(2, dtype=torch.int64)
+
+    def backward(
+        self, q: Tensor, k: Tensor, v: Tensor, out: Tensor, grad: Tensor, logsumexp: Tensor, random: Tensor, call: Call
+    ) -> Sequence[Tensor]:
+        from flash_attn.cute.interface import _flash_attn_bwd
+
+        deterministic = torch.are_deterministic_algorithms_enabled()
+        return _flash_attn_bwd(q, k, v, out, grad, logsumexp, **self._named(call), deterministic=deterministic)
+
+    def _named(self, call: Call) -> dict[str, Any]:
+        named = dict(zip(("cu_seqlens_q", "cu_seqlens_k", "max_seqlen_q", "max_seqlen_k"), call.sequences, strict=True))
+        return named | {"softmax_scale": call.scale, "causal": True} | call.window_sizes(None)
 
 
-flash_attn_2 = functools.partial(_attention, _version_2)
-flash_attn_4 = functools.partial(_attention, _version_4)
-torch_varlen = functools.partial(_attention, _in_torch)
+LIBRARIES: dict[str, Any] = {"torch_varlen": InTorch(), "flash_attn_2": Version2(), "flash_attn_4": Version4()}

@@ -1,13 +1,16 @@
 """Attention through PyTorch's `scaled_dot_product_attention`, on any device."""
 
 import functools
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
 from megatron_lite.kernels.attention.masks import block_mask, first_visible_key
+from megatron_lite.kernels.attention.packing import Packing
 
 QUERY_BLOCK = 512
 
@@ -22,6 +25,7 @@ def attention(
     alibi_slopes: Tensor | None = None,
     dropout: float = 0.0,
     documents: Tensor | None = None,
+    packing: Packing | None = None,
 ) -> Tensor:
     queries, keys, value_size = q.shape[1], k.shape[1], v.shape[3]
     if window is not None and window >= keys - 1:
@@ -31,9 +35,7 @@ def attention(
     if q.is_cuda and not (only_causal and _flash_serves(q)):
         # The kernel that takes masks and fp32 has no grouped heads; PyTorch would build all the scores instead.
         k, v = (each.repeat_interleave(q.shape[1] // each.shape[1], dim=1) for each in (k, v))
-    attend = functools.partial(
-        F.scaled_dot_product_attention, dropout_p=dropout, scale=scale, enable_gqa=q.shape[1] != k.shape[1]
-    )
+    attend = functools.partial(_sdpa, dropout_p=dropout, scale=scale, enable_gqa=q.shape[1] != k.shape[1])
     # On a CPU, dropout makes PyTorch build all the scores, so it goes by blocks as well.
     if only_causal and (q.is_cuda or not dropout):
         return attend(q, k, v, is_causal=queries > 1).transpose(1, 2)[..., :value_size]
@@ -53,6 +55,14 @@ def attention(
             checkpoint(attend_block, *arguments, use_reentrant=False) if recompute else attend_block(*arguments)
         )
     return torch.cat(blocks, dim=1)[..., :value_size]
+
+
+def _sdpa(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
+    """cuDNN, which PyTorch prefers on Hopper and later, builds a plan for each shape. That pays only in training."""
+    if q.is_cpu or torch.compiler.is_compiling() or (torch.is_grad_enabled() and q.shape[2] > 1):
+        return F.scaled_dot_product_attention(q, k, v, **options)
+    with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
+        return F.scaled_dot_product_attention(q, k, v, **options)
 
 
 def equal_head_sizes(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
