@@ -17,6 +17,7 @@ VERBS = (
     "preprocess",
     "batch",
     "plan",
+    "verify",
     "report",
     "generate",
     "eval",

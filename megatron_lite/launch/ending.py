@@ -15,26 +15,32 @@ class Cause(IntEnum):
 
     USER_ERROR = 1
     TRAINING_ERROR = 2
-    INTERRUPTED = 3  # by a second Ctrl-C
+    INTERRUPTED = 3  # by a second Ctrl-C, or a check by any request to stop
     HANG = 4
     LOST = 5  # a process went without a word
     CRASH = 6
-    ABANDONED = 7  # asked to stop before there was anything to save
-    STOPPED = 8
-    FINISHED = 9
+    CHECK_FAILED = 7
+    ABANDONED = 8  # asked to stop before there was anything to save
+    STOPPED = 9
+    CHECK_PASSED = 10
+    FINISHED = 11
 
 
-_EXIT_CODES = {Cause.USER_ERROR: 2, Cause.INTERRUPTED: 130, Cause.ABANDONED: 0, Cause.STOPPED: 0, Cause.FINISHED: 0}
+_EXIT_CODES = {Cause.USER_ERROR: 2, Cause.INTERRUPTED: 130}
 
 
 @dataclass(frozen=True)
 class Ending:
     cause: Cause
-    text: str = ""  # the error, or what asked for the stop
+    text: str = ""  # the error, what asked for the stop, or a check's report
 
     @property
     def exit_code(self) -> int:
-        return _EXIT_CODES.get(self.cause, 1)
+        return 0 if self.cause >= Cause.ABANDONED else _EXIT_CODES.get(self.cause, 1)
+
+    @property
+    def is_report(self) -> bool:
+        return self.cause in (Cause.CHECK_PASSED, Cause.CHECK_FAILED)
 
     @property
     def is_accident(self) -> bool:
@@ -44,7 +50,7 @@ class Ending:
     def show(self) -> None:
         if self.cause is Cause.ABANDONED:
             tell(f"Stopped by {self.text} before the first step; there was nothing to save.")
-        elif self.exit_code:
+        elif self.exit_code and not self.is_report:
             tell(f"error: {_without_credentials(self.text)}")
 
 

@@ -28,11 +28,11 @@ def run_job(args: NeoXArgs, nproc: int | None = None) -> int:
     return launch(lambda: args, nproc)
 
 
-def launch(load_config: Callable[[], NeoXArgs], nproc: int | None = None, program: str = rules.TRAINER) -> int:
-    """`run_job` for a config that is yet to be read, so that many ranks can report a mistake in it once.
-
-    `program` names the function that each rank calls, as `module:function`.
-    """
+def launch(
+    load_config: Callable[[], NeoXArgs], nproc: int | None = None, program: str | rules.Program = rules.TRAINER
+) -> int:
+    """`run_job` for a config that is yet to be read, so that many ranks can report a mistake in it once."""
+    program = rules.Program(program) if isinstance(program, str) else program
     identity = given_identity() if nproc is None else None
     if identity is not None and identity.world_size > 1:
         from megatron_lite.launch.standalone import run_as_rank
@@ -71,11 +71,18 @@ def prepare_job(args: NeoXArgs, nproc: int | None = None) -> None:
     prepare(args, world_size)
 
 
-def _attempt(args: NeoXArgs, placement: Placement, program: str, deadline: float | None) -> tuple[Ending, bool]:
+def _attempt(
+    args: NeoXArgs, placement: Placement, program: rules.Program, deadline: float | None
+) -> tuple[Ending, bool]:
     early, late = variables_for_ranks(args.launch, placement.inherits_environment)
     briefing = {"config": args.to_json(), "program": program, "variables": late, "notices": notices_so_far()}
     monitor = Monitor(
-        placement.world_size, placement.launcher_address, briefing, args.launch.watchdog_timeout, deadline
+        placement.world_size,
+        placement.launcher_address,
+        briefing,
+        args.launch.watchdog_timeout,
+        deadline,
+        program.is_check,
     )
     children = Children()
     with handling((*STOP_SIGNALS, signal.SIGTSTP), monitor.on_signal):
@@ -88,7 +95,10 @@ def _attempt(args: NeoXArgs, placement: Placement, program: str, deadline: float
         finally:
             monitor.close()
             children.end()
+            rules.remove_scratch(args.logging.log_dir if program.is_check else None)
         ending.show()
         if rules.may_requeue(args):
             slurm.requeue_if_cut_short(ending)
+    if ending.is_report:
+        print(ending.text)
     return ending, bool(monitor.stop_requests)

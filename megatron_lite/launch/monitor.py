@@ -37,14 +37,24 @@ class _Rank:
 
 class Monitor:
     def __init__(
-        self, world_size: int, address: str, briefing: Message, watchdog_timeout: float, deadline: float | None
+        self,
+        world_size: int,
+        address: str,
+        briefing: Message,
+        watchdog_timeout: float,
+        deadline: float | None,
+        is_check: bool = False,
     ) -> None:
-        """`briefing` is handed to each rank that joins. `deadline`, on time.monotonic(), asks for a stop."""
+        """`briefing` is handed to each rank that joins. `deadline`, on time.monotonic(), asks for a stop.
+
+        A check has nothing to save, so any request to stop interrupts it.
+        """
         _allow_open_files(2 * world_size + 256)
         self._listener = network.listen(address)
         self.ticket = Ticket(secrets.token_hex(16), address, self._listener.getsockname()[1])
         self.stop_requests: dict[str, float] = {}  # when each reason first came
         self._briefing, self._watchdog_timeout, self._deadline = briefing, watchdog_timeout, deadline
+        self._is_check = is_check
         self._ranks = [_Rank(Pulse(rank)) for rank in range(world_size)]
         self._selector = selectors.DefaultSelector()
         self._selector.register(self._listener, selectors.EVENT_READ)
@@ -71,6 +81,8 @@ class Monitor:
                 return self._examine_hang()
         self._serve_until(self._all_ended, _PATIENCE.get(self._worst().cause, 0))
         ending = self._worst()
+        if ending.cause is Cause.ABANDONED and self._is_check:  # the signal went to the ranks alone
+            return _interrupted_check(ending.text)
         if ending.cause is not Cause.LOST:
             return ending
         if "SIGTERM" in self.stop_requests and not any(rank.pulse.training_has_begun for rank in self._ranks):
@@ -81,7 +93,7 @@ class Monitor:
     def dismiss(self, ending: Ending, exit_code: int, all_have_exited: Callable[[], bool] = lambda: True) -> None:
         """Let the ranks go: at their own pace after a good run, else at once and with `exit_code`."""
         self._is_over = True
-        tidy = ending.cause in (Cause.FINISHED, Cause.STOPPED)
+        tidy = ending.cause >= Cause.STOPPED
         self._broadcast("release" if tidy else "exit", code=exit_code)
         self._serve_until(lambda: not any(rank.connected for rank in self._ranks), _TIDY_EXIT_SECONDS if tidy else 2)
         for rank in self._ranks:
@@ -113,6 +125,8 @@ class Monitor:
                 self._signal_ranks("STOP")
                 os.kill(os.getpid(), signal.SIGSTOP)
                 self._signal_ranks("CONT")
+            elif self._is_check:
+                self._endings.append(_interrupted_check(name))
             elif name not in self.stop_requests:
                 if name == "SIGINT":
                     tell("\nStopping after this step. Press Ctrl-C again to leave without saving.")
@@ -228,6 +242,10 @@ class Monitor:
             self._note_ending(
                 rank, Ending(Cause.LOST, f"{rank.pulse.name} died, last seen in phase '{rank.pulse.phase}'")
             )
+
+
+def _interrupted_check(reason: str) -> Ending:
+    return Ending(Cause.INTERRUPTED, f"interrupted by {reason} before the check was done")
 
 
 def _allow_open_files(count: int) -> None:

@@ -9,7 +9,7 @@ import sys
 import traceback
 from collections.abc import Callable
 from contextlib import redirect_stderr
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TextIO
 
 from megatron_lite.allocator import ask_for_huge_pages
 from megatron_lite.config import NeoXArgs
@@ -19,6 +19,7 @@ from megatron_lite.launch.ending import Cause, Ending, tell
 from megatron_lite.launch.environment import prepare_environment
 from megatron_lite.launch.identity import Identity, given_identity
 from megatron_lite.launch.link import Link, StopRequest
+from megatron_lite.launch.rules import Program
 from megatron_lite.notices import notice
 from megatron_lite.phases import current_phase
 
@@ -46,15 +47,27 @@ def live(link: Link, identity: Identity, work: Callable[[], Ending]) -> None:
 
 
 def train_in_group(
-    args: NeoXArgs, program: str, identity: Identity, store: "Store", link: Link, stop: StopRequest
+    args: NeoXArgs, program: Program, identity: Identity, store: "Store", link: Link, stop: StopRequest
 ) -> Ending:
     from megatron_lite.launch.process_group import join_group
 
     device = join_group(args.launch, identity, store)
-    train = pkgutil.resolve_name(program)
+    function = pkgutil.resolve_name(program.function)
     link.begin_training()
-    outcome = train(args, device, stop)
+    if program.check_options is not None:
+        passed, report = function(args, device, **program.check_options)
+        verdict = Ending(Cause.CHECK_PASSED if passed else Cause.CHECK_FAILED, report)
+        return verdict if identity.rank == 0 else Ending(Cause.FINISHED)
+    outcome = function(args, device, stop)
     return Ending(Cause.FINISHED) if outcome.finished else Ending(Cause.STOPPED, outcome.stopped_by or "")
+
+
+def reserve_stdout() -> TextIO:
+    """Send to stderr whatever libraries such as NCCL print from now on. Returns the real stdout."""
+    sys.stdout.flush()
+    real = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)
+    return real
 
 
 def main() -> int:
@@ -76,10 +89,13 @@ def main() -> int:
                 notice(message)
         args = NeoXArgs.from_json(link.briefing["config"])
         ask_for_huge_pages(args)
+        program = Program(*link.briefing["program"])
+        if program.is_check:
+            reserve_stdout().close()  # the launcher prints the report
 
         from megatron_lite.launch.process_group import open_store
 
-        return train_in_group(args, link.briefing["program"], identity, open_store(identity), link, stop)
+        return train_in_group(args, program, identity, open_store(identity), link, stop)
 
     live(link, identity, work)
     return 0

@@ -1,13 +1,34 @@
 """What holds for a job whoever starts its ranks."""
 
 import os
+import shutil
 import time
 from os.path import realpath
+from typing import Any, NamedTuple
 
 from megatron_lite.config import NeoXArgs
 from megatron_lite.errors import ConfigError
 
 TRAINER = "megatron_lite.training:train"
+
+
+class Program(NamedTuple):
+    """What each rank calls: `function(args, device, stop_requested)`, named as `module:function`."""
+
+    function: str
+    check_options: dict[str, Any] | None = None
+    """Makes it a check, called as `function(args, device, **check_options)`. Rank 0 returns whether the check passed
+    and its report, which is all that reaches stdout. A request to stop ends a check at once. Its `log_dir` is a
+    scratch folder, which is removed however the job ends."""
+
+    @property
+    def is_check(self) -> bool:
+        return self.check_options is not None
+
+
+def remove_scratch(folder: str | None) -> None:
+    if folder is not None:
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 def check_job(args: NeoXArgs, world_size: int, is_cluster_job: bool) -> None:

@@ -18,13 +18,14 @@ from megatron_lite.launch.environment import prepare_environment, variables_for_
 from megatron_lite.launch.identity import Identity
 from megatron_lite.launch.link import Link, StopRequest
 from megatron_lite.launch.monitor import Monitor
-from megatron_lite.launch.rank import live, train_in_group
+from megatron_lite.launch.rank import live, reserve_stdout, train_in_group
 from megatron_lite.launch.signals import STOP_SIGNALS, handling
 from megatron_lite.notices import notice
 
 
-def run_as_rank(load_config: Callable[[], NeoXArgs], identity: Identity, program: str) -> int:
+def run_as_rank(load_config: Callable[[], NeoXArgs], identity: Identity, program: rules.Program) -> int:
     os.environ.update(identity.variables())  # so that only rank 0 shows the config's notices
+    stdout = reserve_stdout() if program.is_check else sys.stdout
     loaded: NeoXArgs | UserError
     try:
         loaded = load_config()
@@ -43,7 +44,7 @@ def run_as_rank(load_config: Callable[[], NeoXArgs], identity: Identity, program
     stop = StopRequest()
     stop.catch_signals()  # not before: nobody could act on a request while the ranks are still looking for each other
     if identity.rank == 0:
-        store.set("monitor", _start_monitor(args, config, identity))
+        store.set("monitor", _start_monitor(args, config, identity, program.is_check))
     link = Link(Ticket.parse(store.get("monitor").decode()), identity.rank, stop)
 
     def work() -> Ending:
@@ -53,7 +54,10 @@ def run_as_rank(load_config: Callable[[], NeoXArgs], identity: Identity, program
         if config.max_restarts:
             notice("max_restarts has no effect when srun, torchrun or mpirun starts the ranks; deepy.py honours it")
         attempt_args = rules.resuming(loaded) if rules.was_started_before() else loaded
-        return train_in_group(attempt_args, program, identity, store, link, stop)
+        ending = train_in_group(attempt_args, program, identity, store, link, stop)
+        if ending.is_report:
+            print(ending.text, file=stdout, flush=True)
+        return ending
 
     live(link, identity, work)
     return 0
@@ -67,7 +71,7 @@ def _meeting_point(config: LaunchConfig, identity: Identity) -> dict[str, str]:
     return network.meeting_point(config, network.LOOPBACK, network.DEFAULT_PORT)
 
 
-def _start_monitor(args: NeoXArgs | None, config: LaunchConfig, identity: Identity) -> str:
+def _start_monitor(args: NeoXArgs | None, config: LaunchConfig, identity: Identity, is_check: bool) -> str:
     """Returns its ticket. In a process group of its own it outlives rank 0, and can say that rank 0 died."""
     on_one_machine = identity.local_world_size == identity.world_size
     settings = {
@@ -76,6 +80,8 @@ def _start_monitor(args: NeoXArgs | None, config: LaunchConfig, identity: Identi
         "watchdog_timeout": config.watchdog_timeout,
         "deadline": rules.deadline_of(args) if args else None,
         "may_requeue": args is not None and rules.may_requeue(args),
+        "is_check": is_check,
+        "scratch": args.logging.log_dir if args and is_check else None,
     }
     monitor = subprocess.Popen(
         [sys.executable, "-P", "-m", __name__, json.dumps(settings)],
@@ -91,16 +97,18 @@ def _start_monitor(args: NeoXArgs | None, config: LaunchConfig, identity: Identi
 
 def main() -> None:
     settings = json.loads(sys.argv[1])
-    may_requeue = settings.pop("may_requeue")
+    may_requeue, scratch = settings.pop("may_requeue"), settings.pop("scratch")
     first_rank = os.getppid()
     with closing(Monitor(briefing={}, **settings)) as monitor, handling(STOP_SIGNALS, monitor.on_signal):
         print(monitor.ticket, flush=True)
         ending = monitor.watch(lambda: None if os.getppid() == first_rank else "rank 0 is gone")
-        # Both come first, since whatever started the ranks may kill this process as soon as one of them exits.
+        # These come first, since whatever started the ranks may kill this process as soon as one of them exits.
         ending.show()
         if may_requeue:
             slurm.requeue_if_cut_short(ending)
+        rules.remove_scratch(scratch)
         monitor.dismiss(ending, ending.exit_code)
+        rules.remove_scratch(scratch)  # a rank may have been writing until now
 
 
 if __name__ == "__main__":

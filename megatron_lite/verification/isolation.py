@@ -1,0 +1,39 @@
+"""Make a config that cannot touch the real run. The launcher calls this, so it loads no torch."""
+
+import os
+import secrets
+import tempfile
+from pathlib import Path
+
+from megatron_lite.config import NeoXArgs
+from megatron_lite.config.checkpoint import CheckpointConfig
+from megatron_lite.config.inference import EvaluationConfig
+from megatron_lite.config.logging import LoggingConfig
+from megatron_lite.config.optimization import GuardConfig
+
+_KEPT = {"finetune", "background_save", "wall_clock_breakdown"}
+_DEEPSPEED_MONITORS = {"tensorboard", "wandb", "comet", "csv_monitor", "flops_profiler"}
+
+
+def isolated(args: NeoXArgs) -> NeoXArgs:
+    """With no outputs, restarts or evaluations. `log_dir` names a scratch folder, and `load` only weights to read."""
+    sections = (CheckpointConfig, LoggingConfig, EvaluationConfig, GuardConfig)
+    keys: dict[str, object] = {key: None for section in sections for key in section.model_fields if key not in _KEPT}
+    save, load = args.checkpoint.save, args.checkpoint.load
+    # A live run prunes its own checkpoints, so those are left alone.
+    if load and (args.checkpoint.finetune or save is None or Path(load).resolve() != Path(save).resolve()):
+        keys |= {"load": load, "iteration": args.checkpoint.iteration}
+    extra = {key: value for key, value in args.layout.deepspeed_extra_args.items() if key not in _DEEPSPEED_MONITORS}
+    keys |= {"log_dir": str(_scratch_folder(args)), "deepspeed_extra_args": extra, "eval_iters": 0}
+    return args.with_keys(**keys, eval_micro_batch_size=None, max_restarts=0, exit_duration_in_mins=None)
+
+
+def _scratch_folder(args: NeoXArgs) -> Path:
+    """Beside `save`, which all nodes must share anyway. Without that key, in the working folder."""
+    named = (args.checkpoint.save, args.checkpoint.load, args.logging.log_dir, args.logging.tensorboard_dir)
+    own = [Path(folder).resolve() for folder in named if folder]
+    start = own[0] if args.checkpoint.save else Path.cwd()
+    outside = (each for each in (start, *start.parents) if not any(map(each.is_relative_to, own)))
+    nearest = next(filter(os.path.isdir, outside), Path.cwd())
+    parent = next((each for each in (nearest, Path.cwd()) if os.access(each, os.W_OK)), Path(tempfile.gettempdir()))
+    return parent / f".megatron-lite-verify-{secrets.token_hex(6)}"

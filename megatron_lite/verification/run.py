@@ -1,0 +1,158 @@
+"""What the `verify` verb runs on each rank."""
+
+import gc
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+from megatron_lite.checkpoint import WEIGHT, Start, peek_start
+from megatron_lite.checkpoint.ranks import Ranks
+from megatron_lite.config import NeoXArgs
+from megatron_lite.config.schedule import ScheduleConfig
+from megatron_lite.data import load_tokenizer
+from megatron_lite.errors import UserError
+from megatron_lite.model import Build, LanguageModel
+from megatron_lite.model.adaptation import adapt
+from megatron_lite.model.initialization import initial_values
+from megatron_lite.notices import notice, say
+from megatron_lite.parallel.sharding import Block
+from megatron_lite.phases import enter_phase
+from megatron_lite.training.job import with_vocabulary
+from megatron_lite.training.resume import check_same_model, state_source
+from megatron_lite.training.startup import open_trainer
+from megatron_lite.training.totals import from_all_ranks
+from megatron_lite.training.trainer import Trainer
+from megatron_lite.verification import shards
+from megatron_lite.verification.reference import named_layers
+from megatron_lite.verification.report import build_report, changes_in_words, report_text
+from megatron_lite.verification.resuming import compare_continuations, go_on
+from megatron_lite.verification.sizing import Sizing, choose_sizing
+from megatron_lite.verification.steps import StepCheck, train_until_update
+from megatron_lite.verification.tolerances import judge, precision_of
+
+_WARMUP_STEPS = 10  # so the first updates use a tenth of the peak rate: far above rounding, and still tame
+_NOISE = 0.02
+
+
+def verify(args: NeoXArgs, device: torch.device, steps: int, as_json: bool) -> tuple[bool, str]:
+    """Whether all agrees, and the report. `args` are `isolated`."""
+    ranks = Ranks(dist.group.WORLD)
+    scratch = _open_scratch(ranks, Path(args.logging.log_dir))
+    enter_phase("sizing the reference", bounded=False)
+    tokenizer = load_tokenizer(args.tokenizer, demo=args.data.is_demo)
+    args = with_vocabulary(args, tokenizer)
+    if base := ranks.on_first(lambda: peek_start(args.checkpoint)):
+        check_same_model(args, tokenizer, base)
+        notice(f"verify starts from the weights of {base.checkpoint.path}")
+    sizing = ranks.on_first(lambda: choose_sizing(args, ranks.size, device))
+    if shrunk := sizing.changes(args, ranks.size):
+        notice(f"so that the reference is quick and fits, verify lowers {changes_in_words(shrunk)}")
+    trial = _for_a_few_steps(sizing.apply(args), steps, scratch)
+    exact = _without_dropout(trial)
+
+    with _trainer(exact, device) as trainer:
+        _set_weights(trainer, args, base, sizing)
+        precision = precision_of(args, trainer.engine.dtype, device)
+        found, error = StepCheck(trainer, sizing).run(steps)
+        expected = None
+        if error is None and exact is trial:
+            trainer.save()
+            expected = go_on(trainer)
+    if error is None and exact is not trial:
+        with _trainer(trial, device) as trainer:
+            _set_weights(trainer, args, base, sizing)
+            train_until_update(trainer)
+            trainer.save()
+            expected = go_on(trainer)._replace(step=steps + 1)
+    if expected is not None:
+        say("resuming from the checkpoint")
+        with _trainer(trial.with_keys(load=trial.checkpoint.save), device) as trainer:
+            found += compare_continuations(expected, go_on(trainer))
+
+    found = [each._replace(name=sizing.original_name(each.name)) for own in from_all_ranks(found) for each in own]
+    layers = list(named_layers(LanguageModel(Build(args.model))))
+    facts = {"steps": steps, "world_size": ranks.size, "precision": precision, "shrunk": shrunk}
+    report = build_report(judge(found, precision), layers, error, **facts)
+    return report["agrees"], json.dumps(report, indent=1, allow_nan=False) if as_json else report_text(report)
+
+
+def _open_scratch(ranks: Ranks, proposed: Path) -> Path:
+    """Ranks that srun started have each made up a name. The launcher, or rank 0's monitor, removes rank 0's."""
+
+    def create() -> Path:
+        try:
+            proposed.mkdir(mode=0o700)
+        except OSError as error:
+            raise UserError(
+                f"verify cannot make its scratch folder {proposed} ({error.strerror}). Set save, beside which it goes"
+            ) from None
+        return proposed
+
+    def look() -> None:
+        with suppress(OSError):
+            os.listdir(scratch.parent)  # which refreshes NFS's cache
+        if not scratch.is_dir():
+            raise UserError(
+                f"rank {ranks.rank} cannot see {scratch}, in which verify saves a checkpoint. "
+                "Set save to a folder on a file system that all nodes share, beside which it then goes"
+            )
+
+    scratch = ranks.on_first(create)
+    ranks.on_each(look, then=lambda _: None)
+    return scratch
+
+
+def _for_a_few_steps(args: NeoXArgs, steps: int, scratch: Path) -> NeoXArgs:
+    unset = [*ScheduleConfig.model_fields, *args.run.budget_keys, "load", "iteration", "finetune", "reinitialize"]
+    keys = {"train_iters": steps + 1, "lr_decay_style": "constant", "warmup_iters": _WARMUP_STEPS, "log_interval": 1}
+    folders = {"log_dir": str(scratch / "logs"), "save": str(scratch / "checkpoints")}
+    return args.with_keys(**dict.fromkeys(unset) | keys | folders)
+
+
+def _without_dropout(args: NeoXArgs) -> NeoXArgs:
+    if not (args.model.hidden_dropout or args.model.attention_dropout or args.adaptation.dropout):
+        return args
+    notice("dropout's masks depend on the layout, so it is off against the reference, and on for the resumed run")
+    lora = args.adaptation.lora and args.adaptation.lora.model_dump() | {"dropout": 0.0}
+    return args.with_keys(hidden_dropout=0.0, attention_dropout=0.0, lora=lora)
+
+
+@contextmanager
+def _trainer(args: NeoXArgs, device: torch.device) -> Iterator[Trainer]:
+    """As in a new process: without an earlier trainer's memory, compiled code or random state."""
+    gc.collect()
+    torch.compiler.reset()
+    with open_trainer(args, device, lambda: None) as trainer:
+        yield trainer
+    vars(trainer).clear()  # the caller's variable would keep the engine alive
+
+
+def _set_weights(trainer: Trainer, args: NeoXArgs, base: Start | None, sizing: Sizing) -> None:
+    """Read the base weights, if any. Then add noise to each constant tensor: a zero hides what it is multiplied by."""
+    engine = trainer.engine
+    enter_phase("loading the weights", bounded=False)
+    if base is not None:
+        whole = adapt(LanguageModel(Build(args.model)), args.adaptation)
+        read = state_source(args, whole, base._replace(weights_only=True), trainer.state)
+        engine.load(lambda name, kind, blocks: read(sizing.original_name(name), kind, blocks))
+
+    noise = {}
+    for name, spec in adapt(LanguageModel(Build(trainer.args.model)), args.adaptation).specs.items():
+        values = shards.joined_parameter(engine, name, spec.sharding.shape, shards.master_blocks(engine, name))
+        if values.amin() == values.amax():
+            noise[name] = initial_values(name, values.shape, _draw_noise, args.run.seed)
+
+    def add_noise(name: str, kind: str, blocks: list[Block]) -> None:
+        for block in blocks if kind == WEIGHT and name in noise else ():
+            block.data.add_(noise[name][block.slices].to(block.data))
+
+    engine.load(add_noise)
+
+
+def _draw_noise(values: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
+    return values.normal_(0, _NOISE, generator=generator)

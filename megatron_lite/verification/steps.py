@@ -1,0 +1,228 @@
+"""Hold each training step to the reference.
+
+The reference begins every step from the run's weights, and its optimizer is given the run's gradients. So no rounding
+error is carried from one comparison into the next: two Adam runs that were left to themselves would drift apart.
+"""
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from megatron_lite.errors import TrainingError, UserError
+from megatron_lite.model import Build, LanguageModel
+from megatron_lite.model.adaptation import adapt
+from megatron_lite.monitoring.metrics_file import METRICS_FILE, read_metrics
+from megatron_lite.parallel.sharding import Block
+from megatron_lite.phases import enter_phase
+from megatron_lite.training.optimizers import Update
+from megatron_lite.training.trainer import Trainer
+from megatron_lite.verification import shards
+from megatron_lite.verification.reference import (
+    GRADIENT,
+    INPUT_GRADIENT,
+    OUTPUT,
+    Reference,
+    ReferenceOptimizer,
+    Result,
+    named_layers,
+    norm,
+    targets_of,
+    watched_part,
+)
+from megatron_lite.verification.sizing import Sizing
+from megatron_lite.verification.tolerances import Measurement, precision_of
+
+_WATCHED_TOKENS = 1024
+
+
+def train_until_update(trainer: Trainer) -> None:
+    """fp16 skips steps until its loss scale is low enough. The trainer raises if none is."""
+    updates = trainer.state.optimizer_updates
+    while trainer.state.optimizer_updates == updates:
+        trainer.train_step()
+
+
+def logged(trainer: Trainer, name: str) -> float:
+    """On rank 0: a metric of the last step, as the user would read it."""
+    *_, line = read_metrics(Path(trainer.args.logging.log_dir) / METRICS_FILE)
+    return math.nan if line[name] is None else line[name]
+
+
+class StepCheck:
+    """Every method is collective. Rank 0 runs the reference, and each rank checks its own copies."""
+
+    def __init__(self, trainer: Trainer, sizing: Sizing) -> None:
+        self._trainer, self._engine, args = trainer, trainer.engine, trainer.args
+        self._whole = adapt(LanguageModel(Build(args.model)), args.adaptation)
+        first_tokens = trainer.job.sizes.tokens // trainer.job.sizes.accumulation  # each replica's first micro-batch
+        self._watched = range(0, first_tokens, first_tokens // _WATCHED_TOKENS | 1)
+        self._streams: dict[tuple[str, str], Tensor] = {}
+        self._found: list[Measurement] = []
+        self._step = 0
+
+        self._device = self._engine.device if sizing.reference_device == "cuda" else torch.device("cpu")
+        self._references: list[Reference] = []
+        if dist.get_rank() == 0:
+            is_exact = precision_of(args, self._engine.dtype, self._engine.device) == "fp32"
+            for rounds_to in [None] if is_exact else [None, self._engine.dtype]:
+                self._references.append(Reference(args, self._device, sizing.reference_rows, rounds_to))
+        has_bf16_moments = args.precision.pure_bf16 and self._engine.dtype == torch.bfloat16
+        self._master_dtype = torch.bfloat16 if has_bf16_moments else torch.float32
+        self._optimizer = ReferenceOptimizer(args.optimization, self._master_dtype)
+        self._reference_loss = self._reference_norm = self._rounded_loss = self._rounded_norm = math.nan
+        self._update_sizes: dict[str, float] = {}
+
+    def run(self, steps: int) -> tuple[list[Measurement], str | None]:
+        """This rank's measurements, and the error that ended the training early, if any."""
+        self._follow_weights()
+        for self._step in range(1, steps + 1):
+            try:
+                with self._before_each_update(self._compare_backward_pass):
+                    train_until_update(self._trainer)
+            except TrainingError as error:
+                self._compare_backward_pass(self._scale)  # the gradients are still there, and show where it began
+                return self._found, str(error)
+            if self._references:
+                loss, total = (logged(self._trainer, f"train/{name}") for name in ("lm_loss", "grad_norm"))
+                expected = self._reference_loss
+                self._note("loss", "", abs(loss - expected), 1.0, abs(self._rounded_loss - expected))
+                expected = self._reference_norm
+                self._note("grad_norm", "", abs(total - expected), expected, abs(self._rounded_norm - expected))
+            self._follow_weights()
+        return self._found, None
+
+    @contextmanager
+    def _before_each_update(self, look: Callable[[float], None]) -> Iterator[None]:
+        engine, forward_backward, step = self._engine, self._engine.forward_backward, self._engine.step
+
+        def watched_forward_backward(batch: Any) -> Tensor:
+            scaling = self._trainer.state.loss_scale
+            self._scale = scaling.scale if scaling else 1.0
+            with self._recording_streams():
+                return forward_backward(batch)
+
+        def step_after_a_look(update: Update | None) -> None:
+            if update is not None:
+                look(self._scale)
+            step(update)
+
+        vars(engine).update(forward_backward=watched_forward_backward, step=step_after_a_look)
+        try:
+            yield
+        finally:
+            del vars(engine)["forward_backward"], vars(engine)["step"]
+
+    @contextmanager
+    def _recording_streams(self) -> Iterator[None]:
+        """Keep each layer's first output and input gradient. An operator in `keep` would upset a recomputation."""
+        self._streams.clear()
+
+        def keep(name: str, layer: Any, inputs: tuple[Tensor, ...], output: Any) -> None:
+            if (OUTPUT, name) not in self._streams:
+                self._streams[OUTPUT, name] = output
+                if inputs[0].requires_grad:
+                    hooks.callback(inputs[0].register_hook(partial(keep_gradient, name)).remove)
+
+        def keep_gradient(name: str, gradient: Tensor) -> None:
+            if (INPUT_GRADIENT, name) not in self._streams:
+                self._streams[INPUT_GRADIENT, name] = gradient.clone()
+
+        with ExitStack() as hooks:
+            for name, layer in named_layers(self._engine.model).items():
+                hooks.callback(layer.register_forward_hook(partial(keep, name)).remove)
+            yield
+
+    def _compare_backward_pass(self, scale: float) -> None:
+        trainer, engine, sizes = self._trainer, self._engine, self._trainer.job.sizes
+        enter_phase(f"the reference's step {self._step}", bounded=False)
+        rows = trainer.job.train.rows(trainer.state.step * sizes.samples, sizes.samples)
+        targets = targets_of(rows, trainer.args, trainer.job.tokenizer.eod_id)
+        if not (count := int((targets >= 0).sum())):
+            raise UserError(
+                f"a batch of {sizes.samples} x {sizes.seq_length} tokens has no target, so nothing to check"
+            )
+        token_weight = scale * sizes.replicas / sizes.tokens  # as the trainer weighs a token's loss
+        results = [each.forward_backward(rows, targets, self._watched, token_weight) for each in self._references]
+        if results:
+            self._reference_loss, self._reference_norm = results[0].loss, results[0].gradient_norm
+            self._rounded_loss, self._rounded_norm = results[-1].loss, results[-1].gradient_norm
+
+        names, tensor = list(named_layers(self._whole)), engine.model.tensor
+        for kind, layers, divisor in ((OUTPUT, names[:-1], 1.0), (INPUT_GRADIENT, names[1:], token_weight * count)):
+            for name in layers:
+                blocks = self._stream_blocks(self._streams.get((kind, name)))
+                owned = blocks if tensor.sequence_parallel or tensor.rank == 0 else []
+                whole = shards.joined(engine, (len(self._watched), trainer.args.model.hidden_size), owned)
+                self._compare(kind, name, whole, blocks, divisor, results)
+        self._streams.clear()
+
+        gradients = {}
+        for name, spec in self._whole.specs.items():
+            if self._whole.weights[name].requires_grad:
+                blocks = shards.gradient_blocks(engine, name)
+                whole = shards.joined_parameter(engine, name, spec.sharding.shape, blocks)
+                whole = self._compare(GRADIENT, name, whole, blocks, token_weight * count / sizes.replicas, results)
+                if results:
+                    gradients[name] = whole
+        if results:
+            rate = trainer.job.state.schedule.rate(self._optimizer.updates)
+            self._update_sizes = self._optimizer.step(self._references[0].model, gradients, rate)
+        enter_phase(f"the update of step {self._step}")
+
+    def _stream_blocks(self, stream: Tensor | None) -> list[Block]:
+        if stream is None:
+            return []
+        sizes, tensor = self._trainer.job.sizes, self._engine.model.tensor
+        first = self._engine.grid.data.rank * sizes.micro * sizes.seq_length
+        first += tensor.rank * len(stream) * tensor.sequence_parallel
+        before, own = watched_part(self._watched, first, len(stream))
+        return [Block((before, 0), stream.detach()[own])]
+
+    def _compare(
+        self, kind: str, name: str, whole: Tensor, own: list[Block], divisor: float, results: list[Result]
+    ) -> Tensor:
+        """Compare this rank's copy with the owner's, and that with the reference. Returns it, divided."""
+        if own:
+            errors = [norm(block.data.to(whole) - whole[block.slices]) for block in own]
+            self._note(kind, name, math.hypot(*errors) / divisor)
+        if results:
+            whole, expected = whole.div_(divisor).to(self._device), results[0].tensors.pop((kind, name))
+            rounding = norm(results[1].tensors.pop((kind, name)) - expected) if results[1:] else 0.0
+            self._note(kind, name, norm(whole - expected), norm(expected), rounding)
+        return whole
+
+    @torch.no_grad()
+    def _follow_weights(self) -> None:
+        """Check the update if there was one, and hand the run's weights to the reference."""
+        engine = self._engine
+        for name, spec in self._whole.specs.items():
+            enter_phase("comparing the weights")
+            masters = shards.master_blocks(engine, name)
+            whole = shards.joined_parameter(engine, name, spec.sharding.shape, masters)
+            for copy in (masters, shards.working_blocks(engine, name)) if self._step else ():
+                errors = [_excess(block.data.to(whole), whole[block.slices], block.data.dtype) for block in copy]
+                self._note("copies", name, sum(errors))
+            if self._references and self._step:
+                expected, size = self._references[0].model.weights[name], self._update_sizes.get(name, 0.0)
+                dtype = torch.float32 if spec.fp32 else self._master_dtype
+                self._note("update", name, _excess(whole.to(self._device), expected, dtype), size)
+                self._note("copies", name, 0.0, size)
+            for reference in self._references:
+                reference.model.weights[name].copy_(whole)
+
+    def _note(self, check: str, name: str, error: float, size: float = 0.0, rounding: float = 0.0) -> None:
+        self._found.append(Measurement(check, name, self._step, dist.get_rank(), error, size, rounding))
+
+
+def _excess(values: Tensor, expected: Tensor, dtype: torch.dtype) -> float:
+    """The summed differences, beyond what storing the values as `dtype` accounts for."""
+    limits = torch.finfo(dtype)
+    allowed = expected.abs().add_(limits.tiny).mul_(limits.eps)
+    return float((values - expected).abs_().sub_(allowed).clamp_(min=0).sum())
