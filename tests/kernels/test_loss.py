@@ -37,6 +37,52 @@ def test_fp16_gradients_survive_a_tiny_weight_under_a_large_loss_scale(backend):
     assert max(errors_against_reference(scaled(kernel), scaled(reference), arguments).values()) < 2e-3
 
 
+ON_GPU = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
+PLACES = [("numba", "cpu"), ("chunked", "cpu")]
+PLACES += [pytest.param(name, "cuda", marks=ON_GPU) for name in ("triton", "chunked")]
+
+
+def gradients(backend, hidden, weight, targets, **options):
+    inputs = [each.detach().requires_grad_() for each in (hidden, weight)]
+    loss = cases.backend_named(OPERATION, backend).load()(*inputs, targets, **options).loss
+    return torch.autograd.grad(loss / 3, inputs)  # as DeepSpeed divides by the micro-batches of a step
+
+
+@pytest.mark.parametrize(("backend", "device"), PLACES)
+def test_fp16_gradients_keep_probabilities_too_small_for_fp16(backend, device, monkeypatch):
+    tokens, vocabulary, common = 130, 32_001, 8
+    monkeypatch.setitem(chunked.LOGITS_PER_CHUNK, device, 64 * vocabulary)
+    generator = torch.Generator().manual_seed(0)
+    hidden, weight = torch.randn(tokens, 16, generator=generator), torch.randn(vocabulary, 16, generator=generator) / 8
+    # The first channel gives all but the common tokens a probability near 1e-8, and only they send it a gradient.
+    hidden[:, 0], weight[:common, 0], weight[common:, 0] = 4, 0, -4
+    hidden, weight, targets = hidden.half(), weight.half(), torch.arange(tokens) % common
+    options = {"loss_weight": 2.0**16 / tokens}
+
+    actual = gradients(backend, hidden.to(device), weight.to(device), targets.to(device), **options)
+    expected = gradients("reference", hidden.double(), weight.double(), targets, **options)
+    assert relative_error(actual[0][:, 0], expected[0][:, 0]) < 5e-3
+    assert relative_error(actual[1][common:, 0], expected[1][common:, 0]) < 5e-3
+    assert max(map(relative_error, actual, expected)) < 5e-3
+
+
+@pytest.mark.parametrize(("backend", "device"), PLACES)
+@pytest.mark.parametrize("z_loss", [0.0, 0.1])
+def test_fp16_gradients_do_not_overflow_for_confident_mistakes(backend, device, z_loss):
+    hidden, weight = torch.full((4096, 8), 2.0), torch.tensor([[8.0] * 8, [-8.0] * 8])  # logits of 128 and -128
+    targets, options = torch.ones(4096, dtype=torch.long), {"loss_weight": 1 / 4096, "z_loss": z_loss}
+    actual = gradients(backend, hidden.half().to(device), weight.half().to(device), targets.to(device), **options)
+    expected = gradients("reference", hidden.double(), weight.double(), targets, **options)
+    assert max(map(relative_error, actual, expected)) < 2e-3
+
+
+@pytest.mark.parametrize(("backend", "device"), PLACES)
+def test_bf16_gradients_add_up_over_chunks(backend, device, monkeypatch):
+    monkeypatch.setitem(chunked.LOGITS_PER_CHUNK, device, 64 * 208)
+    errors = cases.errors_of(OPERATION, backend, cases.example(OPERATION, device, torch.bfloat16))
+    assert max(errors.values()) < 1e-2
+
+
 def test_a_target_outside_the_vocabulary_is_refused():
     arguments = cases.example(OPERATION)
     arguments["targets"][0] = len(arguments["weight"])

@@ -7,7 +7,7 @@ from megatron_lite.kernels.linear_cross_entropy import reference
 
 
 def _example(draw: Example) -> dict[str, Any]:
-    tokens, hidden, vocabulary_size = draw.batch * draw.length, 32, draw.need("example_channels", 200)
+    tokens, hidden, vocabulary_size = draw.batch * draw.length, 32, draw.need("example_channels", 208)
     targets = draw.integers(vocabulary_size, tokens)
     targets[1::5] = -1
     return {

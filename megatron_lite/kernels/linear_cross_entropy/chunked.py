@@ -1,6 +1,6 @@
 """The loss a chunk of tokens at a time, with each chunk's gradients formed while its logits still exist.
 
-The loss is the last thing computed, so its gradient is known in the forward pass. That makes three matrix products
+The loss is the last thing computed, so its gradient is known in the forward pass. That makes three matmuls
 in all, as many as the plain way needs, and never more than one chunk of logits.
 """
 
@@ -12,12 +12,12 @@ from torch import Tensor
 
 from megatron_lite.kernels.linear_cross_entropy.reference import LossResult, VocabularyShard
 from megatron_lite.kernels.linear_cross_entropy.rows import logits_to_gradient, row_statistics
-from megatron_lite.kernels.tensors import widened
+from megatron_lite.kernels.tensors import blocks
 
 # Each chunk reads the weight and rewrites its gradient, so chunks must not be so small that this traffic matters.
 LOGITS_PER_CHUNK = {"cpu": 1 << 25, "cuda": 1 << 28}
-# Keeps a sum over thousands of tokens within fp16's range.
-_HEADROOM = 64
+# On a GPU, chunks and the rows of logits are multiples of this: cuBLAS's fast kernels need aligned rows.
+_ALIGNMENT = 64
 _PIECE = 2048
 
 
@@ -55,15 +55,23 @@ class _ChunkedLoss(torch.autograd.Function):
         real_weight = weight[:size].to(hidden.dtype)
         counted = targets >= 0
         local_targets = torch.where((targets >= start) & (targets < start + size), targets - start, -1)
-        # The loss scale arrives only in the backward pass. Until then a small weight would underflow fp16's gradients.
-        weight_now, ctx.weight_later = (1.0, loss_weight) if hidden.dtype == torch.float16 else (loss_weight, 1.0)
+        # In fp16 the logits' gradient is scaled to fill the range, and its products are kept in fp32. The loss scale
+        # and the true weight come in the backward pass, just before the one rounding to fp16.
+        in_fp16 = hidden.dtype == torch.float16
+        weight_now = _fp16_scale(z_loss) if in_fp16 else loss_weight
+        ctx.weight_later, ctx.dtypes = loss_weight / weight_now if in_fp16 else 1.0, (hidden.dtype, weight.dtype)
         token_weights = counted.to(wide) * weight_now
 
-        grad_hidden = hidden.new_empty(hidden.shape) if ctx.needs_input_grad[0] else None
-        grad_weight = weight.new_zeros(weight.shape, dtype=wide) if ctx.needs_input_grad[1] else None
+        grad_hidden = grad_weight = None
+        if ctx.needs_input_grad[0]:
+            grad_hidden = hidden.new_empty(hidden.shape, dtype=wide if in_fp16 else hidden.dtype)
+        if ctx.needs_input_grad[1]:
+            grad_weight = weight.new_empty(weight.shape, dtype=wide)
+            grad_weight[size if tokens else 0 :].zero_()  # the first chunk overwrites the rest
         # From the weight's padded size, so that all ranks cut the same chunks.
-        chunk_size = _chunk_size(tokens, len(weight), hidden.device)
-        logits_buffer = hidden.new_empty(chunk_size, size)
+        alignment = _ALIGNMENT if hidden.is_cuda else 1
+        chunk_size = blocks(_chunk_size(tokens, len(weight), hidden.device), alignment) * alignment
+        logits_buffer = hidden.new_empty(chunk_size, blocks(size, alignment) * alignment)[:, :size]
         statistics = hidden.new_empty(3, tokens, dtype=wide)
         for first in range(0, tokens, chunk_size):
             rows = slice(first, first + chunk_size)
@@ -79,11 +87,8 @@ class _ChunkedLoss(torch.autograd.Function):
             )
             if grad_hidden is not None:
                 _sum_over_vocabulary(logits, real_weight, out=grad_hidden[rows])
-            if grad_weight is not None and logits.dtype == wide:
-                grad_weight[:size].addmm_(logits.T, hidden[rows])
-            elif grad_weight is not None:
-                share = torch.addmm(real_weight, logits.T, hidden[rows], beta=0, alpha=1 / _HEADROOM)
-                grad_weight[:size].add_(share, alpha=_HEADROOM)
+            if grad_weight is not None:
+                _matmul_into(grad_weight[:size], logits.T, hidden[rows], accumulate=first > 0)
 
         log_normalizer, target_logits, logit_sums = statistics
         token_losses = (log_normalizer - target_logits) * counted
@@ -98,16 +103,48 @@ class _ChunkedLoss(torch.autograd.Function):
         gradients, factor = ctx.saved_tensors, grad_loss * ctx.weight_later
         # Looking at the value saves a pass over the weight's gradient, but on a GPU it would stall the host.
         if not (factor.is_cpu and not torch.compiler.is_compiling() and factor.item() == 1.0):
-            gradients = [None if gradient is None else widened(gradient) * factor for gradient in gradients]
+            gradients = [_scaled(each, factor, dtype) for each, dtype in zip(gradients, ctx.dtypes, strict=True)]
         return *gradients, None, None, None, None, None
+
+
+def _fp16_scale(z_loss: float) -> float:
+    """An entry of the logits' gradient is at most 1 + 2 z_loss |logsumexp|. This has room for a logsumexp of 200."""
+    return 2.0**15 / (1 + 200 * z_loss)
+
+
+def _scaled(gradient: Tensor | None, factor: Tensor, dtype: torch.dtype) -> Tensor | None:
+    """In one pass. Without an axis of its own, the factor would be rounded to a 16-bit gradient's format."""
+    if gradient is None:
+        return None
+    return torch.mul(gradient, factor.reshape(1), out=torch.empty_like(gradient, dtype=dtype))
+
+
+def _matmul_into(out: Tensor, left: Tensor, right: Tensor, accumulate: bool) -> None:
+    """`out` may be fp32 for 16-bit factors."""
+    if out.dtype == left.dtype:
+        out.addmm_(left, right, beta=int(accumulate))
+    elif _has_fp32_output(left):
+        torch.addmm(out, left, right, out_dtype=out.dtype, beta=int(accumulate), out=out)
+    elif left.dtype == torch.float16:
+        out.addmm_(left.to(out.dtype), right.to(out.dtype), beta=int(accumulate))
+    else:  # bf16 has the range of fp32
+        (out.add_ if accumulate else out.copy_)(left @ right)
+
+
+def _has_fp32_output(factor: Tensor) -> bool:
+    """Whether cuBLAS can hand over a 16-bit matmul's fp32 accumulator."""
+    if not factor.is_cuda or torch.version.hip:
+        return False
+    return factor.dtype == torch.float16 or torch.cuda.get_device_properties(factor.device).major >= 8
 
 
 def _sum_over_vocabulary(logits: Tensor, weight: Tensor, out: Tensor) -> None:
     """`logits @ weight`. In pieces, oneDNN is a quarter faster and MKL hardly slower, but 16 bits would round."""
-    is_cut = logits.is_cpu and logits.dtype.itemsize >= 4 and len(weight) > 4 * _PIECE
-    size = _PIECE if is_cut else max(1, len(weight))
-    for index, (left, right) in enumerate(zip(logits.split(size, 1), weight.split(size), strict=True)):
-        out.addmm_(left.contiguous(), right, beta=min(index, 1))
+    if not (logits.is_cpu and logits.dtype.itemsize >= 4 and len(weight) > 4 * _PIECE):
+        return _matmul_into(out, logits, weight, accumulate=False)
+    for index, (left, right) in enumerate(zip(logits.split(_PIECE, 1), weight.split(_PIECE), strict=True)):
+        _matmul_into(out, left.contiguous(), right, accumulate=index > 0)
+    return None
 
 
 def _chunk_size(tokens: int, vocabulary_size: int, device: torch.device) -> int:
