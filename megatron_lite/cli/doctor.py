@@ -1,6 +1,6 @@
 """Show what is installed, which kernels will be used and why, and test them.
 
-Every back end that can run here is compared with a float64 reference, forward and backward.
+Every backend that can run here is compared with a float64 reference, forward and backward.
 The exit code is 1 if one of them is broken.
 """
 
@@ -9,7 +9,7 @@ import platform
 from importlib import metadata
 
 from megatron_lite import __version__
-from megatron_lite.errors import UserError
+from megatron_lite.errors import ConfigError, UserError
 from megatron_lite.files import cache_folder
 
 PACKAGES = (
@@ -29,6 +29,7 @@ def run(arguments: argparse.Namespace) -> int:
     import torch
 
     from megatron_lite.kernels import OPERATIONS, KernelSelector, usual_dtype
+    from megatron_lite.kernels.toolchain import triton_problem
 
     if arguments.device == "cuda" and not torch.cuda.is_available():
         raise UserError(f"--device cuda: PyTorch {torch.__version__} finds no GPU. Check its build and the driver.")
@@ -48,16 +49,23 @@ def run(arguments: argparse.Namespace) -> int:
     print(f"\nKernels on {device} in {str(dtype).removeprefix('torch.')} (* marks the one that will be used)")
     selector, broken = KernelSelector(device, dtype, arguments.document_masking), []
     for operation in OPERATIONS:
-        selector.select(operation)
         print(f"  {operation}")
-        for result in selector.self_test(operation):
-            mark = "*" if result.backend == selector.choices[-1].backend else " "
-            _show(f"{mark} {result.backend}", result.verdict)
-            if result.broken:
-                broken.append(f"{operation}/{result.backend}")
+        results = selector.self_test(operation)
+        try:
+            selector.select(operation)
+            chosen = selector.choices[-1].backend
+        except ConfigError:  # for the reasons in the results
+            chosen = None
+        for result in results:
+            _show(f"{'*' if result.backend == chosen else ' '} {result.backend}", result.verdict)
+        if chosen is None:
+            print("    None is fused, so a run that needs it is refused unless kernel_backends names one.")
+        broken += [f"{operation}/{result.backend}" for result in results if result.broken]
     print("\nMamba layers use the reference unless their mamba_*_fusion keys are set.")
     if broken:
-        print(f"Broken: {', '.join(broken)}. Reinstall the package, or name another back end in kernel_backends.")
+        problem = device.type == "cuda" and triton_problem()
+        remedy = problem or "Reinstall the package, or name another backend in kernel_backends"
+        print(f"Broken: {', '.join(broken)}. {remedy}.")
     return 1 if broken else 0
 
 

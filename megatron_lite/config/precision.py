@@ -123,7 +123,8 @@ class KernelConfig(Section):
     """Run the whole Mamba mixer as one operation, which also saves memory. It implies the other two."""
 
     kernel_backends: dict[str, str] = Field(default_factory=dict)
-    """Forces back ends, as in `{selective_scan: triton}`. `megatron-lite doctor` lists them."""
+    """Forces backends, as in `{selective_scan: triton}`. `megatron-lite doctor` lists them. On a GPU where no fused
+    scan works, a run is refused unless this names an unfused one."""
 
     compile: bool = False
     """Compile each block with `torch.compile`. On a CPU that needs a C++ compiler."""

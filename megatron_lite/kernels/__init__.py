@@ -1,4 +1,4 @@
-"""Operations with a plain reference and faster back ends, and the one place that chooses between them."""
+"""Operations with a plain reference and faster backends, and the one place that chooses between them."""
 
 from megatron_lite.kernels.backend import Kernel
 from megatron_lite.kernels.linear_cross_entropy.reference import LossResult, VocabularyShard

@@ -1,4 +1,4 @@
-"""How an operation and its back ends describe themselves to the selector."""
+"""How an operation and its backends describe themselves to the selector."""
 
 import functools
 import importlib
@@ -30,14 +30,14 @@ class Request:
 
 
 Limit = Callable[[Request], str | None]
-"""Gives the reason why a back end cannot serve a request, or None if it sees none."""
+"""Gives the reason why a backend cannot serve a request, or None if it sees none."""
 
 
 @dataclass(frozen=True)
 class Backend:
     name: str
     load: Callable[[], Kernel]
-    """Imports the implementation. Called only once the limits are met, so unused back ends cost nothing."""
+    """Imports the implementation. Called only once the limits are met, so unused backends cost nothing."""
     device: str | None = None
     """The device type that it runs on; None for any."""
     limits: tuple[Limit, ...] = ()
@@ -58,7 +58,7 @@ class Operation:
     fast_backends: tuple[Backend, ...]
     """Best first."""
     example: Callable[["Example"], dict[str, Any]]
-    """Makes small keyword arguments on which a back end is compared with the reference."""
+    """Makes small keyword arguments on which a backend is compared with the reference."""
 
     @property
     def backends(self) -> tuple[Backend, ...]:
@@ -174,7 +174,7 @@ def unless_decoding(load: Callable[[], Kernel], plain: Kernel) -> Callable[[], K
 
 
 def triton_backend(load: Callable[[], Kernel], *limits: Limit, plain: bool = False) -> Backend:
-    return Backend("triton", load, "cuda", (at_most_32_bits, installed("triton", "triton"), *limits), plain)
+    return Backend("triton", load, "cuda", (at_most_32_bits, *limits), plain)
 
 
 def kernels_of(package: str | None, backend: str) -> Any:

@@ -1,4 +1,4 @@
-"""Choose a back end for each operation, and keep the reasons."""
+"""Choose a backend for each operation, and keep the reasons."""
 
 import functools
 from collections.abc import Iterable, Mapping
@@ -12,9 +12,15 @@ from megatron_lite.errors import ConfigError
 from megatron_lite.kernels.backend import Backend, Example, Kernel, Operation, Request
 from megatron_lite.kernels.comparison import TOLERANCES, errors_against_reference
 from megatron_lite.kernels.operations import OPERATIONS
+from megatron_lite.kernels.toolchain import in_one_line, missing_build_tool, triton_problem
+from megatron_lite.notices import notice
 
-# GPUs may round the inputs of an fp32 matrix product to TF32, which is as coarse as fp16.
+# GPUs may round the inputs of an fp32 matmul to TF32, which is as coarse as fp16.
 _SMALLEST_GPU_TOLERANCE = TOLERANCES[torch.float16]
+# Triton compiles a kernel anew for sizes that are not multiples of 16. With this one, the run reuses what was tested.
+_SELF_TEST_LENGTH = 80
+_SCANS = (("selective_scan", "mamba_inner"), ("ssd",))
+_UNFUSED = ("reference", "chunked")
 
 
 @dataclass(frozen=True)
@@ -22,7 +28,7 @@ class Choice:
     operation: str
     backend: str
     passed_over: dict[str, str]
-    """Back ends for this device that would have been preferred, each with the reason why it was not used."""
+    """Backends for this device that would have been preferred, each with the reason why it was not used."""
 
     def __str__(self) -> str:
         reasons = "; ".join(f"not {name}: {reason}" for name, reason in self.passed_over.items())
@@ -34,11 +40,11 @@ class SelfTestResult:
     operation: str
     backend: str
     reason: str | None
-    """Why the back end cannot be used; None if it can."""
+    """Why the backend cannot be used; None if it can."""
     error: float | None = None
     """The largest relative error of its results and gradients; None if it did not run."""
     broken: bool = False
-    """It claims to serve the request, yet raised or gave wrong values."""
+    """It suits the request, yet raised, gave wrong values, or lacks what Triton needs."""
 
     @property
     def verdict(self) -> str:
@@ -46,7 +52,7 @@ class SelfTestResult:
 
 
 class KernelSelector:
-    """Hands out the best kernel that can do each job. `forced` maps an operation's name to a back end's name."""
+    """Hands out the best kernel that can do each job. `forced` maps an operation's name to a backend's name."""
 
     def __init__(
         self,
@@ -60,19 +66,22 @@ class KernelSelector:
         self._request = Request(torch.device(device), dtype, documents, compiled=compiled)
         self._forced = dict(forced or {})
         self._selected: dict[tuple[Any, ...], Kernel] = {}
+        self._tested: dict[tuple[Any, ...], SelfTestResult] = {}
         for operation, backend in self._forced.items():
             _check_name("operation", operation, OPERATIONS)
-            _check_name(f"{operation} back end", backend, [known.name for known in OPERATIONS[operation].backends])
+            _check_name(f"{operation} backend", backend, [known.name for known in OPERATIONS[operation].backends])
+        if compiled and self._request.device.type == "cuda" and (problem := triton_problem()):
+            raise ConfigError(f"On a GPU, `compile` generates Triton kernels. {problem}. Or set compile: false")
 
     def select(self, operation_name: str, fused: bool = True, **needs: Any) -> Kernel:
-        """The kernel for an operation. Without `fused`, only `plain` back ends are candidates, unless forced."""
+        """The kernel for an operation. Without `fused`, only `plain` backends are candidates, unless forced."""
         key = (operation_name, fused, *sorted(needs.items()))
         if key not in self._selected:
             self._selected[key] = self._choose(OPERATIONS[operation_name], fused, replace(self._request, needs=needs))
         return self._selected[key]
 
     def self_test(self, operation_name: str) -> list[SelfTestResult]:
-        """Run every back end of an operation on a small input."""
+        """Run every backend of an operation on a small input."""
         operation = OPERATIONS[operation_name]
         return [self._test(operation, backend, self._request) for backend in operation.backends]
 
@@ -83,53 +92,98 @@ class KernelSelector:
             here = (None, request.device.type)
             candidates = [each for each in operation.backends if each.device in here and (fused or each.plain)]
 
-        passed_over: dict[str, str] = {}
+        passed_over: list[SelfTestResult] = []
         for backend in candidates:
             # An import proves nothing on a GPU: a package built for another PyTorch or card fails only when called.
             must_run = request.device.type == "cuda" and backend.name != "reference"
-            reason = self._test(operation, backend, request).reason if must_run else _failure_to_load(backend, request)
-            if reason is None:
-                kernel = backend.load()
-                if (choice := Choice(operation.name, backend.name, passed_over)) not in self.choices:
+            result = (self._test if must_run else _try_to_load)(operation, backend, request)
+            if result.reason is None:
+                if request.device.type == "cuda":
+                    self._report_fallback(operation.name, backend.name, fused, passed_over)
+                choice = Choice(operation.name, backend.name, {each.backend: each.verdict for each in passed_over})
+                if choice not in self.choices:
                     self.choices.append(choice)
-                return kernel
-            passed_over[backend.name] = reason
+                return backend.load()
+            passed_over.append(result)
         raise ConfigError(
-            f"kernel_backends asks for '{forced}' to do {operation.name}, which it cannot: {reason}. "
-            "Remove that entry to have a back end chosen for you."
+            f"kernel_backends asks for '{forced}' to do {operation.name}, which it cannot: {result.reason}. "
+            "Remove that entry to have a backend chosen for you."
         )
 
+    def _report_fallback(self, operation: str, backend: str, fused: bool, passed_over: list[SelfTestResult]) -> None:
+        """On a GPU. A scan is most of its model's time, so a run does not start with an unfused one by accident."""
+        broken = [each for each in passed_over if each.broken]
+        same_scan = next((names for names in _SCANS if operation in names), ())
+        is_asked_for = not fused or any(self._forced.get(name) in _UNFUSED for name in same_scan)
+        if same_scan and backend in _UNFUSED and not is_asked_for:
+            reasons = "".join(f"\n  {each.backend}: {each.reason}" for each in passed_over)
+            message = f"No fused kernel can do {operation} on this GPU, and '{backend}' is many times slower.{reasons}"
+            if broken or (backend == "reference" and self._request.dtype != torch.float64):
+                setting = f"--set kernel_backends.{operation}={backend}"
+                raise ConfigError(f"{message}\nFix one of these, or accept the slow scan with {setting}")
+            notice(message)
+        for each in broken:
+            if each.reason == triton_problem():
+                notice(f"slower kernels take the place of Triton's. {each.reason}")
+            else:
+                notice(f"{operation} uses {backend}, since {each.backend} is broken: {each.reason}")
+
     def _test(self, operation: Operation, backend: Backend, request: Request) -> SelfTestResult:
-        result = functools.partial(SelfTestResult, operation.name, backend.name)
-        if reason := backend.refusal(request):
-            return result(reason)
-        try:
-            kernel = backend.load()
-            # Selection must not depend on its caller's mode, nor move the random state that dropout uses.
-            gpus = [request.device] if request.device.type == "cuda" else []
-            with torch.inference_mode(False), torch.enable_grad(), torch.device("cpu"), torch.random.fork_rng(gpus):
-                errors = errors_against_reference(kernel, operation.reference, operation.example(Example(request)))
-        except Exception as failure:  # Whatever a broken install raises, the next back end must get its turn.
-            return result(f"its self-test raised {_in_one_line(failure)}", broken=True)
-        worst = max(errors, key=errors.__getitem__)
-        tolerance = max(TOLERANCES[request.dtype], _SMALLEST_GPU_TOLERANCE if gpus else 0.0)
-        if errors[worst] > tolerance:
-            return result(f"its self-test gave a wrong {worst} (off by {errors[worst]:.1e})", errors[worst], True)
-        return result(None, errors[worst])
+        key = (operation.name, backend.name, *sorted(request.needs.items()))
+        if key not in self._tested:
+            self._tested[key] = _self_test(operation, backend, request)
+        return self._tested[key]
 
 
-def _failure_to_load(backend: Backend, request: Request) -> str | None:
+def _self_test(operation: Operation, backend: Backend, request: Request) -> SelfTestResult:
+    result = functools.partial(SelfTestResult, operation.name, backend.name)
     if reason := backend.refusal(request):
-        return reason
+        return result(reason)
+    if backend.name == "triton" and (reason := triton_problem()):
+        return result(reason, broken=True)
+    gpus = [request.device] if request.device.type == "cuda" else []
+    try:
+        kernel = backend.load()
+        # Selection must not depend on its caller's mode, nor move the random state that dropout uses.
+        with torch.inference_mode(False), torch.enable_grad(), torch.device("cpu"), torch.random.fork_rng(gpus):
+            example = Example(replace(request, needs={"length": _SELF_TEST_LENGTH, **request.needs}))
+            errors = errors_against_reference(kernel, operation.reference, operation.example(example))
+    except torch.OutOfMemoryError:  # no fault of the backend's, and the other ranks would choose differently
+        raise
+    except Exception as failure:  # Whatever a broken install raises, the next backend must get its turn.
+        reason = f"its self-test raised {in_one_line(failure)}"
+        if gpus and not _still_works(request.device):
+            raise ConfigError(
+                f"The {backend.name} backend of {operation.name} has left the GPU unusable to this process: {reason}. "
+                f"Reinstall its package, or name another with --set kernel_backends.{operation.name}=NAME"
+            ) from None
+        tool = backend.name == "triton" and missing_build_tool()  # some releases build a launcher for each kernel
+        return result(f"{reason}. {tool}" if tool else reason, broken=True)
+    worst = max(errors, key=errors.__getitem__)
+    tolerance = max(TOLERANCES[request.dtype], _SMALLEST_GPU_TOLERANCE if gpus else 0.0)
+    if errors[worst] > tolerance:
+        return result(f"its self-test gave a wrong {worst} (off by {errors[worst]:.1e})", errors[worst], True)
+    return result(None, errors[worst])
+
+
+def _still_works(gpu: torch.device) -> bool:
+    """After an illegal memory access every CUDA call fails, so sound backends would seem broken too."""
+    try:
+        torch.cuda.synchronize(gpu)
+    except RuntimeError:
+        return False
+    return True
+
+
+def _try_to_load(operation: Operation, backend: Backend, request: Request) -> SelfTestResult:
+    result = functools.partial(SelfTestResult, operation.name, backend.name)
+    if reason := backend.refusal(request):
+        return result(reason)
     try:
         backend.load()
     except (ImportError, OSError) as failure:
-        return f"loading it raised {_in_one_line(failure)}"
-    return None
-
-
-def _in_one_line(failure: Exception) -> str:
-    return f"{type(failure).__name__}: {next(iter(str(failure).strip().splitlines()), '')}"
+        return result(f"loading it raised {in_one_line(failure)}", broken=True)
+    return result(None)
 
 
 def usual_dtype(device: torch.device) -> torch.dtype:

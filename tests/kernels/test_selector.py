@@ -1,4 +1,5 @@
 import sys
+import sysconfig
 from dataclasses import replace
 
 import pytest
@@ -8,9 +9,11 @@ from megatron_lite.cli import main
 from megatron_lite.errors import ConfigError
 from megatron_lite.kernels import OPERATIONS, KernelSelector
 from megatron_lite.kernels.backend import Backend, Request, installed
+from megatron_lite.kernels.toolchain import triton_problem
+from megatron_lite.notices import notices_so_far
 from tests.kernels.cases import backend_named
 
-CPU = torch.device("cpu")
+CPU, GPU = torch.device("cpu"), torch.device("cuda")
 
 
 def choice(operation, dtype=torch.float32, fused=True, forced=None):
@@ -24,7 +27,7 @@ def put_first(monkeypatch, operation, *backends):
     monkeypatch.setitem(OPERATIONS, operation, replace(known, fast_backends=(*backends, *known.fast_backends)))
 
 
-def test_the_best_back_end_that_can_do_the_job_is_chosen():
+def test_the_best_backend_that_can_do_the_job_is_chosen():
     assert choice("selective_scan") == "selective_scan: numba"
     assert choice("selective_scan", fused=False) == "selective_scan: reference"
     assert choice("selective_scan", fused=False, forced={"selective_scan": "numba"}) == "selective_scan: numba"
@@ -79,6 +82,66 @@ def test_a_module_is_looked_for_without_importing_its_package(tmp_path, monkeypa
     assert verdicts == [None, None, "it is not installed", "it is not installed"]
 
 
+@pytest.fixture
+def gpu_machine(monkeypatch, tmp_path):
+    """As far as Triton looks before it builds its launcher, with an empty cache. Then the real build runs."""
+    driver = pytest.importorskip("triton").runtime.driver
+    for name in ("_default", "_active"):
+        monkeypatch.setattr(driver, name, None)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setenv("TRITON_LIBCUDA_PATH", str(tmp_path))
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    monkeypatch.delenv("CC", raising=False)
+    for package in ("mamba_ssm", "causal_conv1d", "liger_kernel"):
+        monkeypatch.setitem(sys.modules, package, None)
+    triton_problem.cache_clear()
+    yield
+    triton_problem.cache_clear()
+
+
+def without_a_compiler(monkeypatch):
+    monkeypatch.setenv("PATH", "")
+    return "needs a C compiler: install gcc"
+
+
+def with_a_wrong_compiler(monkeypatch):
+    monkeypatch.setenv("CC", "no-such-cc")
+    monkeypatch.setattr("triton.runtime.build._find_compiler", lambda language: "no-such-cc", raising=False)  # cached
+    return "CC names no-such-cc"
+
+
+def without_python_headers(monkeypatch):
+    paths = sysconfig.get_paths() | {"include": "/no/headers"}
+    monkeypatch.setattr(sysconfig, "get_paths", lambda *arguments, **named: paths)
+    return r"needs Python.h, which is not in /no/headers: install python3\.\d+-dev"
+
+
+def without_triton(monkeypatch):
+    monkeypatch.setitem(sys.modules, "triton", None)
+    return "pip install triton"
+
+
+@pytest.mark.parametrize("spoil", [without_a_compiler, with_a_wrong_compiler, without_python_headers, without_triton])
+def test_a_gpu_run_is_refused_with_the_remedy_if_triton_cannot_launch_its_scan(gpu_machine, monkeypatch, spoil):
+    remedy = spoil(monkeypatch)
+    for operation in ("selective_scan", "mamba_inner"):
+        with pytest.raises(ConfigError, match=f"(?s){remedy}.*--set kernel_backends.{operation}=reference"):
+            KernelSelector(GPU, torch.bfloat16).select(operation)
+    with pytest.raises(ConfigError, match=f"`compile` generates Triton kernels.*{remedy}"):
+        KernelSelector(GPU, torch.bfloat16, compiled=True)
+
+
+def test_without_triton_a_gpu_runs_the_scan_that_was_asked_for_and_tells_of_other_fallbacks(gpu_machine, monkeypatch):
+    without_triton(monkeypatch)
+    KernelSelector(GPU, torch.bfloat16).select("selective_scan", fused=False)
+    assert notices_so_far() == []
+    selector = KernelSelector(GPU, torch.bfloat16, forced={"selective_scan": "reference"})
+    for operation in ("selective_scan", "mamba_inner", "causal_conv", "swiglu"):
+        assert selector.select(operation) is OPERATIONS[operation].reference
+    [notice] = notices_so_far()
+    assert "pip install triton" in notice
+
+
 def test_doctor_passes_a_sound_install(capsys):
     assert main(["doctor", "--device", "cpu", "--document-masking"]) == 0
     lines = capsys.readouterr().out.splitlines()
@@ -88,7 +151,7 @@ def test_doctor_passes_a_sound_install(capsys):
     assert any(line.split() == ["torch", torch.__version__] for line in lines)
 
 
-def test_doctor_names_back_ends_that_raise_or_are_wrong(monkeypatch, capsys):
+def test_doctor_names_backends_that_raise_or_are_wrong(monkeypatch, capsys):
     def raises(x):
         raise RuntimeError("no kernel image is available\nfor this device")
 
@@ -112,7 +175,7 @@ def test_doctor_explains_a_missing_gpu(capsys):
 
 @pytest.mark.gpu
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-def test_on_a_gpu_a_back_end_that_gives_wrong_values_yields(monkeypatch):
+def test_on_a_gpu_a_backend_that_gives_wrong_values_yields(monkeypatch):
     put_first(monkeypatch, "swiglu", Backend("wrong", lambda: lambda x: x.chunk(2, -1)[0]))
     selector = KernelSelector(torch.device("cuda"), torch.float16)
     selector.select("swiglu")
