@@ -1,4 +1,5 @@
 # A small Mamba and attention hybrid that learns Python's standard library, byte by byte, in about a minute on a laptop.
+# By `plan`, it fits 1 x 16 GB (V100-16GB).
 num_layers: 4
 hidden_size: 96
 num_attention_heads: 3

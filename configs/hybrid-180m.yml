@@ -1,4 +1,5 @@
 # Five Mamba blocks, then one attention block with its MLP, four times over.
+# By `plan`, it fits 1 x 16 GB (V100-16GB).
 num_layers: 24
 hidden_size: 768
 attention_config: [[[mamba, mamba, mamba, mamba, mamba, flash], all]]

@@ -1,4 +1,5 @@
 # The shape of Mamba-1.4B (Gu and Dao 2023), with a tied head.
+# By `plan`, it fits 1 x 40 GB (A100-40GB).
 num_layers: 48
 hidden_size: 2048
 attention_config: [[[mamba], all]]

@@ -1,4 +1,5 @@
 # The shape of Mamba-130M (Gu and Dao 2023), with a tied head.
+# By `plan`, it fits 1 x 16 GB (V100-16GB).
 num_layers: 24
 hidden_size: 768
 attention_config: [[[mamba], all]]

@@ -1,4 +1,5 @@
 # Mamba with an untied head, trained as Pythia-160M was: 32 GPUs make 2 million tokens per step.
+# By `plan`, it fits 1 x 16 GB (V100-16GB).
 num_layers: 24
 hidden_size: 768
 attention_config: [[[mamba], all]]

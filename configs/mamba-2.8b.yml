@@ -1,4 +1,5 @@
 # The shape of Mamba-2.8B (Gu and Dao 2023), with a tied head.
+# By `plan`, it fits 1 x 80 GB (H100).
 num_layers: 64
 hidden_size: 2560
 attention_config: [[[mamba], all]]

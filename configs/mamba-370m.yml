@@ -1,4 +1,5 @@
 # The shape of Mamba-370M (Gu and Dao 2023), with a tied head.
+# By `plan`, it fits 1 x 16 GB (V100-16GB).
 num_layers: 48
 hidden_size: 1024
 attention_config: [[[mamba], all]]

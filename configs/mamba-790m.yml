@@ -1,4 +1,5 @@
 # The shape of Mamba-790M (Gu and Dao 2023), with a tied head.
+# By `plan`, it fits 1 x 24 GB (RTX 4090).
 num_layers: 48
 hidden_size: 1536
 attention_config: [[[mamba], all]]

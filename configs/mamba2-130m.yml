@@ -1,4 +1,5 @@
 # The shape of Mamba-2 130M (Dao and Gu 2024), with a tied head.
+# By `plan`, it fits 1 x 16 GB (V100-16GB).
 num_layers: 24
 hidden_size: 768
 attention_config: [[[mamba2], all]]

@@ -1,4 +1,5 @@
 # Pythia-1.4B (Biderman et al. 2023).
+# By `plan`, it fits 1 x 40 GB (A100-40GB).
 num_layers: 24
 hidden_size: 2048
 num_attention_heads: 16

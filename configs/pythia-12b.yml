@@ -1,4 +1,5 @@
 # Pythia-12B (Biderman et al. 2023).
+# By `plan`, it fits 4 x 80 GB (H100).
 num_layers: 36
 hidden_size: 5120
 num_attention_heads: 40

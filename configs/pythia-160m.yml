@@ -1,4 +1,5 @@
 # Pythia-160M (Biderman et al. 2023).
+# By `plan`, it fits 1 x 16 GB (V100-16GB).
 num_layers: 12
 hidden_size: 768
 num_attention_heads: 12

@@ -1,4 +1,5 @@
 # Pythia-2.8B (Biderman et al. 2023).
+# By `plan`, it fits 1 x 80 GB (H100).
 num_layers: 32
 hidden_size: 2560
 num_attention_heads: 32

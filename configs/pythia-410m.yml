@@ -1,4 +1,5 @@
 # Pythia-410M (Biderman et al. 2023).
+# By `plan`, it fits 1 x 16 GB (V100-16GB).
 num_layers: 24
 hidden_size: 1024
 num_attention_heads: 16

@@ -1,4 +1,5 @@
 # Pythia-6.9B (Biderman et al. 2023).
+# By `plan`, it fits 4 x 80 GB (H100).
 num_layers: 32
 hidden_size: 4096
 num_attention_heads: 32

@@ -1,4 +1,5 @@
 # Pythia-70M (Biderman et al. 2023).
+# By `plan`, it fits 1 x 16 GB (V100-16GB).
 num_layers: 6
 hidden_size: 512
 num_attention_heads: 8

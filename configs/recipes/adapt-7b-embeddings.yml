@@ -1,5 +1,6 @@
 # Mistral-7B for a new language, first stage: train only the embeddings that swap-tokenizer has made.
 # adapt-7b.yml follows it. See docs/adaptation.md.
+# By `plan`, it fits 1 x 40 GB (A100-40GB).
 num_layers: 32
 hidden_size: 4096
 num_attention_heads: 32

@@ -1,5 +1,6 @@
 # Mistral-7B for a new language, second stage: train everything, from the result of adapt-7b-embeddings.yml.
 # The original ran on 4 GPUs. See docs/adaptation.md.
+# By `plan`, it fits 4 x 80 GB (H100), or 1 x 140 GB (H200).
 num_layers: 32
 hidden_size: 4096
 num_attention_heads: 32

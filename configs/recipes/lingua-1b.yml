@@ -1,4 +1,5 @@
 # Meta Lingua's "1B" baseline, which has 1.7B parameters. The original ran on 4 GPUs. See docs/recipes.md.
+# By `plan`, it fits 4 x 80 GB (H100), or 1 x 140 GB (H200).
 num_layers: 25
 hidden_size: 2048
 num_attention_heads: 16

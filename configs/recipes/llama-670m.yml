@@ -1,4 +1,5 @@
 # A 670M Llama that goes on from a base model's attention. The original ran on 2 H200s. See docs/recipes.md.
+# By `plan`, it fits 1 x 80 GB (H100).
 num_layers: 28
 hidden_size: 1536
 num_attention_heads: 16
@@ -38,7 +39,7 @@ lr_decay_style: cosine
 warmup_iters: 1000
 min_lr: 0
 train_batch_size: 128
-train_micro_batch_size_per_gpu: 16
+train_micro_batch_size_per_gpu: 8 # the original's 16 needs an H200, and is the same run
 train_iters: 10000
 
 precision: bfloat16

@@ -1,4 +1,5 @@
 # open_lm's 7B model at 20 tokens per parameter. The original ran on 64 GPUs. See docs/recipes.md.
+# By `plan`, it fits 8 x 80 GB (H100).
 num_layers: 32
 hidden_size: 4096
 num_attention_heads: 32

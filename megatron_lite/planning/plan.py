@@ -10,6 +10,7 @@ from megatron_lite.errors import ConfigError, UserError
 from megatron_lite.monitoring.throughput import flops_per_token
 from megatron_lite.notices import notice
 from megatron_lite.planning import timing
+from megatron_lite.planning.fitting import keys_that_fit
 from megatron_lite.planning.hardware import USUAL_GPU, Gpu, find_gpu, own_device
 from megatron_lite.planning.memory import peak_memory
 from megatron_lite.planning.search import Candidate, rank_layouts
@@ -19,7 +20,10 @@ from megatron_lite.training.job import run_length, with_vocabulary
 ASSUMED_VOCABULARY = 50_304
 PLAN_VERSION = 1
 
-_NEEDING_A_BATCH = ("tokens_per_step", "steps", "layout", "peak_memory_bytes", "memory", "sent_bytes_per_step", "time")
+_NEEDING_A_BATCH = (
+    *("tokens_per_step", "steps", "layout", "peak_memory_bytes", "memory", "fits", "keys_that_fit"),
+    *("sent_bytes_per_step", "time"),
+)
 
 
 def make_plan(
@@ -51,7 +55,7 @@ def make_plan(
         **dict.fromkeys(_NEEDING_A_BATCH),
     }
     if args.batch.is_given:
-        plan |= _describe(Workload.of(census, args, world_size), gpu)
+        plan |= _describe(Workload.of(census, args, world_size), world_size, gpu)
     return plan | {
         "usable_memory_bytes": gpu and gpu.usable_bytes,
         "layouts": None if ranking is None else [_describe_candidate(each) for each in ranking],
@@ -59,10 +63,11 @@ def make_plan(
     }
 
 
-def _describe(work: Workload, gpu: Gpu | None) -> dict[str, Any]:
+def _describe(work: Workload, world_size: int, gpu: Gpu | None) -> dict[str, Any]:
     run, sizes, memory = work.args.run, work.sizes, peak_memory(work)
     steps = run_length(work.args, sizes, None) if run.budget_keys and run.train_epochs is None else None
     sent = [timing.traffic(work, stage)._asdict() for stage in work.stages]
+    fits = gpu and memory.total <= gpu.usable_bytes
     return {
         "tokens_per_step": sizes.tokens,
         "steps": steps,
@@ -74,6 +79,8 @@ def _describe(work: Workload, gpu: Gpu | None) -> dict[str, Any]:
             "moment": memory.moment,
             "offloaded_bytes": memory.offloaded,
         },
+        "fits": fits,
+        "keys_that_fit": keys_that_fit(work, world_size, gpu.usable_bytes) if gpu and not fits else None,
         "sent_bytes_per_step": {group: int(max(each[group] for each in sent)) for group in sent[0]},
         "time": gpu and _describe_time(work, gpu, steps),
     }
@@ -104,6 +111,7 @@ def _describe_time(work: Workload, gpu: Gpu, steps: int | None) -> dict[str, Any
         "parts": parts._asdict(),
         "run_seconds": steps and steps * seconds,
         "model_flops_utilization": 100 * useful / (seconds * ranks * timing.peak_flops(work, gpu)),
+        "efficiency": timing.efficiency(work),
         "assumptions": timing.assumptions(work, gpu),
     }
 

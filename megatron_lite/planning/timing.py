@@ -1,12 +1,17 @@
-"""What a rank sends in a step, and how long the step takes on a named GPU."""
+"""What a rank sends in a step, and an estimate of how long the step takes on a named GPU."""
 
 from typing import NamedTuple
+
+import numpy as np
 
 from megatron_lite.planning.hardware import GPUS_PER_NODE, Gpu
 from megatron_lite.planning.tracing import ring_share
 from megatron_lite.planning.workload import Stage, Workload
 
-KERNEL_EFFICIENCY = 0.6
+PUBLISHED_MFU = {2048: 0.40, 4096: 0.47}
+"""By hidden size, in bf16 on H100s. OLMo-core reports 39 to 41% for its 1B model and 47 to 48% for its 7B, and
+Megatron-LM at most 47% for larger ones."""
+
 LINK_EFFICIENCY = 0.7
 FP32_SLOWDOWN = 16
 TF32_SLOWDOWN = 2
@@ -55,7 +60,7 @@ def _stage_time(work: Workload, stage: Stage, gpu: Gpu) -> StepTime:
     layout, sizes, sent = work.layout, work.sizes, traffic(work, stage)
     repeats = layout.checkpoint_activations and not layout.checkpoint_selectively
     flops = sizes.accumulation * work.tokens * ((3 + repeats) * stage.forward_flops + 3 * stage.head_flops)
-    compute = flops / (KERNEL_EFFICIENCY * peak_flops(work, gpu))
+    compute = flops / (efficiency(work) * peak_flops(work, gpu))
 
     def seconds(size: float, ranks: int, stride: int) -> float:
         return size / (LINK_EFFICIENCY * gpu.bandwidth(ranks, stride))
@@ -69,6 +74,11 @@ def _stage_time(work: Workload, stage: Stage, gpu: Gpu) -> StepTime:
     return StepTime(compute, within_replica + between_replicas, bubble)
 
 
+def efficiency(work: Workload) -> float:
+    """The share of the peak at which a rank computes."""
+    return float(np.interp(work.args.model.hidden_size, list(PUBLISHED_MFU), list(PUBLISHED_MFU.values())))
+
+
 def peak_flops(work: Workload, gpu: Gpu) -> float:
     if given := work.args.logging.peak_theoretical_tflops:
         return given * 1e12
@@ -78,8 +88,9 @@ def peak_flops(work: Workload, gpu: Gpu) -> float:
 
 def assumptions(work: Workload, gpu: Gpu) -> list[str]:
     return [
-        f"kernels reach {KERNEL_EFFICIENCY:.0%} of {peak_flops(work, gpu) / 1e12:,.0f} TFLOP/s, whatever their size; "
-        "Mamba's scan and small matrices reach less",
+        f"{efficiency(work):.0%} of {peak_flops(work, gpu) / 1e12:,.0f} TFLOP/s, set from the bf16 MFUs that OLMo-core "
+        "and Megatron-LM have published for H100s, and not measured here",
+        "all layers are equally efficient; Mamba, and models narrower than 2,048, will be slower",
         f"{GPUS_PER_NODE} GPUs a node, each sending {LINK_EFFICIENCY:.0%} of {gpu.link:g} GB/s within it "
         f"and of {gpu.network:g} GB/s to other nodes, with no latency",
         "ZeRO-3 and overlap_comm hide up to 3/4 of the replicas' traffic behind computation; nothing else is hidden",

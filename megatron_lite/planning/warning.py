@@ -14,9 +14,10 @@ from megatron_lite.config import NeoXArgs
 from megatron_lite.data import load_tokenizer
 from megatron_lite.errors import UserError
 from megatron_lite.notices import notice
-from megatron_lite.planning.hardware import USABLE_SHARE
+from megatron_lite.planning.fitting import keys_that_fit
+from megatron_lite.planning.hardware import GIBIBYTE, USABLE_SHARE
 from megatron_lite.planning.memory import peak_memory
-from megatron_lite.planning.text import sizes_in_words
+from megatron_lite.planning.text import remedy_in_words, sizes_in_words
 from megatron_lite.planning.workload import Census, Workload
 from megatron_lite.training.job import with_vocabulary
 from megatron_lite.training.loop import Outcome
@@ -39,18 +40,22 @@ def warn_unless_it_fits(args: NeoXArgs, device: torch.device, world_size: int, a
     try:
         if args.model.padded_vocab_size is None:
             args = with_vocabulary(args, load_tokenizer(args.tokenizer, demo=args.data.is_demo))
-        memory = peak_memory(Workload.of(Census(args, device), args, world_size))
+        work = Workload.of(Census(args, device), args, world_size)
+        if (memory := peak_memory(work)).total <= available:
+            return
+        keys = keys_that_fit(work, world_size, available)
     except UserError:  # the trainer is about to report it
         return
     except Exception as error:  # a block whose shapes depend on values cannot be traced, and may yet train
         notice(f"the run's memory could not be planned ({type(error).__name__}: {str(error).partition(chr(10))[0]})")
         return
-    if memory.total > available:
-        notice(
-            f"THIS RUN MAY NOT FIT: a rank is planned to need {format_bytes(memory.total)} "
-            f"({sizes_in_words(memory.kinds)}), and has {format_bytes(available)}. Lower the micro-batch, set "
-            "checkpoint_activations or divide the model; `megatron-lite plan --memory GIB` ranks the layouts that fit"
-        )
+    search = f"megatron-lite plan CONFIG --world-size {world_size} --memory {available / USABLE_SHARE / GIBIBYTE:.3g}"
+    notice(
+        f"THIS RUN MAY NOT FIT: a rank is planned to need {format_bytes(memory.total)} "
+        f"({sizes_in_words(memory.kinds)}), and has {format_bytes(available)}. By the plan, {remedy_in_words(keys)}"
+        + f". `{search}` ranks the layouts that fit"
+        * (keys is None and device.type == "cuda")
+    )
 
 
 def _far_too_high_a_guess(args: NeoXArgs, world_size: int) -> float:

@@ -1,4 +1,5 @@
 import json
+import re
 
 import pytest
 import torch
@@ -9,12 +10,14 @@ from torch.utils.flop_counter import FlopCounterMode
 from megatron_lite.cli import main
 from megatron_lite.config import load_config
 from megatron_lite.config.blocks import BLOCK_TYPE_NAMES
+from megatron_lite.config.loading import parse_override, shipped_configs
 from megatron_lite.kernels import KernelSelector
 from megatron_lite.model import BLOCK_TYPES, Build, Context, LanguageModel
 from megatron_lite.model.build import declare
 from megatron_lite.model.initialization import ones
 from megatron_lite.notices import notices_so_far
 from megatron_lite.planning import make_plan, warning
+from megatron_lite.planning.hardware import find_gpu
 from megatron_lite.planning.tracing import trace_block
 from megatron_lite.training import train
 from tests.support import on_ranks, train_here, write_config
@@ -178,7 +181,7 @@ def test_the_ranked_layouts_fit_keep_the_batch_and_can_be_used(capsys):
     assert {each["data"] * each["micro_batch"] * each["accumulation"] for each in layouts} == {2048}
     assert {each["data"] * each["tensor"] * each["pipeline"] for each in layouts} == {4096}
     at_peak_speed = plan["flops_per_token"]["model"] * plan["tokens_per_step"] / (4096 * 989.5e12)
-    assert plan["time"]["parts"]["compute"] == pytest.approx(at_peak_speed / 0.6, rel=0.1)
+    assert plan["time"]["parts"]["compute"] == pytest.approx(at_peak_speed / 0.47, rel=0.1)
 
     flags = [f"--set={key}={json.dumps(value)}" for key, value in layouts[-1]["keys"].items()]
     assert main([*plan_of, "--set", "device=cuda", *flags]) == 0
@@ -190,9 +193,52 @@ def test_the_text_is_a_config_and_says_what_does_not_fit(tmp_path, capsys):
     text = capsys.readouterr().out
     assert yaml.safe_load(text)["hidden_size"] == 32
     assert "DOES NOT FIT" in text and "No layout fits" in text and "assuming" in text
+    assert "no micro-batch fits" in text and "an estimated" in text and "OLMo-core" in text
 
     assert main(["plan", "demo", "--gpu", "H900"]) == 2
     assert "the known ones are" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("name", "ranks", "least", "most"), [("open-lm-7b", 64, 45, 48), ("lingua-1b", 1, 39, 41)])
+def test_the_estimate_is_near_the_published_utilization(name, ranks, least, most):
+    assert least <= make_plan(load_config(f"recipes/{name}"), ranks, "H100")["time"]["model_flops_utilization"] <= most
+
+
+@pytest.mark.wide
+def test_every_shipped_model_fits_the_cards_that_it_names():
+    for name, path in shipped_configs().items():
+        if (args := load_config(name, {"device": "cuda"})).has_model:
+            cards = re.findall(r"(\d+) x (\d+) GB \(", path.read_text())
+            assert cards, f"{name} names no card"
+            for count, size in cards:
+                peak = make_plan(args, int(count))["peak_memory_bytes"]
+                assert peak <= find_gpu("H100", int(size)).usable_bytes, (name, count, size)
+
+
+@pytest.mark.parametrize(
+    ("keys", "memory", "recomputation"),
+    [
+        ({"train_micro_batch_size_per_gpu": 16}, 80, "none"),
+        ({"train_batch_size": None, "train_micro_batch_size_per_gpu": 32, "gas": 2}, 40, "none"),
+        ({"seq_length": 32768}, 16, "full"),
+    ],
+)
+def test_plan_and_train_name_the_largest_micro_batch_that_fits(capsys, keys, memory, recomputation):
+    name, keys, usable = "recipes/llama-670m", keys | {"device": "cuda"}, find_gpu("H100", memory).usable_bytes
+    warning.warn_unless_it_fits(load_config(name, keys), torch.device("cuda"), 2, usable)
+    (said,) = notices_so_far()
+    flags = re.findall(r"--set (\S+)", said)
+    mended = load_config(name, keys | dict(map(parse_override, flags)))
+    plan, sizes = make_plan(mended, 2), mended.batch_sizes(2)
+    assert f"micro-batch of {sizes.micro} " in said and sizes.samples == 128
+    assert plan["peak_memory_bytes"] <= usable and plan["layout"]["recomputation"] == recomputation
+    twice = {"train_micro_batch_size_per_gpu": 2 * sizes.micro, "gradient_accumulation_steps": sizes.accumulation // 2}
+    assert make_plan(mended.with_keys(**twice), 2)["peak_memory_bytes"] > usable
+
+    overrides = [f"--set={key}={json.dumps(value)}" for key, value in keys.items()]
+    assert main(["plan", name, "--world-size=2", f"--memory={memory}", *overrides]) == 0
+    (line,) = (line for line in capsys.readouterr().out.splitlines() if line.startswith("# to make it fit"))
+    assert re.findall(r"--set (\S+)", line) == flags
 
 
 def test_without_a_batch_there_is_only_the_model(tmp_path):
