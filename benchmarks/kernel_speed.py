@@ -2,27 +2,40 @@
 
     python -m benchmarks.kernel_speed [OPERATION ...] [--device cuda] [--length 2048] [--documents]
 
-The shapes are those of one layer of a 160M model.
+The shapes are those of one layer of a 160M model. On a CPU every contender is timed with the trainer's memory settings
+and without them, multiplying with whichever of oneDNN and MKL suits it, and its best time counts.
 """
 
 import argparse
 import functools
 import importlib.util
-from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
+from multiprocessing import get_context
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from benchmarks.timing import describe_machine, interleaved_medians, matrix_product_rate
+from benchmarks.settings import Settings
+from benchmarks.timing import Job, describe_machine, interleaved_medians, matrix_product_rate
 from megatron_lite.errors import ConfigError
 from megatron_lite.kernels import OPERATIONS, Kernel, KernelSelector
 from megatron_lite.kernels.backend import Example, Request
+from megatron_lite.kernels.products import fastest_cpu_products
 
 WIDTH, CHANNELS, STATE, HEAD, VOCABULARY = 768, 1536, 16, 64, 50304
 # These references loop over tokens in Python, or hold all scores: they define a result, and nobody trains with them.
 UNTIMED_REFERENCES = {"selective_scan", "mamba_inner", "ssd", "attention"}
+
+
+def full_size_request(
+    operation: str, device: torch.device, dtype: torch.dtype, documents: bool, batch: int, length: int
+) -> Request:
+    channels = WIDTH if operation == "rms_norm" else CHANNELS
+    needs = {"batch": batch, "length": length, "head_size": HEAD, "example_channels": channels}
+    return Request(device, dtype, documents, needs)
 
 
 def full_size_arguments(operation: str, draw: Example) -> dict[str, Any]:
@@ -93,7 +106,7 @@ def contenders(operation: str, request: Request) -> dict[str, Kernel]:
     return found
 
 
-def forward_and_backward(kernel: Kernel, arguments: dict[str, Any]) -> Callable[[], object]:
+def forward_and_backward(kernel: Kernel, arguments: dict[str, Any]) -> Job:
     inputs = [value for value in arguments.values() if isinstance(value, Tensor) and value.requires_grad]
     incoming = functools.cache(lambda shape, dtype: torch.ones(shape, dtype=dtype, device=inputs[0].device))
 
@@ -103,6 +116,26 @@ def forward_and_backward(kernel: Kernel, arguments: dict[str, Any]) -> Callable[
         return torch.autograd.grad(output, inputs, incoming(output.shape, output.dtype))
 
     return job
+
+
+def with_faster_library(job: Job, device: torch.device) -> Job:
+    def with_onednn() -> object:
+        with fastest_cpu_products():
+            return job()
+
+    jobs = {"oneDNN": with_onednn, "MKL": job}
+    trial = interleaved_medians(jobs, device, repeats=1)
+    return jobs[min(trial, key=trial.__getitem__)]
+
+
+def time_operation(operation: str, request: Request, settings: Settings, repeats: int) -> dict[str, float]:
+    settings.tune_memory()
+    arguments = full_size_arguments(operation, Example(request))
+    jobs = {name: forward_and_backward(each, arguments) for name, each in contenders(operation, request).items()}
+    if settings.onednn:
+        jobs = {name: with_faster_library(job, request.device) for name, job in jobs.items()}
+    with replace(settings, onednn=False).applied():
+        return interleaved_medians(jobs, request.device, repeats, warmups=int(not settings.onednn))
 
 
 def main() -> None:
@@ -123,13 +156,15 @@ def main() -> None:
     batch = options.batch or (8 if device.type == "cuda" else 1)
     print(f"{describe_machine(device)}; {dtype}; {batch} x {options.length:,} tokens")
     print(f"matrix product: {matrix_product_rate(device, dtype) / 1e9:,.0f} GFLOP/s")
+    tuned = Settings.offered(device)
+    variants = dict.fromkeys([tuned, replace(tuned, reuse=False, huge_pages=False)])
+    processes = {settings: ProcessPoolExecutor(1, get_context("spawn")) for settings in variants}
     for operation in options.operations or OPERATIONS:
-        needs = {"batch": batch, "length": options.length, "head_size": HEAD}
-        needs["example_channels"] = WIDTH if operation == "rms_norm" else CHANNELS
-        request = Request(device, dtype, options.documents, needs)
-        arguments = full_size_arguments(operation, Example(request))
-        jobs = {name: forward_and_backward(each, arguments) for name, each in contenders(operation, request).items()}
-        medians = interleaved_medians(jobs, device, options.repeats)
+        request, runs = full_size_request(operation, device, dtype, options.documents, batch, options.length), []
+        for settings, process in processes.items():
+            with settings.for_new_processes():
+                runs.append(process.submit(time_operation, operation, request, settings, options.repeats).result())
+        medians = {name: min(run[name] for run in runs) for name in runs[0]}
         for name, median in medians.items():
             print(f"{operation:22}{name:16}{median * 1e3:10.2f} ms{median / min(medians.values()):8.1f}x", flush=True)
 

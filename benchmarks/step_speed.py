@@ -2,23 +2,24 @@
 
     python -m benchmarks.step_speed [CASE ...] [--device cuda] [--micro-batch 8] [--repeats 3] [--alone]
 
-A CPU runs in fp32 and a GPU in bf16, without recomputation. On a GPU, transformers' Mamba prefers mamba-ssm.
-Each side runs with its own defaults. THP_MEM_ALLOC_ENABLE=1 gives all of them huge pages.
+A CPU runs in fp32 and a GPU in bf16, without recomputation. A peer gets every process-wide setting that the trainer
+has, less those that slow it down. Its memory is the least that it needed under any of them.
 """
 
 import argparse
 import statistics
 from dataclasses import dataclass, field
 from functools import partial
-from importlib.util import find_spec
 from typing import Any, NamedTuple
 
 import torch
 
+from benchmarks.peers import PEERS
+from benchmarks.settings import Settings
 from benchmarks.timing import describe_machine, matrix_product_rate, seconds
-from benchmarks.workers import Contestant, Worker, ours, theirs
-from megatron_lite.allocator import huge_page_variables
+from benchmarks.workers import Worker, fastest_variant, our_worker, peer_worker
 from megatron_lite.config import load_config
+from megatron_lite.kernels import usual_dtype
 from megatron_lite.model import Build, LanguageModel
 
 
@@ -26,69 +27,65 @@ from megatron_lite.model import Build, LanguageModel
 class Case:
     config: str
     keys: dict[str, Any] = field(default_factory=dict)
-    peer: str | None = None
-    peer_keys: dict[str, Any] = field(default_factory=dict)
+    has_peers: bool = False
     lengths: tuple[int, ...] = (2048,)
 
 
 SMALL = {"num_layers": 4, "padded_vocab_size": 4096, "no_weight_tying": True}
-PYTHIA = {"num_attention_heads": 12, "intermediate_size": 3072, "rotary_pct": 0.25}
 CASES = {
-    "mamba": Case("mamba-160m", SMALL, "mamba", {"use_mambapy": True}),
-    "mamba2": Case("mamba2-130m", SMALL, "mamba2", {"num_heads": 24, "n_groups": 1}),
+    "mamba": Case("mamba-160m", SMALL, has_peers=True),
+    "mamba2": Case("mamba2-130m", SMALL, has_peers=True),
     "mamba-160m": Case("mamba-160m"),
-    "pythia-160m": Case("pythia-160m", {"bias_gelu_fusion": False}, "gpt_neox", PYTHIA),
+    "pythia-160m": Case("pythia-160m", {"bias_gelu_fusion": False}, has_peers=True),
     "long": Case("mamba-160m", SMALL, lengths=(2048, 20480)),
 }
 
 
 class Entry(NamedTuple):
-    contestant: Contestant
+    worker: Worker
     tokens: int
-    variables: dict[str, str]
+    settings: Settings | None = None
+    """A peer's, like the next."""
+    least_peak_bytes: int | None = None
+
+    @property
+    def peak_bytes(self) -> int:
+        return self.least_peak_bytes or self.worker.peak_bytes
 
 
 def contestants(case: Case, options: argparse.Namespace) -> dict[str, Entry]:
+    device, micro = options.device, options.micro_batch
     keys = case.keys | {
-        "train_micro_batch_size_per_gpu": options.micro_batch,
+        "train_micro_batch_size_per_gpu": micro,
         "gradient_accumulation_steps": 1,
         "checkpoint_activations": False,
         "wall_clock_breakdown": False,
         "compile": options.compile,
         "fp16": None,
-        "precision": "bfloat16" if options.device.type == "cuda" else "fp32",
+        "precision": "bfloat16" if device.type == "cuda" else "fp32",
     }
     found = {}
     for length in case.lengths:
-        own_keys = keys | {"seq_length": length}
-        found[f"megatron-lite, {length:,} tokens"] = Entry(
-            partial(ours, case.config, own_keys),
-            options.micro_batch * length,
-            huge_page_variables(load_config(case.config, own_keys)),
-        )
-    needs = ["transformers", *["mambapy"] * (case.peer == "mamba")]
-    if case.peer and not options.alone and all(map(find_spec, needs)):
-        model, shape = load_config(case.config, keys).model, (options.micro_batch, case.lengths[0])
-        sizes = {
-            "hidden_size": model.hidden_size,
-            "num_hidden_layers": model.num_layers,
-            "vocab_size": model.vocab_size,
-        }
-        peer_keys = case.peer_keys | sizes | {"tie_word_embeddings": False}
-        found[" + ".join(needs)] = Entry(partial(theirs, case.peer, peer_keys, shape), shape[0] * shape[1], {})
+        worker = our_worker(case.config, keys | {"seq_length": length}, device)
+        found[f"megatron-lite, {length:,} tokens"] = Entry(worker, micro * length)
+    args = load_config(case.config, keys)
+    for name, peer in PEERS.items():
+        if case.has_peers and not options.alone and peer.has(args.model) and not peer.refusal(device):
+            start = partial(peer_worker, name, case.config, keys, device=device)
+            worker, settings, least = fastest_variant(start, Settings.offered(device), options.trials)
+            found[name] = Entry(worker, args.batch_sizes(1).tokens, settings, least)
     return found
 
 
 def run_case(name: str, options: argparse.Namespace) -> None:
     case, device = CASES[name], options.device
     entries = contestants(case, options)
-    workers = {label: Worker(entry.contestant, device, entry.variables) for label, entry in entries.items()}
-    times: dict[str, list[float]] = {label: [] for label in workers}
+    times: dict[str, list[float]] = {label: [] for label in entries}
     rates = []
-    for _ in range(1 + options.repeats):  # in turns, so that a slow spell of the machine hits all alike
-        rates.append(matrix_product_rate(device, torch.bfloat16 if device.type == "cuda" else torch.float32, 3))
-        for label, worker in workers.items():
-            times[label].append(seconds(worker.step, torch.device("cpu")))
+    for _ in range(options.repeats):  # in turns, so that a slow spell of the machine hits all alike
+        rates.append(matrix_product_rate(device, usual_dtype(device), 3))
+        for label, entry in entries.items():
+            times[label].append(seconds(entry.worker.step, torch.device("cpu")))
 
     model = LanguageModel(Build(load_config(case.config, case.keys).model))
     multiplied = model.parameter_count - model.specs["embedding.weight"].sharding.numel
@@ -96,18 +93,18 @@ def run_case(name: str, options: argparse.Namespace) -> None:
     print(f"\n{name}: {multiplied:,} parameters beside the embedding; matrix products at {rate / 1e9:,.0f} GFLOP/s")
     print(f"  {'':<30}{'tokens/s':>10}{'of that rate':>14}{'peak GB':>9}{'step kB/token':>15}")
     speeds = {}
-    for label, worker in workers.items():
-        tokens = entries[label].tokens
-        speed = speeds[label] = tokens / statistics.median(times[label][1:])
-        per_token = (worker.peak_bytes - worker.idle_bytes) / tokens / 1e3
+    for label, entry in entries.items():
+        speed = speeds[label] = entry.tokens / statistics.median(times[label])
+        per_token = (entry.peak_bytes - entry.worker.idle_bytes) / entry.tokens / 1e3
         share = 6 * multiplied * speed / rate
-        print(f"  {label:<30}{speed:>10,.0f}{share:>14.0%}{worker.peak_bytes / 1e9:>9.2f}{per_token:>15,.0f}")
-        worker.close()
-    first, *others = workers
+        row = f"  {label:<30}{speed:>10,.0f}{share:>14.0%}{entry.peak_bytes / 1e9:>9.2f}{per_token:>15,.0f}"
+        print(row + (f"  with {entry.settings}" if entry.settings else ""))
+        entry.worker.close()
+    first, *others = entries
     for other in others:
-        memory = workers[first].peak_bytes / workers[other].peak_bytes
+        memory = entries[first].peak_bytes / entries[other].peak_bytes
         ratio = speeds[first] / speeds[other]
-        print(f"  the first is {ratio:.2f} times as fast as {other}, in {memory:.0%} of its memory")
+        print(f"  the first is {ratio:.2f} times as fast as {other}, in {memory:.0%} of its memory", flush=True)
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -116,6 +113,7 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--device", type=torch.device, default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--micro-batch", type=int, default=1)
     parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--trials", type=int, default=2, help="steps by which each of a peer's settings is judged")
     parser.add_argument("--compile", action="store_true", help="compile our blocks")
     parser.add_argument("--alone", action="store_true", help="leave out the peers")
     options = parser.parse_args(argv)

@@ -6,6 +6,7 @@ import os
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, redirect_stderr
+from functools import partial
 from multiprocessing.connection import Connection
 from typing import Any
 from unittest.mock import patch
@@ -13,29 +14,37 @@ from unittest.mock import patch
 import torch
 import torch.distributed as dist
 
-from benchmarks.timing import Job, seconds
-from megatron_lite.config import load_config
+from benchmarks.peers import PeerTrainer
+from benchmarks.settings import Settings
+from benchmarks.timing import Job, interleaved_medians, seconds
+from megatron_lite.allocator import huge_page_variables
+from megatron_lite.config import NeoXArgs, load_config
+from megatron_lite.launch.environment import prepare_environment
+from megatron_lite.launch.identity import Identity
+from megatron_lite.launch.process_group import join_group, leave_group
 from megatron_lite.monitoring.memory import peak_memory_bytes
 from megatron_lite.training.startup import open_trainer
+from megatron_lite.training.trainer import Trainer
 
 Contestant = Callable[[torch.device], AbstractContextManager[Job]]
 """Sets up a model, and gives its step. It must be picklable."""
 
 
 class Worker:
-    def __init__(self, contestant: Contestant, device: torch.device, variables: dict[str, str]) -> None:
+    """It has taken one step, to warm up, by the time that it exists."""
+
+    def __init__(self, contestant: Contestant, device: torch.device) -> None:
         context = multiprocessing.get_context("spawn")
         self._pipe, theirs = context.Pipe()
         self._process = context.Process(target=_serve, args=(contestant, device, theirs), daemon=True)
-        with patch.dict(os.environ, variables | os.environ):
-            self._process.start()
+        self._process.start()
         theirs.close()
         self.idle_bytes: int = self._pipe.recv()
-        self.peak_bytes = self.idle_bytes
+        self.step()
 
     def step(self) -> None:
         self._pipe.send(True)
-        self.peak_bytes = self._pipe.recv()
+        self.peak_bytes: int = self._pipe.recv()
 
     def close(self) -> None:
         self._pipe.send(False)
@@ -50,35 +59,54 @@ def _serve(contestant: Contestant, device: torch.device, pipe: Connection) -> No
             pipe.send(peak_memory_bytes(device))
 
 
+def our_worker(config: str, keys: dict[str, Any], device: torch.device) -> Worker:
+    """With the settings that `train` would choose."""
+    with patch.dict(os.environ, huge_page_variables(load_config(config, keys))):
+        return Worker(partial(_ours, config, keys), device)
+
+
+def peer_worker(peer: str, config: str, keys: dict[str, Any], settings: Settings, device: torch.device) -> Worker:
+    with settings.for_new_processes():
+        return Worker(partial(_theirs, peer, config, keys, settings), device)
+
+
+def fastest_variant(
+    start: Callable[[Settings], Worker], offered: Settings, trials: int
+) -> tuple[Worker, Settings, int]:
+    """Begin with all settings, and drop each one without which the steps are faster. Also gives the least peak seen."""
+    best, settings, peaks = start(offered), offered, []
+    for name in offered.names:
+        rival = start(settings.without(name))
+        medians = interleaved_medians({"with": best.step, "without": rival.step}, torch.device("cpu"), trials, 0)
+        if medians["without"] < medians["with"]:
+            best, rival, settings = rival, best, settings.without(name)
+        peaks.append(rival.peak_bytes)
+        rival.close()
+    return best, settings, min([best.peak_bytes, *peaks])
+
+
 @contextmanager
-def ours(config: str, keys: dict[str, Any], device: torch.device) -> Iterator[Job]:
-    """The trainer's real step: reading the batch, DeepSpeed, clipping, the optimizer and the logs."""
-    os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1")
-    dist.init_process_group("nccl" if device.type == "cuda" else "gloo", store=dist.HashStore(), rank=0, world_size=1)
+def lone_trainer(args: NeoXArgs) -> Iterator[Trainer]:
+    """The real trainer, as the only rank of a job. Its step includes the batch, the optimizer and the logs."""
+    alone = Identity(0, 1, 0, 1)
+    prepare_environment(alone, args.launch.env)
+    with open_trainer(args, join_group(args.launch, alone, dist.HashStore()), lambda: None) as trainer:
+        yield trainer
+    leave_group()
+
+
+@contextmanager
+def _ours(config: str, keys: dict[str, Any], device: torch.device) -> Iterator[Job]:
     with tempfile.TemporaryDirectory() as folder, redirect_stderr(io.StringIO()):
-        args = load_config(config, keys | {"log_dir": folder, "eval_iters": 0, "train_iters": 100})
-        with open_trainer(args, device, lambda: None) as trainer:
+        own = {"log_dir": folder, "eval_iters": 0, "train_iters": 100, "device": device.type}
+        with lone_trainer(load_config(config, keys | own)) as trainer:
             yield trainer.train_step
-    dist.destroy_process_group()
 
 
 @contextmanager
-def theirs(kind: str, keys: dict[str, Any], shape: tuple[int, int], device: torch.device) -> Iterator[Job]:
-    """A plain loop over a transformers model, with clipping and PyTorch's fused AdamW. In bf16 on a GPU."""
-    import transformers
-
-    transformers.logging.set_verbosity_error()
-    config = transformers.AutoConfig.for_model(kind, use_cache=False, **keys)
-    model = transformers.AutoModelForCausalLM.from_config(config).to(device).train()
-    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5, betas=(0.9, 0.95), weight_decay=0.1, fused=True)
-    tokens = torch.randint(config.vocab_size, shape, device=device)
-
-    def step() -> None:
-        with torch.autocast(device.type, torch.bfloat16, enabled=device.type == "cuda"):
-            loss = model(tokens, labels=tokens).loss
-        loss.backward()
-        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-        optimizer.step()
-        optimizer.zero_grad()
-
-    yield step
+def _theirs(peer: str, config: str, keys: dict[str, Any], settings: Settings, device: torch.device) -> Iterator[Job]:
+    settings.tune_memory()
+    args = load_config(config, keys)
+    trainer = PeerTrainer(peer, args, device)
+    with settings.applied():
+        yield partial(trainer.step, args.batch_sizes(1).micro)

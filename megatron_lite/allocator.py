@@ -14,39 +14,42 @@ from megatron_lite.config.blocks import ATTENTION_TYPES
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _HUGE_PAGE_SETTING = Path("/sys/kernel/mm/transparent_hugepage/enabled")
-_HUGE_PAGE_VARIABLE = "THP_MEM_ALLOC_ENABLE"
-_HUGE_PAGE_BYTES = 2 << 20
-_LARGEST_REUSED_BYTES = 64 << 20  # beyond this, the holes would cost gigabytes
+HUGE_PAGE_VARIABLE = "THP_MEM_ALLOC_ENABLE"
+HUGE_PAGE_BYTES = 2 << 20
+LARGEST_REUSED_BYTES = 64 << 20  # beyond this, the holes would cost gigabytes
 _WIDE = 512
+
+
+def offers_huge_pages() -> bool:
+    return _HUGE_PAGE_SETTING.exists() and "[never]" not in _HUGE_PAGE_SETTING.read_text()
 
 
 def huge_page_variables(args: NeoXArgs) -> dict[str, str]:
     """Recomputation and attention leave the most holes. Beside a wide model's products, huge pages cost little."""
     model = args.model
     is_wide_transformer = model.hidden_size >= _WIDE and not ATTENTION_TYPES.isdisjoint(model.attention_config)
-    is_offered = _HUGE_PAGE_SETTING.exists() and "[never]" not in _HUGE_PAGE_SETTING.read_text()
-    is_allowed = os.environ.get(_HUGE_PAGE_VARIABLE, "1") == "1"
+    is_allowed = os.environ.get(HUGE_PAGE_VARIABLE, "1") == "1"
     tokens = (args.batch.train_micro_batch_size_per_gpu or 1) * (args.batch.seq_length or 1)
-    outgrows_the_heap = tokens * 4 * model.hidden_size * 4 > _LARGEST_REUSED_BYTES  # a block's widest fp32 tensor
+    outgrows_the_heap = tokens * 4 * model.hidden_size * 4 > LARGEST_REUSED_BYTES  # a block's widest fp32 tensor
     is_wanted = is_wide_transformer or outgrows_the_heap or args.layout.checkpoint_activations
-    return {_HUGE_PAGE_VARIABLE: "1"} if is_wanted and is_offered and is_allowed else {}
+    return {HUGE_PAGE_VARIABLE: "1"} if is_wanted and is_allowed and offers_huge_pages() else {}
 
 
 def ask_for_huge_pages(args: NeoXArgs) -> None:
     if "torch" not in sys.modules and (variables := huge_page_variables(args)):  # torch reads them once, as it loads
         os.environ.update(variables)
-        _reuse_below(_HUGE_PAGE_BYTES)  # at once, or building the model would leave holes
+        reuse_below(HUGE_PAGE_BYTES)  # at once, or building the model would leave holes
 
 
 def largest_reused_bytes(args: NeoXArgs) -> int:
-    return _HUGE_PAGE_BYTES if huge_page_variables(args) else _LARGEST_REUSED_BYTES
+    return HUGE_PAGE_BYTES if huge_page_variables(args) else LARGEST_REUSED_BYTES
 
 
 def reuse_freed_memory(args: NeoXArgs) -> None:
-    _reuse_below(largest_reused_bytes(args) if _HUGE_PAGE_VARIABLE in os.environ else _LARGEST_REUSED_BYTES)
+    reuse_below(largest_reused_bytes(args) if HUGE_PAGE_VARIABLE in os.environ else LARGEST_REUSED_BYTES)
 
 
-def _reuse_below(size: int) -> None:
+def reuse_below(size: int) -> None:
     if platform.libc_ver()[0] == "glibc":
         libc = ctypes.CDLL(None)
         libc.mallopt(_M_MMAP_THRESHOLD, size)

@@ -15,7 +15,7 @@ def fastest_cpu_products() -> AbstractContextManager[None]:
 
     It is slower for a single row, and within PyTorch's own attention, so decoding takes it product by product.
     """
-    return _with_onednn() if _suits_onednn() else nullcontext()
+    return _with_onednn() if suits_onednn() else nullcontext()
 
 
 @contextmanager
@@ -30,7 +30,7 @@ def _with_onednn() -> Iterator[None]:
 
 
 @cache
-def _suits_onednn() -> bool:
+def suits_onednn() -> bool:
     words = set(_PROCESSOR.read_text().split()) if _PROCESSOR.exists() else set()
     return {"AuthenticAMD", "avx512f"} <= words and "amx_bf16" not in words and _onednn_keeps_fp32()
 

@@ -1,0 +1,57 @@
+"""The process-wide settings that the trainer gives itself, so that a peer can have them too."""
+
+import gc
+import os
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+from unittest.mock import patch
+
+import torch
+
+from megatron_lite import allocator
+from megatron_lite.kernels.products import fastest_cpu_products, suits_onednn
+
+_WORDS = {"reuse": "freed memory reused", "huge_pages": "huge pages", "onednn": "oneDNN"}
+
+
+@dataclass(frozen=True)
+class Settings:
+    reuse: bool = False
+    huge_pages: bool = False
+    onednn: bool = False
+
+    @classmethod
+    def offered(cls, device: torch.device) -> "Settings":
+        """All that the trainer may use on this machine."""
+        return cls(True, allocator.offers_huge_pages(), suits_onednn()) if device.type == "cpu" else cls()
+
+    @property
+    def names(self) -> list[str]:
+        return [name for name, is_on in asdict(self).items() if is_on]
+
+    def without(self, name: str) -> "Settings":
+        return replace(self, **{name: False})
+
+    def __str__(self) -> str:
+        return ", ".join([*(_WORDS[name] for name in self.names), "frozen garbage collector"])
+
+    def for_new_processes(self) -> AbstractContextManager[Any]:
+        """torch reads the variable once, as it loads."""
+        return patch.dict(os.environ, {allocator.HUGE_PAGE_VARIABLE: str(int(self.huge_pages))})
+
+    def tune_memory(self) -> None:
+        """Before the model is built."""
+        if self.reuse or self.huge_pages:
+            allocator.reuse_below(allocator.LARGEST_REUSED_BYTES if self.reuse else allocator.HUGE_PAGE_BYTES)
+
+    @contextmanager
+    def applied(self) -> Iterator[None]:
+        """Around the steps."""
+        gc.freeze()
+        try:
+            with fastest_cpu_products() if self.onednn else nullcontext():
+                yield
+        finally:
+            gc.unfreeze()
