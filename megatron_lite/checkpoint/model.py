@@ -1,6 +1,6 @@
 """The model that a checkpoint holds, whole and in one process, whatever layout saved it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 
 import torch
@@ -38,10 +38,14 @@ def stored_model(checkpoint: Checkpoint) -> tuple[ModelConfig, Weights]:
 
 
 def plain_model(
-    config: ModelConfig, weights: Weights, device: torch.device, dtype: torch.dtype = torch.float32
+    config: ModelConfig,
+    weights: Weights,
+    device: torch.device,
+    dtype: torch.dtype = torch.float32,
+    kernel_backends: Mapping[str, str] | None = None,
 ) -> LanguageModel:
-    """An ordinary module in evaluation mode, with the fastest kernels that the device has."""
-    kernels = KernelSelector(device, dtype, documents=True)
+    """An ordinary module in evaluation mode, with the fastest kernels that the device has, or those named."""
+    kernels = KernelSelector(device, dtype, documents=True, forced=kernel_backends)
     model = LanguageModel(Build(config, kernels, KernelConfig(mamba_inner_func_fusion=True)))
     model.allocate(device, dtype)
     model.fill(weights)

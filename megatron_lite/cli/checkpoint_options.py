@@ -12,7 +12,7 @@ from megatron_lite.config.loading import parse_override
 from megatron_lite.config.neox_keys import canonical_key
 from megatron_lite.errors import UserError
 
-_KEYS_OF_BOTH = {"device", "precision", "force_precision", "inference_batch_tokens"}
+_KEYS_OF_BOTH = {"device", "precision", "force_precision", "allow_tf32", "kernel_backends", "inference_batch_tokens"}
 
 
 def add_checkpoint_arguments(parser: argparse.ArgumentParser) -> None:

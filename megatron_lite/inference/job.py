@@ -17,8 +17,11 @@ _ORDER = "evaluation.json"
 def write_order(folder: Path, args: NeoXArgs, output: Path) -> None:
     """`folder` is a private copy of a checkpoint."""
     keys = args.evaluation.model_dump(mode="json")
-    # A process beside a rank must not compete for its GPU's memory.
-    keys |= {"device": "cpu"} if keys["eval_launcher"] == "process" else {"precision": args.precision.format}
+    if keys["eval_launcher"] == "process":  # beside a rank, it must not compete for the GPU's memory
+        keys["device"] = "cpu"
+    else:
+        keys |= args.precision.model_dump(include={"allow_tf32", "force_precision"})
+        keys |= {"precision": args.precision.format, "kernel_backends": args.kernels.kernel_backends}
     (folder / _ORDER).write_text(json.dumps({"keys": keys, "output": str(output.resolve())}))
 
 

@@ -7,13 +7,15 @@ import torch
 
 from megatron_lite.checkpoint import Checkpoint
 from megatron_lite.checkpoint.folder import is_step_folder, step_name
-from megatron_lite.checkpoint.model import DTYPES, plain_model, stored_model
+from megatron_lite.checkpoint.model import DTYPES, Weights, plain_model, stored_model
 from megatron_lite.config import NeoXArgs
 from megatron_lite.config.model import ModelConfig
 from megatron_lite.data import load_tokenizer
 from megatron_lite.errors import CheckpointError, ConfigError
 from megatron_lite.inference.predictor import Predictor
 from megatron_lite.inference.text import Codec
+from megatron_lite.kernels import KernelSelector
+from megatron_lite.model import LanguageModel
 from megatron_lite.notices import notice
 
 
@@ -36,9 +38,38 @@ def load(args: NeoXArgs) -> Loaded:
         raise ConfigError(f"the tokenizer has more ids than the model in {checkpoint.path}. Name the one that it had")
 
     device = _device(args)
-    model = plain_model(config, weights, device, _dtype(args, device))
+    torch.backends.cuda.matmul.fp32_precision = "tf32" if args.precision.allow_tf32 else "ieee"
+    _name_unused_keys(args)
+    model = _model(config, weights, device, _dtype(args, device), args.kernels.kernel_backends)
     predictor = Predictor(model, args.evaluation.inference_batch_tokens)
     return Loaded(checkpoint, predictor, Codec(tokenizer, checkpoint.config.get("prepend_bos")))
+
+
+def _name_unused_keys(args: NeoXArgs) -> None:
+    """Those that say how to run a model, and that a config shared with training may well have."""
+    asked = {
+        "compile": args.kernels.compile,
+        "float8_recipe": args.precision.float8_recipe,
+        "model_parallel_size": args.layout.tensor_size > 1,
+        "pipe_parallel_size": args.layout.pipe_size > 1,
+        "env": args.launch.env,
+    }
+    if unused := [key for key, value in asked.items() if value]:
+        notice(f"only training uses {', '.join(unused)}. Generation and evaluation go on without")
+
+
+def _model(
+    config: ModelConfig, weights: Weights, device: torch.device, dtype: torch.dtype, backends: dict[str, str]
+) -> LanguageModel:
+    KernelSelector(device, dtype, forced=backends)  # a misspelt name is an error
+    try:
+        return plain_model(config, weights, device, dtype, backends)
+    except ConfigError as error:
+        if not backends:
+            raise
+        # A choice made for training may not suit this device, this precision or padded prompts.
+        notice(f"kernel_backends is set aside, and the fastest backends are used. {error}")
+        return plain_model(config, weights, device, dtype)
 
 
 def _open(args: NeoXArgs) -> Checkpoint:

@@ -1,18 +1,21 @@
 import io
 import json
+import shutil
 
 import pytest
 import torch
 import transformers as hf
 
-from megatron_lite import load_model
+from megatron_lite import UserError, load_config, load_model
 from megatron_lite.cli import deepy
 from megatron_lite.cli.checkpoint_options import show
 from megatron_lite.config.data import TokenizerConfig
 from megatron_lite.config.inference import GenerationConfig
 from megatron_lite.data import load_tokenizer
+from megatron_lite.inference import job
 from megatron_lite.inference.predictor import Predictor
 from megatron_lite.inference.text import Codec, complete
+from megatron_lite.model import LanguageModel
 from tests.interop.models import run
 from tests.support import ROOT, python
 
@@ -101,6 +104,47 @@ def test_unconditional_samples_and_the_passes_that_they_take(generate_py, tmp_pa
         assert shapes == expected
         shapes.clear()
     assert texts[0] == texts[1] == texts[2] and len(set(texts[0])) > 1
+
+
+@pytest.fixture
+def matmul():
+    torch.backends.cuda.matmul.fp32_precision = "ieee"
+    yield torch.backends.cuda.matmul
+    torch.backends.cuda.matmul.fp32_precision = "ieee"
+
+
+def test_keys_of_how_a_model_runs_have_an_effect_or_a_notice(generate_py, trained, matmul, capsys, monkeypatch):
+    selectors, build = [], LanguageModel.__init__
+    monkeypatch.setattr(LanguageModel, "__init__", lambda *all_: selectors.append(all_[1].kernels) or build(*all_))
+
+    run(capsys, "generate", trained / "saved", "--set=allow_tf32=true", "--set=kernel_backends.swiglu=reference")
+    assert matmul.fp32_precision == "tf32" and "swiglu: reference" in map(str, selectors[-1].choices)
+    assert "notice" not in generate_py(maximum_tokens=1).err
+    assert matmul.fp32_precision == "ieee" and "swiglu: reference" not in map(str, selectors[-1].choices)
+
+    keys = {"compile": True, "model_parallel_size": 2, "kernel_backends": {"attention": "flash_attn_2"}}
+    printed = generate_py(maximum_tokens=1, **keys).err
+    assert "only training uses compile, model_parallel_size" in printed and "runs only on cuda" in printed
+    assert "Did you mean 'swiglu'" in generate_py(kernel_backends={"swigl": "numba"}, expect=2).err
+
+
+def test_an_evaluation_job_runs_the_model_as_its_training_run_does(trained, matmul, tmp_path, monkeypatch):
+    keys = {"precision": "bfloat16", "force_precision": True, "allow_tf32": True, "eval_launcher": "slurm"}
+    shutil.copytree(trained / "saved/global_step30", tmp_path / "copy")
+    job.write_order(tmp_path / "copy", load_config([], keys), tmp_path / "results.json")
+
+    class Tasks:
+        def __init__(self, config):
+            pass
+
+        def run(self, server, step):
+            model = server.predictor.model
+            raise UserError(f"{model.head.weight.dtype} {matmul.fp32_precision}")
+
+    monkeypatch.setattr(job, "Tasks", Tasks)
+    monkeypatch.setattr("sys.stderr", printed := io.StringIO())
+    job.main(tmp_path / "copy")
+    assert printed.getvalue() == "error: torch.bfloat16 tf32\n"
 
 
 def test_typed_prompts(generate_py, greedy, monkeypatch):
