@@ -47,9 +47,13 @@ def compare(ours: Predictor, theirs: Any, lengths: list[int], tokens: int, repea
     options = {"attention_mask": (given > 0).long(), "max_new_tokens": tokens, "do_sample": False, "pad_token_id": 0}
     jobs = {
         "ours": partial(Decoder(ours), [Prompt(row, tokens) for row in rows]),
-        "theirs": partial(theirs.generate, given, **options),
+        "transformers": partial(theirs.generate, given, **options),
     }
-    if [each.tokens for each in jobs["ours"]()] != jobs["theirs"]()[:, -tokens:].tolist():
+    if ours.graphs is not None:
+        plain = Predictor(ours.model)
+        plain.graphs = None
+        jobs["without a graph"] = partial(Decoder(plain), *jobs["ours"].args)
+    if [each.tokens for each in jobs["ours"]()] != jobs["transformers"]()[:, -tokens:].tolist():
         print("  (the two chose different tokens)")
     medians = interleaved_medians(jobs, ours.device, repeats, warmups=0)
     return {name: len(rows) * tokens / seconds for name, seconds in medians.items()}
@@ -77,7 +81,9 @@ def main() -> None:
         ours, theirs = twins(name, device)
         for case, lengths in PROMPT_LENGTHS.items():
             rates = compare(ours, theirs, lengths, arguments.tokens, arguments.repeats)
-            print(f"{name}, {case}: {rates['ours']:.0f} tokens/s; transformers {rates['theirs']:.0f}", flush=True)
+            print(
+                f"{name}, {case}, tokens/s:", "; ".join(f"{who} {rate:.0f}" for who, rate in rates.items()), flush=True
+            )
         if ours.is_unbounded:
             for context, seconds in seconds_per_token(ours, arguments.repeats).items():
                 print(f"{name}, after {context} tokens: {1000 * seconds:.1f} ms per token", flush=True)

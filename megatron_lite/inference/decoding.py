@@ -8,10 +8,9 @@ import torch
 from torch import Tensor
 
 from megatron_lite.errors import UserError
-from megatron_lite.inference.predictor import Predictor, batches_by_length, padded
+from megatron_lite.inference.predictor import Predictor, batches_by_length
 from megatron_lite.inference.sampling import Sampling
-from megatron_lite.model import DecodingCache
-from megatron_lite.notices import notice
+from megatron_lite.inference.steps import GrowingSteps, StaticSteps
 
 
 @dataclass(frozen=True)
@@ -49,40 +48,33 @@ class Decoder:
 
     @torch.no_grad()
     def _decode(self, prompts: list[Prompt]) -> list[Continuation]:
-        predictor, device = self.predictor, self.predictor.device
         results, randoms = [Continuation() for _ in prompts], [Random(prompt.seed) for prompt in prompts]
         active = list(range(len(prompts)))
-        tokens = padded([prompt.tokens for prompt in prompts], device, left=True)
-        # Padding is a document of its own, which keeps it out of attention, convolutions and scans.
-        starts = [tokens.shape[1] - len(prompt.tokens) for prompt in prompts]
-        first_real = torch.tensor(starts, device=device)[:, None] if any(starts) else None
-        cache = None if self.recompute else DecodingCache()
-
-        while active:
-            documents = (
-                None if first_real is None else (torch.arange(tokens.shape[1], device=device) >= first_real).int()
-            )
-            stream = predictor.transform(tokens if cache is None else tokens[:, cache.length :], documents, cache)
-            if cache is not None and not predictor.is_complete(cache):
-                notice("a block type keeps no decoding state, so the whole text is recomputed for each token")
-                cache = None
-            logits = predictor.logits(stream[:, -1])
+        steps = self._steps(prompts)
+        logits = steps.start()
+        while True:
             if logits.sum().isnan() and logits.isnan().any():
                 raise UserError("the model's logits are not finite. If it runs in fp16, use bfloat16 or fp32")
             chosen = self.sampling.choose(logits, [randoms[index] for index in active])
-            tokens = torch.cat([tokens, chosen[:, None]], dim=1)
-
             going = [
                 row
                 for row, (index, token) in enumerate(zip(active, chosen.tolist(), strict=True))
                 if self._extend(prompts[index], results[index], token, logits[row])
             ]
-            if 0 < len(going) < len(active):
-                tokens, first_real = tokens[going], None if first_real is None else first_real[going]
-                for state in cache.states.values() if cache else ():
-                    state.update({name: values[going] for name, values in state.items()})
-            active = [active[row] for row in going]
-        return results
+            if not going:
+                return results
+            if len(going) < len(active):
+                active, chosen = [active[row] for row in going], chosen[going]
+                steps.keep(going)
+            logits = steps.advance(chosen)
+
+    def _steps(self, prompts: list[Prompt]) -> GrowingSteps | StaticSteps:
+        predictor, rows = self.predictor, [prompt.tokens for prompt in prompts]
+        if predictor.graphs is not None and not self.recompute:
+            if predictor.graphs.obstacle is None:
+                return StaticSteps(predictor, predictor.graphs, rows, max(prompt.max_tokens for prompt in prompts))
+            predictor.graphs.explain()
+        return GrowingSteps(predictor, rows, self.recompute)
 
     def _extend(self, prompt: Prompt, result: Continuation, token: int, logits: Tensor) -> bool:
         """Returns whether the sample goes on."""

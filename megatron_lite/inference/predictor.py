@@ -8,6 +8,7 @@ from torch import Tensor
 from tqdm import tqdm
 
 from megatron_lite.config.blocks import ATTENTION_TYPES
+from megatron_lite.inference.graphs import CudaGraphs
 from megatron_lite.model import Context, DecodingCache, LanguageModel
 
 Job = TypeVar("Job")
@@ -29,6 +30,8 @@ class Predictor:
         self.is_unbounded = is_recurrent and config.pos_emb not in ("learned", "sinusoidal")
         # A registered block may know nothing of document boundaries, which are what hides the padding.
         self.can_pad = BUILT_IN_TYPES.issuperset(config.attention_config)
+        obstacle = None if self.can_pad else "a registered block type may depend on values on the host"
+        self.graphs = CudaGraphs(self.device, obstacle) if self.device.type == "cuda" else None
 
     def transform(self, tokens: Tensor, documents: Tensor | None = None, cache: DecodingCache | None = None) -> Tensor:
         """[batch, length] to the residual stream before the head, [batch, length, hidden]."""

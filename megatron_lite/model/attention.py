@@ -2,6 +2,7 @@
 
 from torch import Tensor, nn
 
+from megatron_lite.kernels.attention.sdpa import static_attention
 from megatron_lite.model.build import Build, Constant
 from megatron_lite.model.context import Context
 from megatron_lite.model.linear import ColumnLinear, RowLinear
@@ -30,14 +31,17 @@ class Attend(nn.Module):
         )
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, context: Context) -> Tensor:
-        """q: [batch, length, heads, d]. k, v: [batch, past + length, kv heads, d]."""
+        """q: [batch, length, heads, d]. k, v: [batch, past + length, kv heads, d], or a static cache."""
+        slopes = None if self.slopes is None else self.slopes.values
+        if context.position is not None:
+            return static_attention(q, k, v, context.position, self.scale, self.window, slopes, context.documents)
         return self.kernel(
             q,
             k,
             v,
             scale=self.scale,
             window=self.window,
-            alibi_slopes=None if self.slopes is None else self.slopes.values,
+            alibi_slopes=slopes,
             dropout=self.dropout if self.training else 0.0,
             documents=context.documents,
             packing=context.packing,

@@ -19,6 +19,31 @@ class DecodingCache:
     length: int = 0
     states: dict[int, DecodingState] = field(default_factory=lambda: defaultdict(dict))
 
+    def admit(self, context: "Context", device: torch.device) -> "Context":
+        """Count a pass's tokens, and tell its context of those before them."""
+        past, self.length = self.length, self.length + context.shape[1]
+        return replace(context, past=past)
+
+
+@dataclass(kw_only=True)
+class StaticCache(DecodingCache):
+    """For a CUDA graph: after the prompt, each pass takes one token and runs the same operators on the same memory.
+
+    So `length` stays the prompt's, and the count goes on in `position`, on the device.
+    """
+
+    capacity: int
+    """The tokens that its buffers hold. `documents` covers as many, and starts no new one after the prompt."""
+    position: Tensor | None = None
+
+    def admit(self, context: "Context", device: torch.device) -> "Context":
+        if self.position is not None:
+            return replace(context, past=self.length, position=self.position.add_(1))
+        self.length = context.shape[1]
+        self.position = torch.full((1,), self.length - 1, device=device)
+        documents = None if context.documents is None else context.documents[:, : self.length]
+        return replace(context, documents=documents, capacity=self.capacity)
+
 
 @dataclass(frozen=True)
 class Objective:
@@ -46,22 +71,41 @@ class Context:
     """The block's own memory of those tokens: empty at first, and updated in place."""
     packing: Packing | None = None
     """The same boundaries as `documents`, as cumulative lengths. Training makes them on the host, with the batch."""
+    capacity: int | None = None
+    """For the prompt of a `StaticCache`: how many tokens the state's buffers must hold."""
+    position: Tensor | None = None
+    """For its later steps: the new token's index, [1]. It stands in for `past`, which stays the prompt's length."""
 
     def for_layer(self, index: int, cache: DecodingCache | None = None) -> "Context":
         seed = None if self.seed is None else torch.tensor(derived_seed(int(self.seed), index))
         return replace(self, seed=seed, objective=None, state=None if cache is None else cache.states[index])
 
+    def positions(self, device: torch.device) -> Tensor:
+        """[length]: the new tokens' indices in their rows."""
+        if self.position is not None:
+            return self.position
+        return torch.arange(self.past, self.past + self.shape[1], device=device)
+
     def recent_documents(self, history: int = 0) -> Tensor | None:
-        """The documents of the new tokens, and of up to `history` before them."""
-        return None if self.documents is None else self.documents[:, max(0, self.past - history) :]
+        """The documents of the new tokens, and of the `history` before them, which may begin before the row."""
+        if self.documents is None:
+            return None
+        if self.position is None and history <= self.past:
+            return self.documents[:, self.past - history :]
+        first = self.past if self.position is None else self.position
+        indices = first + torch.arange(-history, self.shape[1], device=self.documents.device)
+        return self.documents.index_select(1, indices.clamp_min(0))
 
     def remember(self, name: str, new: Tensor) -> Tensor:
         """Append [batch, length, ...] to the state's buffer of that name, and return all that it holds."""
         assert self.state is not None
+        if self.position is not None:  # the whole buffer, with zeros after the new token
+            return self.state[name].index_copy_(1, self.position, new)
         end = self.past + new.shape[1]
         buffer = self.state.get(name)
         if buffer is None or buffer.shape[1] < end:  # it grows by half, so that a token costs no copy on average
-            grown = new.new_empty(len(new), end + end // 2, *new.shape[2:])
+            allocate = new.new_zeros if self.capacity else new.new_empty
+            grown = allocate(len(new), self.capacity or end + end // 2, *new.shape[2:])
             if buffer is not None:
                 grown[:, : self.past] = buffer[:, : self.past]
             buffer = self.state[name] = grown

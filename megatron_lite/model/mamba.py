@@ -29,9 +29,11 @@ class CausalConv(nn.Module):
         """[batch, length, channels] to the same."""
         if context.state is None:
             return self.kernel(x, self.weight, self.bias, context.documents)
-        x = torch.cat([context.state.get("conv", x[:, :0]), x], dim=1)
-        context.state["conv"] = x[:, max(0, x.shape[1] - self.history) :].clone()
-        return self.kernel(x, self.weight, self.bias, context.recent_documents(self.history))[:, -context.shape[1] :]
+        if "conv" not in context.state:
+            context.state["conv"] = x.new_zeros(len(x), self.history, x.shape[2])
+        x = torch.cat([context.state["conv"], x], dim=1)
+        context.state["conv"].copy_(x[:, context.shape[1] :])
+        return self.kernel(x, self.weight, self.bias, context.recent_documents(self.history))[:, self.history :]
 
 
 class MambaMixer(nn.Module):
@@ -96,10 +98,16 @@ class MixerBlock(nn.Module):
 
 
 def scan_state(context: Context, like: Tensor, *shape: int) -> Tensor | None:
-    """The recurrent state when decoding, which starts at zero."""
-    if context.state is not None and "scan" not in context.state:
+    """The recurrent state when decoding, which is zero where a document starts."""
+    if context.state is None:
+        return None
+    if "scan" not in context.state:
         context.state["scan"] = like.new_zeros(context.shape[0], *shape)
-    return None if context.state is None else context.state["scan"]
+    elif context.documents is not None and context.position is None:  # the scan sees no boundary before its first token
+        starts = context.documents[:, context.past] != context.documents[:, context.past - 1]
+        if not starts.is_cpu or starts.any():
+            context.state["scan"].masked_fill_(starts.view(-1, *[1] * len(shape)), 0)
+    return context.state["scan"]
 
 
 def initial_dt_bias(values: Tensor, generator: Generator) -> Tensor:

@@ -27,8 +27,7 @@ class Rotary(nn.Module):
 
     def forward(self, q: Tensor, k: Tensor, context: Context) -> tuple[Tensor, Tensor]:
         """q, k: [batch, length, heads, head size]."""
-        positions = torch.arange(context.past, context.past + context.shape[1], device=q.device)
-        angles = positions[:, None] * self.frequencies.values
+        angles = context.positions(q.device)[:, None] * self.frequencies.values
         cos, sin = angles.cos(), angles.sin()
         if context.past:  # when decoding, the cost lies in the number of calls
             return self.rotate(torch.cat([q, k], 2), cos, sin, self.adjacent).split([q.shape[2], k.shape[2]], 2)
@@ -58,8 +57,9 @@ def alibi_slopes(heads: int) -> Tensor:
 
 def absolute_positions(context: Context, device: torch.device) -> Tensor:
     """[batch, length]: each new token's distance from the start of its document, or of the row."""
-    batch, length = context.shape
-    positions = torch.arange(context.past + length, device=device).expand(batch, -1)
-    if context.documents is not None:
-        positions = positions - (positions * document_starts(context.documents)).cummax(1).values
-    return positions[:, context.past :]
+    positions = context.positions(device)
+    if context.documents is None:
+        return positions.expand(context.shape)
+    starts = document_starts(context.documents)
+    firsts = (torch.arange(starts.shape[1], device=device) * starts).cummax(1).values
+    return positions - firsts.index_select(1, positions)

@@ -69,8 +69,7 @@ class LanguageModel(nn.Module):
     def transform(self, x: Tensor, context: Context, cache: DecodingCache | None = None) -> Tensor:
         """Everything before the head. On the first stage `x` is token ids, and on others the residual stream."""
         if cache is not None:
-            context = replace(context, past=cache.length)
-            cache.length += context.shape[1]
+            context = cache.admit(context, x.device)
         if x.is_cuda and context.documents is not None and context.packing is None and not context.past:
             context = replace(context, packing=Packing.of(context.documents))  # one wait for the GPU, not one a layer
         if self.embedding is not None:

@@ -43,6 +43,8 @@ class Embedding(nn.Module):
         if self.pos_emb in ("learned", "sinusoidal"):
             positions = self.tensor.own_tokens(absolute_positions(context, x.device).flatten())
             if self.pos_emb == "learned":
+                if context.position is not None:  # a row that has filled the context stays in a static batch
+                    positions = positions.clamp_max(len(self.positions) - 1)
                 x = x + F.embedding(positions, self.tensor.on_stream(self.positions))
             else:
                 angles = positions[:, None] * self.frequencies.values

@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from megatron_lite.config import NeoXArgs
+from megatron_lite.inference.graphs import CudaGraphs
 from megatron_lite.inference.predictor import Job, Predictor, Result
 from megatron_lite.model import Context, DecodingCache
 from megatron_lite.training.engine import Engine
@@ -20,6 +21,8 @@ class SplitPredictor(Predictor):
         self.device, self._dtype, self._grid = engine.device, engine.dtype, engine.grid
         self._has_built_in_blocks = self.can_pad
         self.can_pad = self.can_pad and args.loss.document_masking  # else its kernels may not know boundaries
+        obstacle = "the model is in use for training (eval_launcher: slurm evaluates a checkpoint instead)"
+        self.graphs = CudaGraphs(self.device, obstacle) if self.device.type == "cuda" else None
         # Under ZeRO-3 each use of a layer is a collective, so replicas cannot go their own ways.
         self._replicas = 1 if args.layout.zero_optimization.stage == 3 else engine.grid.data.size
 

@@ -1,4 +1,5 @@
 from collections import Counter
+from itertools import pairwise
 from random import Random
 
 import pytest
@@ -43,6 +44,14 @@ def test_cached_decoding_of_unequal_prompts_equals_one_pass_over_each_text(name)
         torch.testing.assert_close(torch.stack(result.logits), expected.detach(), atol=2e-4, rtol=1e-4)
     alone = Decoder(Predictor(model, batch_tokens=1), Sampling(temperature=1), recompute=True)(prompts)
     assert [each.tokens for each in alone] == [each.tokens for each in cached]
+
+
+@torch.no_grad()
+def test_a_document_may_start_at_any_token_that_a_cache_is_given():
+    model, cache, tokens = model_of("hybrid"), DecodingCache(), torch.arange(20).view(2, 10)
+    documents = torch.tensor([[0, 0, 0, 0, 1, 1, 1, 2, 2, 2], [0, 1, 1, 1, 1, 2, 2, 2, 2, 2]], dtype=torch.int32)
+    parts = [model(tokens[:, start:end], documents[:, :end], cache) for start, end in pairwise([0, 1, 4, 5, 7, 10])]
+    torch.testing.assert_close(torch.cat(parts, 1), model(tokens, documents), atol=2e-4, rtol=1e-4)
 
 
 @pytest.mark.parametrize("name", ["mamba", "mamba2"])

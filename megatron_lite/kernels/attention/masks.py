@@ -13,12 +13,20 @@ def block_mask(
         return documents[:, None, queries, None] == documents[:, None, None, keys]
     query_positions = torch.arange(queries.start, queries.stop, device=like.device, dtype=torch.int32)
     key_positions = torch.arange(keys.start, keys.stop, device=like.device, dtype=torch.int32)
-    distance = (query_positions[:, None] - key_positions)[None, None]
+    foreign = None if documents is None else documents[:, None, queries, None] != documents[:, None, None, keys]
+    return score_bias(query_positions[:, None] - key_positions, foreign, like, window, alibi_slopes)
+
+
+def score_bias(
+    distance: Tensor, foreign: Tensor | None, like: Tensor, window: int | None, alibi_slopes: Tensor | None
+) -> Tensor:
+    """What to add to the scores. distance: [queries, keys]. foreign: [batch, 1, queries, keys], across documents."""
+    distance = distance[None, None]
     hidden = distance < 0
     if window is not None:
         hidden = hidden | (distance > window)
-    if documents is not None:
-        hidden = hidden | (documents[:, None, queries, None] != documents[:, None, None, keys])
+    if foreign is not None:
+        hidden = hidden | foreign
     bias = like.new_zeros(()) if alibi_slopes is None else (-alibi_slopes[:, None, None] * distance).to(like.dtype)
     return torch.where(hidden, -torch.inf, bias)
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
-from megatron_lite.kernels.attention.masks import block_mask, first_visible_key
+from megatron_lite.kernels.attention.masks import block_mask, first_visible_key, score_bias
 from megatron_lite.kernels.attention.packing import Packing
 
 QUERY_BLOCK = 512
@@ -55,6 +55,26 @@ def attention(
             checkpoint(attend_block, *arguments, use_reentrant=False) if recompute else attend_block(*arguments)
         )
     return torch.cat(blocks, dim=1)[..., :value_size]
+
+
+def static_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    position: Tensor,
+    scale: float,
+    window: int | None,
+    alibi_slopes: Tensor | None,
+    documents: Tensor | None,
+) -> Tensor:
+    """One query, at `position`, against whole buffers of keys and values. No launch depends on the position."""
+    (batch, _, heads, _), (capacity, kv_heads) = q.shape, k.shape[1:3]
+    distance = position[:, None] - torch.arange(capacity, device=q.device)
+    foreign = None if documents is None else (documents != documents.index_select(1, position))[:, None, None]
+    bias = score_bias(distance, foreign, q, window, alibi_slopes).expand(-1, heads, -1, -1)
+    # The heads that share keys become the queries of one head, so the cache is read once and never repeated.
+    q, bias = q.reshape(batch, kv_heads, heads // kv_heads, -1), bias.reshape(len(bias), kv_heads, -1, capacity)
+    return _sdpa(q, k.transpose(1, 2), v.transpose(1, 2), attn_mask=bias, scale=scale).reshape(batch, 1, heads, -1)
 
 
 def _sdpa(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
