@@ -1,0 +1,136 @@
+"""Take a config's micro-batches through the trainer's own model, kernels and batches, on the fake GPU."""
+
+import importlib.util
+import itertools
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from types import SimpleNamespace
+from unittest import mock
+
+import numpy as np
+import torch
+import torch.distributed as dist
+import torch.distributed._tools.fake_collectives  # lets collectives take fake tensors
+from torch.testing._internal.distributed.fake_pg import FakeStore
+
+from megatron_lite.config import load_config
+from megatron_lite.config.loading import shipped_configs
+from megatron_lite.data.samples import Rows
+from megatron_lite.kernels import selector
+from megatron_lite.kernels.comparison import results_and_gradients
+from megatron_lite.training import assembly
+from megatron_lite.training.batches import Dealer
+from megatron_lite.training.runners import Stage
+from tests.rehearsal.fake_gpu import DEVICE, fake_gpu
+from tests.rehearsal.launches import SHARED_MEMORY, compiling_launches
+
+SWITCHES = ("compile", "document_masking", "checkpoint_activations")
+EVERY_VARIANT = [dict(zip(SWITCHES, on, strict=True)) for on in itertools.product((False, True), repeat=len(SWITCHES))]
+
+
+def model_configs():
+    return [name for name in shipped_configs() if load_config(name).has_model]
+
+
+def two_layers(config, keys):
+    """The config with one layer of each of its types, and at least two."""
+    args = load_config(config, keys)
+    types = list(dict.fromkeys(args.model.attention_config))
+    types *= 1 if len(types) > 1 else 2
+    return args.with_keys(
+        num_layers=len(types),
+        attention_config=types,
+        padded_vocab_size=args.model.padded_vocab_size or 512,
+        pipe_parallel_size=None,
+    )
+
+
+class SelfTestFailure(BaseException):
+    """Not an `Exception`, for which the selector would pass on to the next backend."""
+
+
+def _self_test_without_values(done, kernel, reference, arguments):
+    if (call := repr((kernel, arguments))) not in done:  # a fake tensor shows its shape and dtype
+        try:
+            results_and_gradients(kernel, arguments)
+        except Exception as error:
+            raise SelfTestFailure from error
+        done.add(call)
+    return {"output": 0.0}
+
+
+def _every_candidate(key, candidates, run):
+    for candidate in candidates:
+        run(candidate)
+    return candidates[0]
+
+
+def _without_generating_code(compile, function, options=None, **settings):
+    """Inductor's decompositions and its choice of what the backward pass recomputes, but none of its own kernels."""
+    return compile(function, backend="aot_eager_decomp_partition", **settings)
+
+
+@contextmanager
+def rehearsal(capabilities=tuple(SHARED_MEMORY), ranks=1):
+    """Yields the fake GPU, and the binaries of what is launched on it. This process is the first of `ranks`."""
+    torch.compiler.reset()
+    with ExitStack() as stack:
+        dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=ranks)
+        stack.callback(dist.destroy_process_group)
+        self_test = partial(_self_test_without_values, set())
+        stack.enter_context(mock.patch.object(selector, "errors_against_reference", self_test))
+        stack.enter_context(mock.patch.object(selector, "triton_problem", lambda: None))
+        if importlib.util.find_spec("megatron_lite.kernels.tuning"):
+            stack.enter_context(mock.patch("megatron_lite.kernels.tuning.fastest", _every_candidate))
+        stack.enter_context(mock.patch.object(torch, "compile", partial(_without_generating_code, torch.compile)))
+        yield stack.enter_context(fake_gpu()), stack.enter_context(compiling_launches(capabilities))
+
+
+def _rows(seq_length, first, count):
+    """Every micro-batch has other documents, and another number of them."""
+    starts = np.random.default_rng(first).random((count, seq_length)) < (2 + first / count) / seq_length
+    tokens = np.zeros((count, seq_length + 1), np.int64)
+    return Rows(tokens, tokens[:, 1:].copy(), starts.cumsum(1).astype(np.int32))
+
+
+def train(gpu, args, with_loss=True):
+    """A micro-batch forward and backward, and one more forward. Returns the choices of backend."""
+    sizes = args.batch_sizes(dist.get_world_size())._replace(accumulation=2)
+    with mock.patch.object(assembly, "Engine", lambda args, model, *others: model):
+        model, kernels = assembly.assemble(args, sizes, DEVICE, None)
+    gpu.allocate(model, assembly.working_dtype(args, DEVICE))
+    stage = Stage(model)
+    if not with_loss:  # as on a pipeline stage before the last
+        model.head = None
+    dealer = Dealer(SimpleNamespace(rows=partial(_rows, sizes.seq_length)), sizes, args.loss, 0, 0, DEVICE)
+    seed = 1 if args.model.hidden_dropout or args.model.attention_dropout else None
+
+    with gpu.without_waiting():
+        first, second = dealer.micro_batches(dealer.share(0), 1 / (sizes.micro * sizes.seq_length), seed)
+        stage.contexts.extend([first.context, second.context])
+        output = stage(first.tokens)
+        output.backward(torch.ones_like(output))
+        if args.kernels.compile:
+            with torch.compiler.set_stance("fail_on_recompile"):
+                model.transform(second.tokens, second.context)
+        elif with_loss:
+            with torch.no_grad():
+                stage.eval()(second.tokens)
+    missing = [name for name, weight in model.named_parameters() if weight.requires_grad and weight.grad is None]
+    assert not missing, f"no gradient reaches {missing}"
+    return kernels.choices
+
+
+def rehearse(config, keys=None, variants=EVERY_VARIANT, capabilities=tuple(SHARED_MEMORY)):
+    """Returns the choices of backend, and a `Binary` for each specialisation and GPU."""
+    args, choices = two_layers(config, keys or {}), []
+    with rehearsal(capabilities, args.layout.tensor_size) as (gpu, binaries):
+        for variant in variants:
+            # No switch reaches the head, which is the slowest part to fake: it runs with all off and with all on.
+            with_loss = variant in (variants[0], variants[-1])
+            try:
+                choices += [each for each in train(gpu, args.with_keys(**variant), with_loss) if each not in choices]
+            except (Exception, SelfTestFailure) as error:
+                error.add_note(f"while rehearsing {config} with {variant}")
+                raise
+    return choices, list(binaries.values())
