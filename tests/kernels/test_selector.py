@@ -59,6 +59,7 @@ def test_an_impossible_forced_choice_is_refused(forced, message):
         ("selective_scan", "mamba_ssm", {"needs": {"state_size": 512}}, "from 1 to 256, not 512"),
         ("mamba_inner", "mamba_ssm", {"needs": {"reduce": True}}, "tensor parallelism"),
         ("ssd", "mamba_ssm", {"compiled": True}, "torch.compile"),
+        ("causal_conv", "causal_conv1d", {"compiled": True}, "torch.compile"),
         ("causal_conv", "causal_conv1d", {"needs": {"width": 5}}, "from 2 to 4, not 5"),
         ("attention", "flash_attn_2", {"dtype": torch.float32}, "only fp16 and bf16"),
         ("attention", "flash_attn_2", {"needs": {"head_size": 512}}, "not 512"),

@@ -2,6 +2,7 @@
 
 import importlib.util
 import itertools
+import sys
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from types import SimpleNamespace
@@ -13,23 +14,23 @@ import torch.distributed as dist
 import torch.distributed._tools.fake_collectives  # lets collectives take fake tensors
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
+from megatron_lite.checkpoint.model import plain_model
 from megatron_lite.config import load_config
-from megatron_lite.config.loading import shipped_configs
 from megatron_lite.data.samples import Rows
-from megatron_lite.kernels import selector
+from megatron_lite.inference.predictor import Predictor
+from megatron_lite.inference.steps import StaticSteps
+from megatron_lite.kernels import KernelSelector, selector
 from megatron_lite.kernels.comparison import results_and_gradients
+from megatron_lite.model import LanguageModel
 from megatron_lite.training import assembly
 from megatron_lite.training.batches import Dealer
 from megatron_lite.training.runners import Stage
 from tests.rehearsal.fake_gpu import DEVICE, fake_gpu
 from tests.rehearsal.launches import SHARED_MEMORY, compiling_launches
 
+VENDORS = ("causal_conv1d", "flash_attn", "liger_kernel", "mamba_ssm")
 SWITCHES = ("compile", "document_masking", "checkpoint_activations")
 EVERY_VARIANT = [dict(zip(SWITCHES, on, strict=True)) for on in itertools.product((False, True), repeat=len(SWITCHES))]
-
-
-def model_configs():
-    return [name for name in shipped_configs() if load_config(name).has_model]
 
 
 def two_layers(config, keys):
@@ -74,6 +75,8 @@ def _without_generating_code(compile, function, options=None, **settings):
 def rehearsal(capabilities=tuple(SHARED_MEMORY), ranks=1):
     """Yields the fake GPU, and the binaries of what is launched on it. This process is the first of `ranks`."""
     torch.compiler.reset()
+    for name in VENDORS:  # their binaries take no fake tensors, so it is as after a plain `pip install`
+        sys.modules.setdefault(name, None)
     with ExitStack() as stack:
         dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=ranks)
         stack.callback(dist.destroy_process_group)
@@ -134,3 +137,25 @@ def rehearse(config, keys=None, variants=EVERY_VARIANT, capabilities=tuple(SHARE
                 error.add_note(f"while rehearsing {config} with {variant}")
                 raise
     return choices, list(binaries.values())
+
+
+def rehearse_decoding(config, keys=None, capabilities=tuple(SHARED_MEMORY)):
+    """Prompts of unequal length, and then the steps that a CUDA graph would capture. Returns as `rehearse` does."""
+    args = two_layers(config, keys or {})
+    dtype, chosen = assembly.working_dtype(args, DEVICE), KernelSelector.select
+    with rehearsal(capabilities) as (gpu, binaries), torch.no_grad():
+        with (
+            mock.patch.multiple(LanguageModel, allocate=mock.DEFAULT, fill=mock.DEFAULT),
+            mock.patch.object(KernelSelector, "select", autospec=True, side_effect=chosen) as select,
+        ):
+            model = plain_model(args.model, None, DEVICE, dtype)
+        gpu.allocate(model, dtype)
+        graphs = SimpleNamespace(warm_up=lambda step: step(), captured=lambda step: step)
+        steps = StaticSteps(Predictor(model), graphs, [[1] * 37, [1] * 5, [1] * 20], max_tokens=50)
+        logits = steps.start()
+        with gpu.without_waiting():
+            logits = steps.advance(logits.argmax(-1))
+            warm = len(binaries)
+            steps.advance(logits.argmax(-1))
+        assert len(binaries) == warm, "a kernel would be compiled during the capture"
+    return select.call_args.args[0].choices, list(binaries.values())

@@ -6,6 +6,7 @@ from megatron_lite.kernels.backend import (
     Example,
     Operation,
     late,
+    not_compiled,
     numba_backend,
     triton_backend,
     vendor_backend,
@@ -33,6 +34,7 @@ OPERATION = Operation(
             "causal_conv1d",
             "causal-conv1d",
             late("causal_conv.vendor", "causal_conv"),
+            not_compiled,  # its operator writes to a transposed `out`, which Dynamo refuses
             within("width", 2, 4, "width"),
         ),
         triton_backend(late("causal_conv.fused", "causal_conv", backend="triton")),

@@ -119,8 +119,9 @@ def _scaled(gradient: Tensor | None, factor: Tensor, dtype: torch.dtype) -> Tens
     return torch.mul(gradient, factor.reshape(1), out=torch.empty_like(gradient, dtype=dtype))
 
 
+@torch.library.custom_op("megatron_lite::matmul_into", mutates_args=("out",))
 def _matmul_into(out: Tensor, left: Tensor, right: Tensor, accumulate: bool) -> None:
-    """`out` may be fp32 for 16-bit factors."""
+    """`out` may be fp32 for 16-bit factors. A custom operation, since Inductor cannot lower that `addmm`."""
     if out.dtype == left.dtype:
         out.addmm_(left, right, beta=int(accumulate))
     elif _has_fp32_output(left):
@@ -135,7 +136,7 @@ def _has_fp32_output(factor: Tensor) -> bool:
     """Whether cuBLAS can hand over a 16-bit matmul's fp32 accumulator."""
     if not factor.is_cuda or torch.version.hip:
         return False
-    return factor.dtype == torch.float16 or torch.cuda.get_device_properties(factor.device).major >= 8
+    return factor.dtype == torch.float16 or torch.cuda.get_device_capability(factor.device)[0] >= 8
 
 
 def _sum_over_vocabulary(logits: Tensor, weight: Tensor, out: Tensor) -> None:
