@@ -5,6 +5,7 @@ from typing import Any, Literal, NamedTuple
 
 from pydantic import BaseModel, Field
 
+from megatron_lite.kernels.tuning import Setting
 from megatron_lite.notices import notice
 from megatron_lite.training.guards import SpikeHistory
 from megatron_lite.training.loss_scale import ScaleState
@@ -57,3 +58,5 @@ class TrainState(BaseModel):
     stream: dict[str, Any] | None = None
     loss_scale: ScaleState | None = None
     spikes: SpikeHistory = Field(default_factory=SpikeHistory)
+    kernel_settings: dict[str, Setting] = Field(default_factory=dict)
+    """The block sizes that timing chose. They decide the order of sums, so a resumed run keeps them."""

@@ -11,6 +11,7 @@ from torch import Tensor
 from megatron_lite.checkpoint import CheckpointStore, Description, Start
 from megatron_lite.data import SampleStream
 from megatron_lite.errors import TrainingError
+from megatron_lite.kernels import tuning
 from megatron_lite.monitoring import Monitor
 from megatron_lite.phases import enter_phase
 from megatron_lite.training.batches import Dealer, MicroBatch
@@ -96,6 +97,7 @@ class Trainer:
         state = self.state
         enter_phase(f"saving step {state.step}")
         state.stream = self.job.train.state(state.order.first_sample(state.step + 1))
+        state.kernel_settings = {key: each for rank in from_all_ranks(tuning.choices()) for key, each in rank.items()}
         self._monitor.flush()  # a checkpoint must never be ahead of the metrics
         description = Description(
             self.args.resolved(), self.args.config_files, self.job.tokenizer, state.model_dump(mode="json")
@@ -142,6 +144,7 @@ class Trainer:
         in_fp16 = self.engine.dtype == torch.float16
         state.loss_scale = starting_scale(self.args.precision.fp16, state.loss_scale) if in_fp16 else None
         self.engine.load(state_source(self.args, self.engine.model, start, state))
+        tuning.adopt(state.kernel_settings)
         self.state = state
 
     def _accepts(

@@ -5,7 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from megatron_lite.kernels.tensors import blocks
-from megatron_lite.kernels.triton_support import launch, load, rows, store
+from megatron_lite.kernels.triton_support import launch, load, matrix, store
 
 BLOCK = 1024
 
@@ -13,12 +13,12 @@ _BLOCK = tl.constexpr(BLOCK)
 
 
 def forward(x: Tensor, y: Tensor) -> None:
-    launch(_forward, len(x) * blocks(y.shape[1], BLOCK), rows(x), rows(y), y.shape[1])
+    launch(_forward, len(x) * blocks(y.shape[1], BLOCK), matrix(x), matrix(y), y.shape[1])
 
 
 def backward(x: Tensor, grad_y: Tensor, grad_x: Tensor) -> None:
     width = grad_y.shape[1]
-    launch(_backward, len(x) * blocks(width, BLOCK), rows(x), rows(grad_y), rows(grad_x), width)
+    launch(_backward, len(x) * blocks(width, BLOCK), matrix(x), matrix(grad_y), matrix(grad_x), width)
 
 
 @triton.jit
