@@ -14,7 +14,7 @@ import triton.language as tl
 from torch import Tensor
 
 from megatron_lite.kernels.tensors import blocks
-from megatron_lite.kernels.triton_support import launch, load, rows, store
+from megatron_lite.kernels.triton_support import launch, load, rows, softplus, store
 
 CHUNK = 16
 CHANNEL_BLOCK = 32
@@ -107,17 +107,6 @@ def _inside(t, c, length, channels):
 
 
 @triton.jit
-def _softplus(x):
-    # log(1 + e) as 2 atanh(e / (2 + e)), by its series: forming 1 + e would lose the digits of a small step.
-    e = tl.exp(-tl.abs(x))
-    s = e / (2.0 + e)
-    q = s * s
-    return tl.maximum(x, 0.0) + s * (
-        2 + q * (2 / 3 + q * (2 / 5 + q * (2 / 7 + q * (2 / 9 + q * (2 / 11 + q * (2 / 13))))))
-    )
-
-
-@triton.jit
 def _steps_and_cuts(delta, delta_bias, cuts, length, channels):
     """Two tuples over the chunk. Past the end of the sequence the step is 0, which leaves the state as it is."""
     b, chunk, c, chunks = _place(length, channels)
@@ -126,7 +115,7 @@ def _steps_and_cuts(delta, delta_bias, cuts, length, channels):
     for i in tl.static_range(_CHUNK):
         t = chunk * _CHUNK + i
         inside = _inside(t, c, length, channels)
-        steps += (tl.where(inside, _softplus(load(delta, b, t, c, inside) + bias), 0.0),)
+        steps += (tl.where(inside, softplus(load(delta, b, t, c, inside) + bias), 0.0),)
         cut += (tl.load(cuts + b * chunks * _CHUNK + t),)
     return steps, cut
 
@@ -199,7 +188,7 @@ def _carry(states, A, elapsed, chunk_cuts, chunks, channels, state_size, BACKWAR
     real, c = item < size, item % channels
     rate = tl.load(A + item, real, 0.0) * _LOG2_E
     h = tl.load(states + (b * (chunks + 1) + (chunks if BACKWARDS else 0)) * size + item, real, 0.0)
-    for count in range(chunks):
+    for count in tl.range(chunks, num_stages=4):  # loads run ahead of the stores
         chunk = b * chunks + (chunks - 1 - count if BACKWARDS else count)
         state = states + (b + chunk + (0 if BACKWARDS else 1)) * size + item
         decay = tl.exp2(tl.load(elapsed + chunk * channels + c) * rate + tl.load(chunk_cuts + chunk))
@@ -244,6 +233,17 @@ def _own_state_gradients(delta, delta_bias, A, cuts, length, channels, state_siz
         tl.store(grad_states + in_states, grad_h, real)
 
 
+@triton.jit
+def _exchange(first, second, DISTANCE: tl.constexpr):
+    """One step of two sums over the warp at once: of threads that lie DISTANCE apart, each goes on with one sum.
+
+    Five levels of this add up 32 values in 31 shuffles, where `tl.sum` would take 160, and leave the k-th in thread k.
+    """
+    thread = tl.arange(0, _CHANNEL_BLOCK)
+    keeps_first = thread & DISTANCE == 0
+    return tl.where(keeps_first, first, second) + tl.gather(tl.where(keeps_first, second, first), thread ^ DISTANCE, 0)
+
+
 @triton.jit(do_not_specialize=["length"])
 def _gradients(
     delta, delta_bias, A, cuts, length, channels, state_size,
@@ -267,19 +267,25 @@ def _gradients(
             earlier += (h,)
             h = decays[i] * h + written[i] * tl.load(B + in_B + i)
             more_read += (read[i] + h * tl.load(C + in_B + i),)
-            tl.store(sums + 2 * i + 1, tl.sum(h * grad_read[i]))
 
         grad_state = grad_states + in_states + state_size * channels
         grad_h, grad_a = tl.load(grad_state, real, 0.0), tl.zeros([_CHANNEL_BLOCK], tl.float32)
-        more_grad_steps, more_grad_written = (), ()
+        more_grad_steps, more_grad_written, terms = (), (), ()
         for i in tl.static_range(_CHUNK - 1, -1, -1):
             grad_h += grad_read[i] * tl.load(C + in_B + i)
-            tl.store(sums + 2 * i, tl.sum(grad_h * written[i]))
+            terms = (_exchange(grad_h * written[i], h * grad_read[i], 1),) + terms  # of B's gradient, and of C's
+            h = earlier[i]
             more_grad_written = (grad_written[i] + grad_h * tl.load(B + in_B + i),) + more_grad_written
             grad_h *= decays[i]
             more_grad_steps = (grad_steps[i] + grad_h * earlier[i] * a,) + more_grad_steps
             grad_a += grad_h * earlier[i] * steps[i]
         tl.store(grad_state, grad_a, real)
+        for level in tl.static_range(1, 5):
+            fewer = ()
+            for i in tl.static_range(_CHUNK >> level):
+                fewer += (_exchange(terms[2 * i], terms[2 * i + 1], 1 << level),)
+            terms = fewer
+        tl.store(sums + tl.arange(0, _CHANNEL_BLOCK), terms[0])
         read, grad_steps, grad_written = more_read, more_grad_steps, more_grad_written
 
     skip, bias = tl.load(D + c, real, 0.0), tl.load(delta_bias + c, real, 0.0)
