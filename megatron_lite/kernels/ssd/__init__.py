@@ -2,7 +2,15 @@
 
 from typing import Any
 
-from megatron_lite.kernels.backend import Backend, Example, Operation, late, not_compiled, vendor_backend
+from megatron_lite.kernels.backend import (
+    Backend,
+    Example,
+    Operation,
+    late,
+    not_compiled,
+    triton_backend,
+    vendor_backend,
+)
 from megatron_lite.kernels.ssd import reference
 
 
@@ -28,6 +36,7 @@ OPERATION = Operation(
     reference.ssd,
     (
         vendor_backend("mamba_ssm", "mamba_ssm", "mamba-ssm", late("ssd.vendor", "ssd"), not_compiled),
+        triton_backend(late("ssd.fused", "ssd")),
         Backend("chunked", late("ssd.chunked", "ssd"), plain=True),
     ),
     _example,

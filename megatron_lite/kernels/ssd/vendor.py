@@ -3,7 +3,7 @@
 from mamba_ssm.ops.triton.ssd_combined import mamba_chunk_scan_combined
 from torch import Tensor
 
-from megatron_lite.kernels.ssd import chunked
+from megatron_lite.kernels.ssd import fused
 
 
 def ssd(
@@ -19,7 +19,7 @@ def ssd(
     state: Tensor | None = None,
 ) -> Tensor:
     if state is not None:  # it would round the state to 16 bits at every token
-        return chunked.ssd(x, dt, A, B, C, D, dt_bias, chunk_size, documents, state)
+        return fused.ssd(x, dt, A, B, C, D, dt_bias, chunk_size, documents, state)
     return mamba_chunk_scan_combined(
         *(x, dt, A.float(), B.to(x.dtype), C.to(x.dtype), chunk_size),
         D=D.float(),

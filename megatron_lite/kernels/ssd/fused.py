@@ -1,0 +1,142 @@
+"""Mamba-2's scan on our Triton kernels, as custom operations. The backward pass gets the state before each chunk."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from megatron_lite.kernels.ssd import triton_kernels
+from megatron_lite.kernels.tensors import (
+    blocks,
+    check_decoding_state,
+    check_shapes,
+    document_numbers,
+    fp32_parameter,
+    with_dense_rows,
+)
+
+
+def ssd(
+    x: Tensor,
+    dt: Tensor,
+    A: Tensor,
+    B: Tensor,
+    C: Tensor,
+    D: Tensor,
+    dt_bias: Tensor,
+    chunk_size: int,
+    documents: Tensor | None,
+    state: Tensor | None = None,
+) -> Tensor:
+    inputs = (x, dt, A, B.to(x.dtype), C.to(x.dtype), D, dt_bias, documents)
+    largest = 32 if x.dtype == torch.float32 else 64  # that stays in registers
+    chunk_size = min(largest, 1 << max(4, chunk_size.bit_length() - 1))
+    if state is None:
+        return _forward(*inputs, chunk_size)[0]
+    check_decoding_state(state, len(x), *x.shape[2:], B.shape[3])
+    return _continue(*inputs, chunk_size, state)
+
+
+def _for_kernel(
+    x: Tensor, dt: Tensor, A: Tensor, B: Tensor, C: Tensor, D: Tensor, dt_bias: Tensor, documents: Tensor | None
+) -> triton_kernels.Inputs:
+    (batch, length, heads, head_size), (groups, state_size) = x.shape, B.shape[2:]
+    check_shapes(
+        x=(x, (batch, length, heads - heads % groups, head_size)),
+        dt=(dt, (batch, length, heads)),
+        A=(A, (heads,)),
+        B=(B, (batch, length, groups, state_size)),
+        C=(C, B.shape),
+        D=(D, (heads,)),
+        dt_bias=(dt_bias, (heads,)),
+        documents=(documents, (batch, length)),
+    )
+    A, D, dt_bias = map(fp32_parameter, (A, D, dt_bias))
+    x, B, C = map(_with_dense_tokens, (x, B, C))
+    return triton_kernels.Inputs(x, with_dense_rows(dt), A, B, C, D, dt_bias, document_numbers(documents, x))
+
+
+def _with_dense_tokens(tensor: Tensor) -> Tensor:
+    return with_dense_rows(tensor.flatten(2)).unflatten(2, tensor.shape[2:])
+
+
+def _outputs(x: Tensor, B: Tensor, chunk_size: int) -> tuple[Tensor, Tensor]:
+    batch, length, heads, head_size = x.shape
+    return x.new_empty(x.shape), x.new_empty(batch, blocks(length, chunk_size), heads, head_size, B.shape[3])
+
+
+@torch.library.custom_op("megatron_lite::triton_ssd", mutates_args=())
+def _forward(
+    x: Tensor,
+    dt: Tensor,
+    A: Tensor,
+    B: Tensor,
+    C: Tensor,
+    D: Tensor,
+    dt_bias: Tensor,
+    documents: Tensor | None,
+    chunk_size: int,
+) -> tuple[Tensor, Tensor]:
+    y, states = _outputs(x, B, chunk_size)
+    triton_kernels.forward(_for_kernel(x, dt, A, B, C, D, dt_bias, documents), chunk_size, y, states)
+    return y, states
+
+
+@torch.library.custom_op("megatron_lite::triton_ssd_continue", mutates_args=("state",))
+def _continue(
+    x: Tensor,
+    dt: Tensor,
+    A: Tensor,
+    B: Tensor,
+    C: Tensor,
+    D: Tensor,
+    dt_bias: Tensor,
+    documents: Tensor | None,
+    chunk_size: int,
+    state: Tensor,
+) -> Tensor:
+    inputs, last = _for_kernel(x, dt, A, B, C, D, dt_bias, documents), state.float().contiguous()
+    y, states = _outputs(x, B, chunk_size)
+    if x.shape[1] == 1:
+        triton_kernels.step(inputs, y, last)
+    else:
+        triton_kernels.forward(inputs, chunk_size, y, states, first_state=last.clone(), last_state=last)
+    if last is not state:
+        state.copy_(last)
+    return y
+
+
+@torch.library.custom_op("megatron_lite::triton_ssd_backward", mutates_args=())
+def _backward(
+    x: Tensor,
+    dt: Tensor,
+    A: Tensor,
+    B: Tensor,
+    C: Tensor,
+    D: Tensor,
+    dt_bias: Tensor,
+    documents: Tensor | None,
+    states: Tensor,
+    grad_y: Tensor,
+    chunk_size: int,
+) -> list[Tensor]:
+    grad_x, grad_dt, grad_B, grad_C = gradients = [like.new_empty(like.shape) for like in (x, dt, B, C)]
+    inputs = _for_kernel(x, dt, A, B, C, D, dt_bias, documents)
+    by_head = triton_kernels.backward(inputs, chunk_size, states, _with_dense_tokens(grad_y), *gradients)
+    grad_A, grad_D, grad_bias = (each.to(like, copy=True) for each, like in zip(by_head, (A, D, dt_bias), strict=True))
+    return [grad_x, grad_dt, grad_A, grad_B, grad_C, grad_D, grad_bias]
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    *tensors, ctx.chunk_size = inputs
+    ctx.save_for_backward(*tensors, output[1])
+    ctx.mark_non_differentiable(output[1])
+    ctx.set_materialize_grads(False)
+
+
+_forward.register_fake(lambda x, dt, A, B, *others: _outputs(x, B, others[-1]))
+_continue.register_fake(lambda x, *others: x.new_empty(x.shape))
+_backward.register_fake(lambda *inputs: [each.new_empty(each.shape) for each in inputs[:7]])
+_forward.register_autograd(
+    lambda ctx, grad_y, _: (*_backward(*ctx.saved_tensors, grad_y, ctx.chunk_size), None, None), setup_context=_save
+)

@@ -1,0 +1,415 @@
+"""Mamba-2's scan on a GPU, as matmuls over chunks of tokens. `chunk.py` has the same algebra in PyTorch.
+
+For one head, with tokens i and j of a chunk, and h the state before it:
+
+    y[i] = sum over j <= i of between[i, j] (C[i] . B[j]) step[j] x[j]  +  from_start[i] h C[i]  +  D x[i]
+    next h = from_start[last] h  +  sum over j of to_end[j] step[j] outer(x[j], B[j])
+
+`between`, `from_start` and `to_end` are the decays over those spans, and 0 across the start of a document. Matmuls take
+the inputs' format and add up in fp32, and the state is carried in fp32. No sum uses atomics.
+"""
+
+import math
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton import next_power_of_2
+
+from megatron_lite.kernels.tensors import blocks
+from megatron_lite.kernels.triton_support import address, launch, launch_tuned, load, rows, softplus, store
+from megatron_lite.kernels.tuning import Setting
+
+# P_BLOCK tiles the head size, and N_BLOCK the state size.
+_CARRY_SETTINGS = [
+    {"P_BLOCK": 64, "N_BLOCK": 64, "num_warps": 4, "num_stages": 3},
+    {"P_BLOCK": 64, "N_BLOCK": 32, "num_warps": 4, "num_stages": 4},
+]
+_OUTPUT_SETTINGS = [
+    {"P_BLOCK": 64, "N_BLOCK": 64, "num_warps": 4, "num_stages": 2},
+    {"P_BLOCK": 64, "N_BLOCK": 32, "num_warps": 4, "num_stages": 3},
+]
+_INPUT_GRADIENT_SETTINGS = [
+    {"P_BLOCK": 64, "N_BLOCK": 32, "num_warps": 4, "num_stages": 2},
+    {"P_BLOCK": 64, "N_BLOCK": 64, "num_warps": 8, "num_stages": 2},
+]
+_GROUP_GRADIENT_SETTINGS = [
+    {"P_BLOCK": 64, "N_BLOCK": 128, "num_warps": 8, "num_stages": 2},
+    {"P_BLOCK": 64, "N_BLOCK": 32, "num_warps": 4, "num_stages": 2},
+    {"P_BLOCK": 64, "N_BLOCK": 128, "num_warps": 8, "num_stages": 3},
+]
+_STEP_ELEMENTS = 2048
+_REGISTERS = {} if torch.version.hip else {"maxnreg": 255}  # or ptxas spills a few to fit one more program in
+
+# What `_decays` leaves for each token and head.
+_STEP, _ELAPSED, _FIRST_SEEN, _FROM_START, _TO_END, _KINDS = map(tl.constexpr, range(6))
+# What `_input_gradient` leaves likewise: the gradient along the paths that end at the token, that lead from it to later
+# outputs, to its own, and to the next state (those three without its step), and along its skip connection.
+_ARRIVING, _TO_LATER, _TO_OWN, _TO_STATE, _SKIPPING = map(tl.constexpr, range(5))
+_LOG2_E = tl.constexpr(1.4426950408889634)
+
+
+class Inputs(NamedTuple):
+    """As for the reference. The values of a token lie side by side, and the parameters are fp32."""
+
+    x: Tensor
+    dt: Tensor
+    A: Tensor
+    B: Tensor
+    C: Tensor
+    D: Tensor
+    dt_bias: Tensor
+    documents: Tensor
+
+
+class _Launcher:
+    """The arguments that all launches of a pass share. `chunks` counts those of the whole batch."""
+
+    def __init__(self, inputs: Inputs, chunk_size: int) -> None:
+        self.batch, length, self.heads, self.head_size = inputs.x.shape
+        self.groups, self.state_size = inputs.B.shape[2:]
+        self.chunks = self.batch * blocks(length, chunk_size)
+        self.decays = inputs.A.new_empty(self.chunks, self.heads, _KINDS.value, chunk_size)
+        self._steps = (rows(inputs.dt), inputs.dt_bias, inputs.A, self.decays, length, self.heads, chunk_size)
+        self._shared = (self.decays, length, self.heads, self.groups, chunk_size, self.head_size, self.state_size)
+        self._largest_tile = 32 if inputs.x.dtype == torch.float32 else 128  # what the registers hold
+        self.by_token(_decays, rows(inputs.documents))
+
+    def by_token(self, kernel: triton.JITFunction, *arguments: object) -> None:
+        launch(kernel, self.chunks * self.heads, *arguments, *self._steps, warps=1)
+
+    def run(
+        self, kernel: triton.JITFunction, settings: list[Setting], count: int, tiled: str, *arguments: object
+    ) -> None:
+        """`count` programs for each tile of the axes in `tiled`."""
+        sizes = {"P": self.head_size, "N": self.state_size}
+        largest = {f"{axis}_BLOCK": min(self._largest_tile, max(16, next_power_of_2(n))) for axis, n in sizes.items()}
+        fitted = [each | {name: min(each[name], n) for name, n in largest.items()} | _REGISTERS for each in settings]
+
+        def programs(setting: Setting) -> int:
+            return count * math.prod(blocks(sizes[axis], setting[f"{axis}_BLOCK"]) for axis in tiled)
+
+        launch_tuned(kernel, fitted, programs, *arguments, *self._shared)
+
+    def carry(self, values: Tensor, keys: Tensor, *states: Tensor | None, backwards: bool) -> None:
+        self.run(_carry, _CARRY_SETTINGS, self.batch * self.heads, "PN", rows(values), rows(keys), *states, backwards)
+
+
+def forward(
+    inputs: Inputs,
+    chunk_size: int,
+    y: Tensor,
+    states: Tensor,
+    first_state: Tensor | None = None,
+    last_state: Tensor | None = None,
+) -> None:
+    """Fills y, and states [batch, chunks, heads, p, n] with the one before each chunk."""
+    launcher = _Launcher(inputs, chunk_size)
+    launcher.carry(inputs.x, inputs.B, states, first_state, last_state, backwards=False)
+    arguments = (*map(rows, (inputs.x, inputs.B, inputs.C)), inputs.D, states, rows(y))
+    launcher.run(_outputs, _OUTPUT_SETTINGS, launcher.chunks * launcher.heads, "P", *arguments)
+
+
+def backward(
+    inputs: Inputs,
+    chunk_size: int,
+    states: Tensor,
+    grad_y: Tensor,
+    grad_x: Tensor,
+    grad_dt: Tensor,
+    grad_B: Tensor,
+    grad_C: Tensor,
+) -> Tensor:
+    """Fills those four gradients. Returns those of A, D and dt_bias as [3, heads]."""
+    launcher, grad_states = _Launcher(inputs, chunk_size), states.new_empty(states.shape)
+    launcher.carry(grad_y, inputs.C, grad_states, None, None, backwards=True)
+    shared = (*map(rows, (inputs.x, inputs.B, inputs.C, grad_y)), states, grad_states)
+    paths, by_head = torch.empty_like(launcher.decays), inputs.A.new_empty(launcher.chunks, launcher.heads, 3)
+    arguments = (*shared, inputs.D, rows(grad_x), paths)
+    launcher.run(_input_gradient, _INPUT_GRADIENT_SETTINGS, launcher.chunks * launcher.heads, "", *arguments)
+    launcher.by_token(_step_gradients, paths, rows(grad_dt), by_head)
+    arguments = (*shared, rows(grad_B), rows(grad_C))
+    launcher.run(_group_gradients, _GROUP_GRADIENT_SETTINGS, launcher.chunks * launcher.groups, "N", *arguments)
+    return by_head.sum(0).T
+
+
+def step(inputs: Inputs, y: Tensor, state: Tensor) -> None:
+    """One token, which updates the fp32 state in place."""
+    (batch, _, heads, head_size), (groups, state_size) = inputs.x.shape, inputs.B.shape[2:]
+    columns = next_power_of_2(state_size)
+    block = max(1, _STEP_ELEMENTS // columns)
+    launch(
+        _step,
+        batch * heads * blocks(head_size, block),
+        *(*map(rows, (inputs.x, inputs.dt, inputs.B, inputs.C, y)), inputs.A, inputs.D, inputs.dt_bias, state),
+        *(heads, groups, head_size, state_size, block, columns),
+    )
+
+
+@triton.jit
+def _place(chunk, length, Q: tl.constexpr):
+    """The row of the batch and the tokens of a chunk, which is counted over the whole batch. All are 64-bit."""
+    chunks = tl.cdiv(length, Q)
+    return chunk // chunks, chunk % chunks * Q + tl.arange(0, Q)
+
+
+@triton.jit
+def _per_token(decays, index, KIND: tl.constexpr, Q: tl.constexpr):
+    """`index` is chunk * heads + head, here and below."""
+    return decays + (index * _KINDS + KIND) * Q + tl.arange(0, Q)
+
+
+@triton.jit
+def _through(decays, index, Q: tl.constexpr):
+    return tl.load(decays + (index * _KINDS + _FROM_START) * Q + Q - 1)
+
+
+@triton.jit
+def _between(decays, index, Q: tl.constexpr):
+    """[i, j]: the decay from token j to token i."""
+    elapsed = tl.load(_per_token(decays, index, _ELAPSED, Q))
+    first_seen = tl.load(_per_token(decays, index, _FIRST_SEEN, Q)).to(tl.int32)
+    i, j = tl.arange(0, Q)[:, None], tl.arange(0, Q)[None, :]
+    is_seen = (first_seen[:, None] <= j) & (j <= i)
+    return tl.exp2(tl.where(is_seen, elapsed[:, None] - elapsed[None, :], -float("inf")))
+
+
+@triton.jit
+def _tokens(tensor, b, t, length, head, c, WIDTH: tl.constexpr):
+    """[tokens, channels c] of one head or group, as stored."""
+    inside = (t[:, None] < length) & (c[None, :] < WIDTH)
+    return tl.load(address(tensor, b, t[:, None], head * WIDTH + c[None, :]), inside, 0.0)
+
+
+@triton.jit
+def _store_tokens(tensor, b, t, length, head, c, WIDTH: tl.constexpr, values):
+    store(tensor, b, t[:, None], head * WIDTH + c[None, :], (t[:, None] < length) & (c[None, :] < WIDTH), values)
+
+
+@triton.jit
+def _state(states, index, p, n, P: tl.constexpr, N: tl.constexpr):
+    inside = (p[:, None] < P) & (n[None, :] < N)
+    return tl.load(states + index * (P * N) + (p[:, None] * N + n[None, :]), inside, 0.0)
+
+
+@triton.jit
+def _store_state(states, index, p, n, P: tl.constexpr, N: tl.constexpr, values):
+    tl.store(states + index * (P * N) + (p[:, None] * N + n[None, :]), values, (p[:, None] < P) & (n[None, :] < N))
+
+
+@triton.jit
+def _matmul(left, right, total):
+    """total + left @ right, in the format of `right`. For fp32, three TF32 matmuls keep nearly all of its digits."""
+    if right.dtype == tl.float32:
+        return tl.dot(left, right, total, input_precision="tf32x3")
+    return tl.dot(left.to(right.dtype), right, total)
+
+
+@triton.jit
+def _larger(left, right):
+    return tl.maximum(left, right)
+
+
+@triton.jit(do_not_specialize=["length", "heads"])
+def _decays(documents, dt, dt_bias, A, decays, length, heads, Q: tl.constexpr):
+    """Past the end of the sequence the step is 0, which leaves the state as it is."""
+    index = tl.program_id(0).to(tl.int64)
+    head, i = index % heads, tl.arange(0, Q)
+    b, t = _place(index // heads, length, Q)
+    step = tl.where(t < length, softplus(load(dt, b, t, head, t < length) + tl.load(dt_bias + head)), 0.0)
+    elapsed = tl.cumsum(step * (tl.load(A + head) * _LOG2_E))
+    own, follows = address(documents, b, t, 0), (t > 0) & (t < length)
+    starts = tl.load(own, follows, 0) != tl.load(own - 1, follows, 0)
+    first_seen = tl.associative_scan(tl.where(starts, i, -1), 0, _larger)  # -1 for a token that sees the state
+    to_end = tl.exp2(tl.sum(tl.where(i == Q - 1, elapsed, 0.0)) - elapsed)
+    tl.store(_per_token(decays, index, _STEP, Q), step)
+    tl.store(_per_token(decays, index, _ELAPSED, Q), elapsed)
+    tl.store(_per_token(decays, index, _FIRST_SEEN, Q), first_seen.to(tl.float32))
+    tl.store(_per_token(decays, index, _FROM_START, Q), tl.where(first_seen < 0, tl.exp2(elapsed), 0.0))
+    tl.store(_per_token(decays, index, _TO_END, Q), tl.where(i >= tl.max(first_seen), to_end, 0.0))
+
+
+@triton.jit(do_not_specialize=["length", "heads", "groups"])
+def _carry(
+    values, keys, states, first_state, last_state, BACKWARDS: tl.constexpr,
+    decays, length, heads, groups, Q: tl.constexpr, P: tl.constexpr, N: tl.constexpr,
+    P_BLOCK: tl.constexpr, N_BLOCK: tl.constexpr,
+):  # fmt: skip
+    """A tile of one head's state through all chunks, from x and B. Backwards, its gradient from those of y and C."""
+    program, chunks = tl.program_id(0).to(tl.int64), tl.cdiv(length, Q)
+    n = tl.program_id(0) % tl.cdiv(N, N_BLOCK) * N_BLOCK + tl.arange(0, N_BLOCK)
+    p = tl.program_id(0) // tl.cdiv(N, N_BLOCK) % tl.cdiv(P, P_BLOCK) * P_BLOCK + tl.arange(0, P_BLOCK)
+    sequence = program // (tl.cdiv(N, N_BLOCK) * tl.cdiv(P, P_BLOCK))
+    b, head = sequence // heads, sequence % heads
+    group = head // (heads // groups)
+    h = tl.zeros([P_BLOCK, N_BLOCK], tl.float32)
+    if first_state is not None:
+        h = _state(first_state, sequence, p, n, P, N)
+    for count in range(chunks):
+        chunk = chunks - 1 - count if BACKWARDS else count
+        index, t = (b * chunks + chunk) * heads + head, chunk * Q + tl.arange(0, Q).to(tl.int64)
+        _store_state(states, index, p, n, P, N, h)
+        if BACKWARDS:
+            weights = tl.load(_per_token(decays, index, _FROM_START, Q))
+        else:
+            weights = tl.load(_per_token(decays, index, _TO_END, Q)) * tl.load(_per_token(decays, index, _STEP, Q))
+        weighted = tl.trans(_tokens(values, b, t, length, head, p, P)) * weights[None, :]
+        h = _matmul(weighted, _tokens(keys, b, t, length, group, n, N), h * _through(decays, index, Q))
+    if last_state is not None:
+        _store_state(last_state, sequence, p, n, P, N, h)
+
+
+@triton.jit(do_not_specialize=["length", "heads", "groups"])
+def _outputs(
+    x, B, C, D, states, y,
+    decays, length, heads, groups, Q: tl.constexpr, P: tl.constexpr, N: tl.constexpr,
+    P_BLOCK: tl.constexpr, N_BLOCK: tl.constexpr,
+):  # fmt: skip
+    index = tl.program_id(0).to(tl.int64) // tl.cdiv(P, P_BLOCK)
+    p = tl.program_id(0) % tl.cdiv(P, P_BLOCK) * P_BLOCK + tl.arange(0, P_BLOCK)
+    b, t = _place(index // heads, length, Q)
+    head = index % heads
+    group = head // (heads // groups)
+    scores, output = tl.zeros([Q, Q], tl.float32), tl.zeros([Q, P_BLOCK], tl.float32)
+    for first in range(0, N, N_BLOCK):
+        n = first + tl.arange(0, N_BLOCK)
+        queries = _tokens(C, b, t, length, group, n, N)
+        scores = _matmul(queries, tl.trans(_tokens(B, b, t, length, group, n, N)), scores)
+        output = _matmul(queries, tl.trans(_state(states, index, p, n, P, N)), output)
+    mixing = scores * _between(decays, index, Q) * tl.load(_per_token(decays, index, _STEP, Q))[None, :]
+    values = _tokens(x, b, t, length, head, p, P)
+    output = _matmul(mixing, values, output * tl.load(_per_token(decays, index, _FROM_START, Q))[:, None])
+    _store_tokens(y, b, t, length, head, p, P, output + tl.load(D + head) * values)
+
+
+@triton.jit(do_not_specialize=["length", "heads", "groups"])
+def _input_gradient(
+    x, B, C, grad_y, states, grad_states, D, grad_x, paths,
+    decays, length, heads, groups, Q: tl.constexpr, P: tl.constexpr, N: tl.constexpr,
+    P_BLOCK: tl.constexpr, N_BLOCK: tl.constexpr,
+):  # fmt: skip
+    """The gradient of x for one head of one chunk, and the sums over paths from which that of dt follows."""
+    index = tl.program_id(0).to(tl.int64)
+    b, t = _place(index // heads, length, Q)
+    head, i = index % heads, tl.arange(0, Q)
+    group = head // (heads // groups)
+
+    # From the state before the chunk: to an output, and to the state after it, which counts for the last token.
+    arriving = tl.zeros([Q], tl.float32)
+    for first_p in range(0, P, P_BLOCK):
+        p = first_p + tl.arange(0, P_BLOCK)
+        output, overlap = tl.zeros([Q, P_BLOCK], tl.float32), tl.zeros([P_BLOCK, N_BLOCK], tl.float32)
+        for first in range(0, N, N_BLOCK):
+            n = first + tl.arange(0, N_BLOCK)
+            h = _state(states, index, p, n, P, N)
+            output = _matmul(_tokens(C, b, t, length, group, n, N), tl.trans(h), output)
+            overlap += h.to(tl.float32) * _state(grad_states, index, p, n, P, N)
+        arriving += tl.where(i == Q - 1, tl.sum(overlap), 0.0)
+        arriving += tl.sum(output * _tokens(grad_y, b, t, length, head, p, P), 1)
+    arriving *= tl.load(_per_token(decays, index, _FROM_START, Q))
+
+    # Between two tokens.
+    mixing, pairs = tl.zeros([Q, Q], tl.float32), tl.zeros([Q, Q], tl.float32)
+    for first in range(0, N, N_BLOCK):
+        n = first + tl.arange(0, N_BLOCK)
+        keys = _tokens(B, b, t, length, group, n, N)
+        mixing = _matmul(_tokens(C, b, t, length, group, n, N), tl.trans(keys), mixing)
+    mixing *= _between(decays, index, Q)
+    for first in range(0, P, P_BLOCK):
+        p = first + tl.arange(0, P_BLOCK)
+        values = _tokens(x, b, t, length, head, p, P)
+        pairs = _matmul(_tokens(grad_y, b, t, length, head, p, P), tl.trans(values), pairs)
+    tl.store(_per_token(paths, index, _SKIPPING, Q), tl.sum(tl.where(i[:, None] == i[None, :], pairs, 0.0), 1))
+    pairs *= mixing
+    mixing = tl.trans(mixing.to(x[0].dtype.element_ty))
+    tl.store(_per_token(paths, index, _TO_OWN, Q), tl.sum(tl.where(i[:, None] == i[None, :], pairs, 0.0), 1))
+    pairs = tl.where(i[:, None] > i[None, :], pairs, 0.0)
+    tl.store(_per_token(paths, index, _TO_LATER, Q), tl.sum(pairs, 0))
+    arriving += tl.sum(pairs * tl.load(_per_token(decays, index, _STEP, Q))[None, :], 1)
+    tl.store(_per_token(paths, index, _ARRIVING, Q), arriving)
+
+    # From a token to the state after the chunk.
+    to_state = tl.zeros([Q], tl.float32)
+    for first_p in range(0, P, P_BLOCK):
+        p = first_p + tl.arange(0, P_BLOCK)
+        gradient = tl.zeros([Q, P_BLOCK], tl.float32)
+        for first in range(0, N, N_BLOCK):
+            n = first + tl.arange(0, N_BLOCK)
+            grad_h = _state(grad_states, index, p, n, P, N)
+            gradient = _matmul(_tokens(B, b, t, length, group, n, N), tl.trans(grad_h), gradient)
+        gradient *= tl.load(_per_token(decays, index, _TO_END, Q))[:, None]
+        to_state += tl.sum(gradient * _tokens(x, b, t, length, head, p, P), 1)
+        incoming = _tokens(grad_y, b, t, length, head, p, P)
+        gradient = _matmul(mixing, incoming, gradient) * tl.load(_per_token(decays, index, _STEP, Q))[:, None]
+        _store_tokens(grad_x, b, t, length, head, p, P, gradient + tl.load(D + head) * incoming)
+    tl.store(_per_token(paths, index, _TO_STATE, Q), to_state)
+
+
+@triton.jit(do_not_specialize=["length", "heads"])
+def _step_gradients(paths, grad_dt, by_head, dt, dt_bias, A, decays, length, heads, Q: tl.constexpr):
+    """The gradient of dt, and this chunk's share of those of A, D and dt_bias."""
+    index = tl.program_id(0).to(tl.int64)
+    head, steps = index % heads, tl.load(_per_token(decays, index, _STEP, Q))
+    b, t = _place(index // heads, length, Q)
+    to_state = tl.load(_per_token(paths, index, _TO_STATE, Q))
+    leaving = tl.load(_per_token(paths, index, _TO_LATER, Q)) + to_state
+    # A token's decay scales the paths that cross it: those that end there or later, less those that also begin there.
+    crossing = tl.load(_per_token(paths, index, _ARRIVING, Q)) - leaving * steps
+    grad_log_decay = tl.cumsum(crossing, reverse=True) + tl.sum(to_state * steps)
+    gradient = tl.load(_per_token(paths, index, _TO_OWN, Q)) + leaving + grad_log_decay * tl.load(A + head)
+    slope = tl.sigmoid(load(dt, b, t, head, t < length) + tl.load(dt_bias + head))
+    gradient = tl.where(t < length, gradient * slope, 0.0)
+    store(grad_dt, b, t, head, t < length, gradient)
+    tl.store(by_head + 3 * index, tl.sum(grad_log_decay * steps))
+    tl.store(by_head + 3 * index + 1, tl.sum(tl.load(_per_token(paths, index, _SKIPPING, Q))))
+    tl.store(by_head + 3 * index + 2, tl.sum(gradient))
+
+
+@triton.jit(do_not_specialize=["length", "heads", "groups"])
+def _group_gradients(
+    x, B, C, grad_y, states, grad_states, grad_B, grad_C,
+    decays, length, heads, groups, Q: tl.constexpr, P: tl.constexpr, N: tl.constexpr,
+    P_BLOCK: tl.constexpr, N_BLOCK: tl.constexpr,
+):  # fmt: skip
+    """The gradients of B and C for one chunk, added up over the heads of a group."""
+    program = tl.program_id(0).to(tl.int64) // tl.cdiv(N, N_BLOCK)
+    n = tl.program_id(0) % tl.cdiv(N, N_BLOCK) * N_BLOCK + tl.arange(0, N_BLOCK)
+    chunk, group, members = program // groups, program % groups, heads // groups
+    b, t = _place(chunk, length, Q)
+    grad_scores = tl.zeros([Q, Q], tl.float32)
+    grad_keys, grad_queries = tl.zeros([Q, N_BLOCK], tl.float32), tl.zeros([Q, N_BLOCK], tl.float32)
+    for count in range(members * tl.cdiv(P, P_BLOCK)):  # one loop, so that its loads are pipelined
+        head = group * members + count // tl.cdiv(P, P_BLOCK)
+        index, p = chunk * heads + head, count % tl.cdiv(P, P_BLOCK) * P_BLOCK + tl.arange(0, P_BLOCK)
+        values, incoming = _tokens(x, b, t, length, head, p, P), _tokens(grad_y, b, t, length, head, p, P)
+        steps = tl.load(_per_token(decays, index, _STEP, Q))
+        grad_mixing = _matmul(incoming, tl.trans(values), tl.zeros([Q, Q], tl.float32))
+        grad_scores += grad_mixing * _between(decays, index, Q) * steps[None, :]
+        grad_read = incoming * tl.load(_per_token(decays, index, _FROM_START, Q))[:, None]
+        grad_queries = _matmul(grad_read, _state(states, index, p, n, P, N), grad_queries)
+        stored = values * (tl.load(_per_token(decays, index, _TO_END, Q)) * steps)[:, None]
+        grad_keys = _matmul(stored, _state(grad_states, index, p, n, P, N), grad_keys)
+    grad_queries = _matmul(grad_scores, _tokens(B, b, t, length, group, n, N), grad_queries)
+    _store_tokens(grad_C, b, t, length, group, n, N, grad_queries)
+    grad_keys = _matmul(tl.trans(grad_scores), _tokens(C, b, t, length, group, n, N), grad_keys)
+    _store_tokens(grad_B, b, t, length, group, n, N, grad_keys)
+
+
+@triton.jit(do_not_specialize=["heads", "groups"])
+def _step(
+    x, dt, B, C, y, A, D, dt_bias, state,
+    heads, groups, P: tl.constexpr, N: tl.constexpr, P_BLOCK: tl.constexpr, N_BLOCK: tl.constexpr,
+):  # fmt: skip
+    sequence = tl.program_id(0).to(tl.int64) // tl.cdiv(P, P_BLOCK)
+    p, n = tl.program_id(0) % tl.cdiv(P, P_BLOCK) * P_BLOCK + tl.arange(0, P_BLOCK), tl.arange(0, N_BLOCK)
+    b, head = sequence // heads, sequence % heads
+    in_group = head // (heads // groups) * N + n
+    step = softplus(tl.load(address(dt, b, 0, head)).to(tl.float32) + tl.load(dt_bias + head))
+    values = load(x, b, 0, head * P + p, p < P)
+    h = tl.exp(step * tl.load(A + head)) * _state(state, sequence, p, n, P, N)
+    h += (step * values)[:, None] * load(B, b, 0, in_group, n < N)[None, :]
+    output = tl.sum(h * load(C, b, 0, in_group, n < N)[None, :], 1) + tl.load(D + head) * values
+    _store_state(state, sequence, p, n, P, N, h)
+    store(y, b, 0, head * P + p, p < P, output)
