@@ -3,6 +3,7 @@
 from megatron_lite.kernels import (
     attention,
     causal_conv,
+    gated_norm,
     linear_cross_entropy,
     mamba_inner,
     rms_norm,
@@ -23,6 +24,7 @@ OPERATIONS: dict[str, Operation] = {
         attention.OPERATION,
         linear_cross_entropy.OPERATION,
         rms_norm.OPERATION,
+        gated_norm.OPERATION,
         swiglu.OPERATION,
         rotary.OPERATION,
     )

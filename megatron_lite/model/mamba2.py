@@ -1,7 +1,6 @@
 """The Mamba-2 mixer (Dao and Gu 2024). Tensor parallelism splits it by heads."""
 
 import torch
-import torch.nn.functional as F
 from torch import Generator, Tensor, nn
 
 from megatron_lite.model.build import Build, declare
@@ -27,7 +26,7 @@ class Mamba2Mixer(nn.Module):
         self.dt_bias = declare((heads,), initial_dt_bias, "bias", axis=0)
         self.A_log = declare((heads,), _initial_A_log, "state", axis=0, fp32=fp32)
         self.D = declare((heads,), ones, "state", axis=0, fp32=fp32)
-        self.norm = SplitNorm(build, inner, self.groups, "rmsnorm")
+        self.norm = SplitNorm(build, inner, self.groups, "rmsnorm", gated=True)
         self.out_proj = RowLinear(build, inner, hidden, bias=bias)
 
         needs = {"head_size": self.head_size, "state_size": self.state_size, "chunk_size": self.chunk_size}
@@ -46,7 +45,7 @@ class Mamba2Mixer(nn.Module):
         state = scan_state(context, A, heads, self.head_size, self.state_size)
         x = x.unflatten(-1, (heads, self.head_size))
         y = self.ssd(x, dt, A, B, C, D, dt_bias, self.chunk_size, context.recent_documents(), state)
-        return self.out_proj(self.norm(y.flatten(2) * F.silu(z)))
+        return self.out_proj(self.norm(y.flatten(2), z))
 
     def _whole_groups(self, BC: Tensor) -> Tensor:
         """[batch, length, 2, this rank's channels] to [batch, length, 2, this rank's groups, state size]."""

@@ -28,7 +28,7 @@ class Norm(nn.Module):
         shape = (1,) if self.kind == "scalenorm" else (width,)
         self.weight = declare(shape, ones, "norm", axis=axis) if has_gain else None
         self.bias = declare(shape, zeros, "norm", axis=axis) if has_bias else None
-        if self.kind == "rmsnorm":
+        if self.kind == "rmsnorm" and axis is None:
             self.rms_norm = build.kernels.select("rms_norm")
 
     def forward(self, x: Tensor) -> Tensor:
@@ -44,28 +44,30 @@ class Norm(nn.Module):
 class SplitNorm(Norm):
     """A norm over channels that are split among the ranks, with statistics for each of `groups` equal runs."""
 
-    def __init__(self, build: Build, width: int, groups: int = 1, kind: str | None = None) -> None:
+    def __init__(self, build: Build, width: int, groups: int = 1, kind: str | None = None, gated: bool = False) -> None:
         super().__init__(build, width, kind, axis=0)
-        self.groups = groups
+        self.groups, self.own_groups = groups, max(1, groups // self.tensor.size)
+        self.sharers = max(1, self.tensor.size // groups)
+        self.kernel = build.kernels.select(
+            "gated_norm",
+            group_size=width // self.tensor.size // self.own_groups,
+            gate=gated,
+            weight=self.weight is not None,
+            bias=self.bias is not None,
+            centered=self.kind != "rmsnorm",
+            split=self.sharers > 1,
+        )
 
-    def forward(self, x: Tensor) -> Tensor:
-        if self.kind == "rmsnorm" and self.groups == self.tensor.size:
-            return self.rms_norm(x, self.weight, self.eps)
-        grouped = widened(x).unflatten(-1, (max(1, self.groups // self.tensor.size), -1))
-        if self.kind != "rmsnorm":
-            grouped = grouped - self._mean(grouped)
-        y = (grouped * (self._mean(grouped.square()) + self.eps).rsqrt()).flatten(-2)
-        y = y if self.weight is None else y * self.weight
-        return (y if self.bias is None else y + self.bias).to(x.dtype)
+    def forward(self, x: Tensor, gate: Tensor | None = None) -> Tensor:
+        """The norm of x, or of x silu(gate)."""
+        average = self._average if self.sharers > 1 else None
+        return self.kernel(x, gate, self.weight, self.bias, self.own_groups, self.eps, self.kind != "rmsnorm", average)
 
-    def _mean(self, grouped: Tensor) -> Tensor:
-        mean = grouped.mean(-1, keepdim=True)
-        sharers = self.tensor.size // self.groups
-        if sharers <= 1:
-            return mean
-        own = self.tensor.rank // sharers
-        by_group = F.pad(mean, (own, self.groups - own - 1))
-        return torch.narrow(self.tensor.total(by_group), -1, own, 1) / sharers
+    def _average(self, own: Tensor) -> Tensor:
+        """[..., 1, n] to its mean over the ranks that share this rank's group."""
+        group = self.tensor.rank // self.sharers
+        by_group = F.pad(own, (0, 0, group, self.groups - group - 1))
+        return torch.narrow(self.tensor.total(by_group), -2, group, 1) / self.sharers
 
 
 def _epsilon(kind: str, config: ModelConfig) -> float:

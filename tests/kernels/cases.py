@@ -1,5 +1,8 @@
 """The inputs on which back ends are held to the reference. Importable, so that a worker process can run them."""
 
+import importlib
+from unittest import mock
+
 import torch
 
 from megatron_lite.kernels import OPERATIONS
@@ -32,6 +35,12 @@ CASES = {
     "ssd": {
         "awkward": {"length": 77, "groups": 3, "head_size": 5, "state_size": 7, "chunk_size": 16},
         "long-chunks": {"length": 300, "chunk_size": 256, "documents": False},
+        "small-awkward": {"length": 37, "groups": 2, "batch": 2, "head_size": 5, "state_size": 7, "chunk_size": 16},
+        "small-tiles": {"length": 35, "batch": 1, "head_size": 33, "state_size": 40, "chunk_size": 256},
+        "small-fp16-tiles": {"length": 70, "batch": 1, "head_size": 72, "state_size": 130, "chunk_size": 64}
+        | {"dtype": FP16},
+        "small-fp16": {"length": 33, "batch": 1, "dtype": FP16, "documents": False},
+        "real": {"length": 200, "head_size": 64, "state_size": 128, "chunk_size": 256, "dtype": BF16},
         "one-token": {"length": 1},
         "bf16": {"dtype": BF16},
         "fp16": {"dtype": FP16, "documents": False},
@@ -52,6 +61,13 @@ CASES = {
     },
     "linear_cross_entropy": _ROWS,
     "rms_norm": _ROWS,
+    "gated_norm": _ROWS
+    | {
+        "small-groups": {"length": 37, "groups": 3, "group_size": 21},
+        "small-qk": {"length": 19, "group_size": 130, "gate": False, "centered": True, "bias": True},
+        "small-split": {"length": 3, "groups": 2, "group_size": 20, "split": True},
+        "small-split-qk": {"length": 3, "groups": 3, "gate": False, "weight": False, "centered": True, "split": True},
+    },
     "swiglu": _ROWS,
     "rotary": {
         "small-whole": {"length": 3, "head_size": 64, "rotated_size": 64},
@@ -85,11 +101,23 @@ def errors_in_case(operation, backend, case, device="cpu"):
     return errors_of(operation, backend, OPERATIONS[operation].example(Example(request_for(operation, case, device))))
 
 
+def errors_with_setting(operation, case, index, device="cpu"):
+    """Every tuned launch takes its setting of that index, or its last."""
+    kernels = importlib.import_module(f"megatron_lite.kernels.{operation}.triton_kernels")
+    launch = kernels.launch_tuned
+
+    def with_one_setting(kernel, settings, *arguments):
+        launch(kernel, settings[index : index + 1] or settings[-1:], *arguments)
+
+    with mock.patch.object(kernels, "launch_tuned", with_one_setting):
+        return errors_in_case(operation, "triton", case, device)
+
+
 def errors_with_far_rows(operation, backend, name, device="cpu"):
     """The last row of the batch starts past element 2^31, though each stride fits in 32 bits."""
-    arguments = example(operation, device, BF16, batch=3, length=3, example_channels=8, state_size=1)
+    arguments = example(operation, device, FP16, batch=3, length=3, example_channels=8, state_size=1)
     near = arguments[name].detach().contiguous()
-    far = torch.empty_strided(near.shape, (2**30 + 16, *near.stride()[1:]), dtype=BF16, device=device)
+    far = torch.empty_strided(near.shape, (2**30 + 16, *near.stride()[1:]), dtype=FP16, device=device)
     return errors_of(operation, backend, arguments | {name: far.copy_(near).requires_grad_()})
 
 

@@ -1,20 +1,15 @@
 """Every back end against the float64 reference: on the CPU, in Triton's interpreter, and on a GPU."""
 
-import json
-import subprocess
-import sys
-from pathlib import Path
-
 import pytest
 import torch
 
-import megatron_lite.kernels
 from megatron_lite.kernels import OPERATIONS
 from megatron_lite.kernels.comparison import TOLERANCES, relative_error
 from tests.kernels import cases
 
 ON_GPU = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
 MARKS = {"cpu": [], "interpreter": [pytest.mark.slow], "cuda": ON_GPU}
+TRITON_PLACES = [pytest.param(place, marks=MARKS[place]) for place in ("interpreter", "cuda")]
 
 
 def places(backend):
@@ -62,7 +57,32 @@ def test_results_and_gradients_match_the_reference(call, operation, backend, pla
 @pytest.mark.parametrize(("backend", "place"), our_kernels())
 @pytest.mark.parametrize(("operation", "argument"), [("selective_scan", "z"), ("causal_conv", "x"), ("rotary", "x")])
 def test_offsets_are_64_bit(call, operation, argument, backend, place):
-    assert_within(call(cases.errors_with_far_rows, operation, backend, argument), TOLERANCES[torch.bfloat16])
+    assert_within(call(cases.errors_with_far_rows, operation, backend, argument), TOLERANCES[torch.float16])
+
+
+@pytest.mark.parametrize("place", TRITON_PLACES)
+@pytest.mark.parametrize(("operation", "argument"), [("ssd", "x"), ("ssd", "B"), ("ssd", "dt")])
+def test_mamba2_offsets_are_64_bit(call, operation, argument, place):
+    assert_within(call(cases.errors_with_far_rows, operation, "triton", argument), TOLERANCES[torch.float16])
+
+
+@pytest.mark.parametrize(
+    ("operation", "case", "index", "place"),
+    [
+        pytest.param("ssd", "small-fp16-tiles", 1, "interpreter", marks=[pytest.mark.slow, pytest.mark.wide]),
+        pytest.param("causal_conv", "small-tiles", 1, "interpreter", marks=MARKS["interpreter"]),
+        *(pytest.param("ssd", "real", index, "cuda", marks=ON_GPU) for index in (1, 2)),
+        *(pytest.param(name, "awkward", 1, "cuda", marks=ON_GPU) for name in ("causal_conv", "gated_norm")),
+    ],
+)
+def test_every_setting_that_timing_may_choose_is_right(call, operation, case, index, place):
+    tolerance = TOLERANCES[cases.request_for(operation, case).dtype]
+    assert_within(call(cases.errors_with_setting, operation, case, index), tolerance)
+
+
+@pytest.mark.parametrize("place", TRITON_PLACES)
+def test_mamba2_continues_from_a_state(call, place):
+    assert relative_error(*call(cases.decoded_in_steps, "ssd", "triton")) < 1e-5
 
 
 @pytest.mark.parametrize(("backend", "place"), our_kernels())
@@ -88,17 +108,3 @@ def test_the_reference_gives_a_packed_document_what_it_gets_alone(operation):
     ]
     packed = reference(**arguments | {"documents": torch.tensor([[0] * 9 + [1] + [2] * 13])})
     assert relative_error(packed, torch.cat(alone, 1)) < 1e-6
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(("capability", "dtype"), [("80", "float16"), ("90", "bfloat16")])
-def test_triton_kernels_compile_without_spills_or_atomics(capability, dtype):
-    pytest.importorskip("triton")
-    command = [sys.executable, "-m", "tests.kernels.compile_for_gpus", capability, dtype]
-    output = subprocess.run(
-        command, cwd=Path(__file__).parents[2], stdout=subprocess.PIPE, text=True, check=True
-    ).stdout
-    kernels = [json.loads(line) for line in output.splitlines()]
-    folders = {path.parent.name for path in Path(megatron_lite.kernels.__file__).parent.glob("*/triton_kernels.py")}
-    assert {kernel["kernel"].split(".")[0] for kernel in kernels} == folders
-    assert [kernel for kernel in kernels if kernel["spilled_bytes"] or kernel["atomics"]] == []

@@ -50,7 +50,7 @@ def test_stores_round_as_pytorch_does_and_stop_at_the_end_of_the_row():
         torch.testing.assert_close(stored, expected, rtol=0, atol=0, equal_nan=True)
 
 
-@pytest.mark.parametrize("operation", ["causal_conv", "selective_scan", "rms_norm", "attention"])
+@pytest.mark.parametrize("operation", ["causal_conv", "selective_scan", "rms_norm", "gated_norm", "attention"])
 def test_results_do_not_depend_on_the_number_of_threads(operation):
     arguments, before = cases.example(operation, length=140, example_channels=140), torch.get_num_threads()
     try:
@@ -89,6 +89,7 @@ def test_any_strides_are_taken(operation):
         *(("selective_scan", name) for name in ("delta", "A", "B", "C", "D", "z", "delta_bias", "documents")),
         *(("causal_conv", name) for name in ("weight", "bias", "documents")),
         ("rms_norm", "weight"),
+        *(("gated_norm", name) for name in ("gate", "weight")),
         ("rotary", "sin"),
         *(("attention", name) for name in ("k", "v", "documents")),
     ],
