@@ -48,23 +48,35 @@ def open_store(identity: Identity) -> dist.Store:
     )
 
 
-def choose_device(config: LaunchConfig, identity: Identity) -> torch.device:
+def choose_device(config: LaunchConfig, identity: Identity, store: dist.Store) -> torch.device:
     gpus = 0 if config.device == "cpu" else torch.cuda.device_count()
     if gpus == 0:
         if config.device == "cuda":
             build = "" if torch.version.cuda or torch.version.hip else f" (torch {torch.__version__} is a CPU build)"
             raise ConfigError(f"device is cuda, but torch finds no GPU{build}. Set device: auto to use the CPU")
         return torch.device("cpu")
-    if gpus == 1 and slurm.is_task() and os.environ.get("SLURM_GPUS_PER_TASK") == "1":
-        return torch.device("cuda", 0)  # SLURM shows each task its own GPU alone
-    if identity.local_world_size > gpus:
-        raise ConfigError(
-            f"{identity.local_world_size} ranks run on {os.uname().nodename}, which has {gpus} GPUs. "
-            "Start at most one rank for each GPU, or set device: cpu"
+    device, ranks = _claim_gpu(identity, gpus, store), identity.local_world_size
+    if gpus < ranks:
+        notice(
+            f"each rank sees only {gpus} of its node's GPUs. Where cgroups hide the others, NCCL may be slower or fail "
+            "with 'invalid device ordinal'; then ask SLURM for --gpus-per-node, without --gpus-per-task or --gpu-bind"
         )
-    if identity.local_world_size < gpus and slurm.is_task():
-        notice(f"only {identity.local_world_size} of this node's {gpus} GPUs have a rank; see srun --ntasks-per-node")
-    return torch.device("cuda", identity.local_rank)
+    if slurm.is_task() and ranks < (given := max(gpus, ranks * slurm.gpus_per_task())):
+        notice(f"only {ranks} of this node's {given} GPUs have a rank; see srun --ntasks-per-node")
+    return device
+
+
+def _claim_gpu(identity: Identity, gpus: int, store: dist.Store) -> torch.device:
+    """A rank may see all of its node's GPUs, some of them, or only its own, so an index says nothing and a UUID does."""
+    host = os.uname().nodename
+    for offset in range(gpus):
+        index = (identity.local_rank + offset) % gpus
+        if store.add(f"gpu/{host}/{torch.cuda.get_device_properties(index).uuid}", 1) == 1:
+            return torch.device("cuda", index)
+    raise ConfigError(
+        f"{identity.local_world_size} ranks run on {host}, and other ranks have taken the {gpus} GPU{'s' * (gpus > 1)} "
+        f"that rank {identity.rank} can see. Start at most one rank for each GPU, or set device: cpu"
+    )
 
 
 def choose_backend(config: LaunchConfig, device: torch.device) -> str:
@@ -76,7 +88,7 @@ def choose_backend(config: LaunchConfig, device: torch.device) -> str:
 
 
 def join_group(config: LaunchConfig, identity: Identity, store: dist.Store) -> torch.device:
-    device = choose_device(config, identity)
+    device = choose_device(config, identity, store)
     backend = choose_backend(config, device)
     if device.type == "cuda":
         torch.cuda.set_device(device)

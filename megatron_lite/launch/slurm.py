@@ -17,6 +17,7 @@ from megatron_lite.notices import notice
 
 _FIRST_SPECIAL_STEP = 0xFFFFFFF0  # the batch, interactive and extern steps have numbers from here on
 _REQUEUE_AFTER = ("SIGUSR1", "SIGTERM", WALL_TIME)
+_GPUS_BY_TASK = ("SLURM_GPUS_PER_TASK", "SLURM_TRES_PER_TASK", "SLURM_TRES_BIND")
 
 
 def job_id() -> str | None:
@@ -72,14 +73,14 @@ def place_in_job(config: LaunchConfig, local_gpus: int) -> Placement:
     tasks = dict(zip(all_nodes, _tasks_per_node(), strict=False))
     cpus = dict(zip(all_nodes, expand_counts(os.environ["SLURM_JOB_CPUS_PER_NODE"]), strict=False))
     counts = [tasks.get(node, 1) for node in nodes]
-    gpus = local_gpus or _gpus_asked_for(config)
+    gpus = local_gpus or _gpus_asked_for(config, max(counts))
     if config.num_gpus or (gpus and (max(counts) == 1 or "SLURM_NTASKS" not in os.environ)):
         counts = [config.num_gpus or gpus] * len(nodes)
     elif "SLURM_NTASKS" not in os.environ:  # SLURM then reports a task for each CPU, which nobody asked for
         counts = [1] * len(nodes)
     cpus_per_task = min(cpus[node] // count for node, count in zip(nodes, counts, strict=True))
     srun = [
-        "srun",
+        *_srun_sharing_gpus({tasks.get(node, 1) for node in nodes}),
         f"--nodes={len(nodes)}",
         f"--nodelist={','.join(nodes)}",
         f"--ntasks={sum(counts)}",
@@ -105,10 +106,31 @@ def _tasks_per_node() -> list[int]:
     return expand_counts(os.environ.get("SLURM_TASKS_PER_NODE", "1"))
 
 
-def _gpus_asked_for(config: LaunchConfig) -> int:
-    """For a launcher that sees none itself, as under salloc on a login node. SLURM writes `8` or `a100:8`."""
-    count = os.environ.get("SLURM_GPUS_PER_NODE", "").rpartition(":")[2]
-    return int(count) if count.isdecimal() and config.device != "cpu" else 0
+def _gpus_asked_for(config: LaunchConfig, tasks: int) -> int:
+    """On a node, for a launcher that sees none itself, as under salloc on a login node."""
+    return 0 if config.device == "cpu" else _count_gpus("SLURM_GPUS_PER_NODE") or tasks * gpus_per_task()
+
+
+def gpus_per_task() -> int:
+    return _count_gpus("SLURM_GPUS_PER_TASK")
+
+
+def _count_gpus(variable: str) -> int:
+    """SLURM writes `8`, `a100:8` or `a100:4,v100:4`."""
+    counts = (each.rpartition(":")[2] for each in os.environ.get(variable, "").split(","))
+    return sum(int(count) for count in counts if count.isdecimal())
+
+
+def _srun_sharing_gpus(tasks_per_node: set[int]) -> list[str]:
+    """srun would apply the job's --gpus-per-task to each rank, though ranks may outnumber the job's tasks.
+
+    It would also hide each rank's GPU from the others, which NCCL needs to see. (--gpu-bind=none is no remedy: in
+    SLURM 22.05 it unsets CUDA_VISIBLE_DEVICES, and so shows other jobs' GPUs too.)
+    """
+    if not gpus_per_task():
+        return ["srun"]
+    by_node = [f"--gpus-per-node={max(tasks_per_node) * gpus_per_task()}"] if len(tasks_per_node) == 1 else []
+    return ["env", *(f"--unset={name}" for name in _GPUS_BY_TASK), "srun", *by_node]
 
 
 def _select_nodes(config: LaunchConfig, nodes: list[str]) -> list[str]:

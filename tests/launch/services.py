@@ -118,15 +118,19 @@ MailProg=/bin/true
 SelectType=select/cons_tres
 SelectTypeParameters=CR_CPU
 SlurmdParameters=config_overrides
+GresTypes=gpu
 SchedulerParameters=batch_sched_delay=0,sched_interval=1,sched_min_interval=0
 PreemptType=preempt/partition_prio
 PreemptMode=REQUEUE
 KillWait=60
-NodeName=node1 NodeHostname=localhost NodeAddr=127.0.0.1 Port={first} CPUs=2
-NodeName=node2 NodeHostname=localhost NodeAddr=127.0.0.1 Port={second} CPUs=2
+NodeName=node1 NodeHostname=localhost NodeAddr=127.0.0.1 Port={first} CPUs=2 Gres=gpu:a100:4
+NodeName=node2 NodeHostname=localhost NodeAddr=127.0.0.1 Port={second} CPUs=2 Gres=gpu:a100:4
 PartitionName=normal Nodes=ALL Default=YES PriorityTier=1
 PartitionName=urgent Nodes=ALL PriorityTier=2
 """)
+    for number in range(4):  # to SLURM a GPU is a device file, and it exports CUDA_VISIBLE_DEVICES for these too
+        (folder / f"gpu{number}").symlink_to(os.devnull)
+    (folder / "gres.conf").write_text(f"Name=gpu Type=a100 File={folder}/gpu[0-3]\n")
     (folder / "munge.key").write_bytes(os.urandom(128))
     (folder / "munge.key").chmod(0o600)
     files = {"socket": "socket", "key-file": "key", "pid-file": "pid", "seed-file": "seed"}

@@ -10,8 +10,10 @@ import signal
 import subprocess
 import sys
 import time
+from contextlib import contextmanager
 from pathlib import Path
 from types import SimpleNamespace
+from unittest.mock import patch
 
 from megatron_lite.errors import DataError, TrainingError
 from megatron_lite.notices import notices_so_far
@@ -34,6 +36,7 @@ def train(args, device, stop_requested):
         "pids": [os.getpid(), helper.pid],
         "first_step": step,
         "device": str(device),
+        "gpu": _gpu_that_would_be_chosen() if os.environ.get("PROBE_GPUS") else None,
         "backend": dist.get_backend(),
         "threads": torch.get_num_threads(),
         "comment": args.launch.comment,
@@ -69,6 +72,27 @@ def train(args, device, stop_requested):
 
 
 _OF_INTEREST = ("RANK", "LOCAL_", "WORLD_", "MASTER_", "PROBE", "PYTHONPROBE", "NCCL_", "WANDB_", "NUMBA_", "SLURM_")
+
+
+@contextmanager
+def reporting_visible_gpus():
+    """Torch reports the GPUs that CUDA_VISIBLE_DEVICES names."""
+    node = os.environ.get("SLURMD_NODENAME")
+    gpus = [SimpleNamespace(uuid=f"{node}:{name}") for name in os.environ["CUDA_VISIBLE_DEVICES"].split(",")]
+    with patch("torch.cuda.device_count", gpus.__len__), patch("torch.cuda.get_device_properties", gpus.__getitem__):
+        yield gpus
+
+
+def _gpu_that_would_be_chosen():
+    import torch.distributed as dist
+
+    from megatron_lite.config.launch import LaunchConfig
+    from megatron_lite.launch.identity import given_identity
+    from megatron_lite.launch.process_group import choose_device
+
+    with reporting_visible_gpus() as gpus:
+        device = choose_device(LaunchConfig(), given_identity(), dist.distributed_c10d._get_default_store())
+    return {"visible": len(gpus), "chosen": gpus[device.index].uuid}
 
 
 def _suffer(fault):

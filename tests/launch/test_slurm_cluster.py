@@ -67,6 +67,26 @@ def test_launcher_takes_ranks_from_the_job_and_scancel_saves_without_requeue(slu
     assert not (workspace.folder / "pwned").exists()
 
 
+@pytest.mark.parametrize(
+    ("options", "through", "visible", "chosen"),
+    [
+        ("--ntasks=2 --gpus-per-task=1", "srun", 1, "01"),
+        pytest.param("--ntasks=2 --gpus-per-task=a100:2", "srun", 2, "03", marks=pytest.mark.wide),
+        pytest.param("--ntasks=2 --gres=gpu:2 --gpu-bind=map_gpu:1,0", "srun", 1, "10", marks=pytest.mark.wide),
+        pytest.param("--ntasks=2 --gpus-per-task=1", "exec", 2, "01", marks=pytest.mark.wide),
+        pytest.param("--ntasks=1 --cpus-per-task=2 --gpus-per-task=a100:2", "exec", 2, "01", marks=pytest.mark.wide),
+    ],
+)
+def test_each_rank_gets_a_gpu_of_its_own(slurm, workspace, options, through, visible, chosen):
+    """SLURM hands out device files that are no GPUs. Our own srun line shows a rank all of the job's, as NCCL needs."""
+    workspace.configure(train_iters=1, device="auto", launcher="slurm", distributed_backend="gloo")
+    job = submit_stand_in(slurm, workspace, "--nodes=1", *options.split(), through=through, PROBE_GPUS="1")
+    assert slurm.wait_for(job)["JobState"] == "COMPLETED", workspace.output
+    expected = [{"visible": visible, "chosen": f"node1:{name}"} for name in chosen]
+    assert [workspace.seen_by(rank)[0]["gpu"] for rank in range(2)] == expected
+    assert ("only 2 of this node's 4 GPUs" in workspace.output) == (chosen == "03")
+
+
 def test_launcher_restarts_a_job_whose_rank_was_killed(slurm, workspace):
     workspace.configure(deepspeed_slurm=True, max_restarts=1, save="saved")
     job = submit_stand_in(slurm, workspace, FAULTS="kill:1:3 mistake:1:4")
