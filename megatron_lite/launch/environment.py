@@ -10,6 +10,7 @@ from megatron_lite.config.launch import LaunchConfig
 from megatron_lite.errors import UserError
 from megatron_lite.launch import network
 from megatron_lite.launch.identity import Identity
+from megatron_lite.notices import notice
 
 _SENT_TO_OTHER_HOSTS = (
     *("NCCL", "PYTHON", "MV2", "UCX", "MLFLOW"),  # as DeepSpeed does
@@ -58,6 +59,14 @@ def prepare_environment(identity: Identity, variables: dict[str, str]) -> None:
         interface = "lo0" if os.uname().sysname == "Darwin" else "lo"
         os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
         os.environ.setdefault("NCCL_SOCKET_IFNAME", interface)
+    elif (pattern := os.environ.get("NCCL_SOCKET_IFNAME")) and "GLOO_SOCKET_IFNAME" not in os.environ:
+        # Checkpoints use gloo beside NCCL, and by itself gloo takes whichever address the host's name resolves to.
+        if matching := network.interface_matching(pattern):
+            os.environ["GLOO_SOCKET_IFNAME"] = matching
+        else:
+            notice(f"NCCL_SOCKET_IFNAME={pattern} matches no network interface of {os.uname().nodename} that is up")
+    # Else a collective that should overlap a matmul queues behind it, since the matmul fills the GPU.
+    os.environ.setdefault("TORCH_NCCL_HIGH_PRIORITY", "1")
 
 
 def _threads_per_rank(identity: Identity) -> int:

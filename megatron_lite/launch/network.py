@@ -5,6 +5,8 @@ import os
 import socket
 from collections.abc import Sequence
 
+import psutil
+
 from megatron_lite.config.launch import LaunchConfig
 from megatron_lite.errors import UserError
 
@@ -48,6 +50,24 @@ def address_seen_from(hosts: Sequence[str]) -> str:
         except OSError:
             continue  # perhaps an alias that only ssh knows
     return socket.gethostname() if others else LOOPBACK
+
+
+def interface_matching(pattern: str) -> str | None:
+    """One interface, by its whole name, for a value of NCCL_SOCKET_IFNAME.
+
+    That is a list of prefixes. A leading `^` excludes them, and a leading `=` makes them whole names.
+    """
+    excludes, exact = pattern.startswith("^"), pattern.removeprefix("^").startswith("=")
+    listed = tuple(filter(None, (each.partition(":")[0] for each in pattern.lstrip("^=").split(","))))
+    up = {name for name, state in psutil.net_if_stats().items() if state.isup}
+    found = [
+        (is_loopback(each.address), each.family != socket.AF_INET, name)
+        for name, addresses in psutil.net_if_addrs().items()
+        if name in up and (name in listed if exact else name.startswith(listed)) != excludes
+        for each in addresses
+        if each.family in (socket.AF_INET, socket.AF_INET6)
+    ]
+    return min(found, key=lambda each: each[:2])[2] if found else None
 
 
 def meeting_point(config: LaunchConfig, first_host: str, default_port: int) -> dict[str, str]:

@@ -2,7 +2,10 @@
 
 import os
 import shutil
+import socket
+from types import SimpleNamespace
 
+import psutil
 import pytest
 
 from megatron_lite.config import load_config
@@ -156,6 +159,12 @@ def test_slurm_job_seen_from_a_login_node(in_slurm_job):
         commands(include="127.0.0.1:0")
 
 
+def test_gpus_that_were_asked_for_by_task_are_shared_by_node(in_slurm_job):
+    os.environ["SLURM_GPUS_PER_TASK"] = "a100:4"
+    (srun,) = commands()
+    assert {"--ntasks=12", "--gpus-per-node=4", "--unset=SLURM_GPUS_PER_TASK"} <= set(srun.arguments)
+
+
 def test_slurm_does_not_take_a_task_per_cpu_for_a_wish(in_slurm_job):
     del os.environ["SLURM_NTASKS"]
     os.environ["SLURM_TASKS_PER_NODE"] = "32(x3)"
@@ -207,6 +216,29 @@ def test_ranks_share_the_cores(monkeypatch, tmp_path, ranks, quota, threads):
         os.environ.pop(name, None)
     environment.prepare_environment(Identity(0, ranks, 0, ranks), {})
     assert os.environ["OMP_NUM_THREADS"] == os.environ["NUMBA_NUM_THREADS"] == str(threads)
+
+
+@pytest.mark.parametrize(
+    ("nccl", "gloo", "expected"),
+    [
+        ("ib", None, "ib1"),
+        ("=eth0,ib1", None, "eth0"),
+        ("^docker,eth", None, "ib1"),
+        ("^=docker0,eth", None, "eth0"),
+        ("ib", "eth0", "eth0"),
+        ("=ib", None, None),
+    ],
+)
+def test_gloo_takes_the_interface_that_nccl_is_given(monkeypatch, nccl, gloo, expected):
+    addresses = {"lo": "127.0.0.1", "docker0": "192.0.2.1", "eth0": "192.0.2.2", "ib0": "192.0.2.3", "ib1": "192.0.2.4"}
+    found = {name: [SimpleNamespace(family=socket.AF_INET, address=each)] for name, each in addresses.items()}
+    monkeypatch.setattr(psutil, "net_if_addrs", lambda: found)
+    monkeypatch.setattr(psutil, "net_if_stats", lambda: {name: SimpleNamespace(isup=name != "ib0") for name in found})
+    os.environ.pop("GLOO_SOCKET_IFNAME", None)
+    variables = {"NCCL_SOCKET_IFNAME": nccl, "MASTER_ADDR": "head"} | ({"GLOO_SOCKET_IFNAME": gloo} if gloo else {})
+    environment.prepare_environment(Identity(0, 2, 0, 1), variables)
+    assert os.environ.get("GLOO_SOCKET_IFNAME") == expected
+    assert any("matches no network interface" in each for each in notices_so_far()) == (expected is None)
 
 
 @pytest.mark.parametrize(
