@@ -12,20 +12,53 @@ from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selectiv
 from megatron_lite.config.layout import LayoutConfig
 from megatron_lite.parallel.tensor import TensorParallel, all_gather
 
+SAVED_OPERATORS = frozenset(
+    {
+        "aten::mm",
+        "aten::addmm",
+        "aten::_scaled_mm",
+        "aten::_scaled_mm_v2",
+        "aten::_scaled_dot_product_flash_attention",
+        "aten::_scaled_dot_product_flash_attention_for_cpu",
+        "aten::_scaled_dot_product_efficient_attention",
+        "aten::_scaled_dot_product_cudnn_attention",
+        "aten::_scaled_dot_product_fused_attention_overrideable",
+        "aten::_flash_attention_forward",
+        "aten::_efficient_attention_forward",
+        "aten::_cudnn_attention_forward",
+        "torch_attn::_varlen_attn",
+        "flex_attention",
+        "flash_attn::_flash_attn_forward",
+        "flash_attn::_flash_attn_varlen_forward",
+        "megatron_lite::tiled_attention",
+    }
+)
+"""What selective checkpointing keeps: matmuls and fused attention. By name, since some exist only once imported."""
+
 
 def recomputed(run: Callable[[Tensor], Tensor], x: Tensor, layout: LayoutConfig, tensor: TensorParallel) -> Tensor:
-    selective = partial(create_selective_checkpoint_contexts, _keep_products)
     # With sequence parallelism the input is divided already.
     divide = layout.partition_activations and tensor.size > 1 and not tensor.sequence_parallel
     with _keeping_own_share(tensor) if divide else nullcontext():
         return checkpoint(
-            run, x, use_reentrant=False, context_fn=selective if layout.checkpoint_selectively else noop_context_fn
+            run, x, use_reentrant=False, context_fn=_selective if layout.checkpoint_selectively else noop_context_fn
         )
 
 
-def _keep_products(context: Any, operator: Any, *args: Any, **kwargs: Any) -> CheckpointPolicy:
-    costly = operator in (torch.ops.aten.mm.default, torch.ops.aten.addmm.default) or "attention" in str(operator)
-    return CheckpointPolicy.MUST_SAVE if costly else CheckpointPolicy.PREFER_RECOMPUTE
+def selectively_recomputed(run: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """For the compiler to trace. From outside compiled code, a checkpoint cannot keep the results of its matmuls."""
+
+    def forward(*inputs: Any) -> Tensor:
+        return checkpoint(run, *inputs, use_reentrant=False, context_fn=_selective)
+
+    return forward
+
+
+def _policy(context: Any, operator: Any, *args: Any, **kwargs: Any) -> CheckpointPolicy:
+    return CheckpointPolicy.MUST_SAVE if operator.name() in SAVED_OPERATORS else CheckpointPolicy.PREFER_RECOMPUTE
+
+
+_selective = partial(create_selective_checkpoint_contexts, _policy)
 
 
 def _keeping_own_share(tensor: TensorParallel) -> AbstractContextManager[None]:

@@ -1,0 +1,29 @@
+"""`compile: true`: each block is one graph, whose kernels depend on the config alone, so that a resumed run repeats."""
+
+from typing import Any
+
+import torch
+
+from megatron_lite.model import LanguageModel
+from megatron_lite.model.recompute import selectively_recomputed
+from megatron_lite.notices import notice
+
+_MOST_GRAPHS = 32  # of one function: each type of block has one for training and one for evaluation
+
+
+def compile_blocks(model: LanguageModel) -> None:
+    layout = model.layout
+    # Inductor would choose the order of its sums by timing. Tracing resets the global form of this option.
+    options: dict[str, Any] = {"deterministic": True}
+    if layout.checkpoint_selectively:
+        model.layout = layout.model_copy(update={"checkpoint_activations": False})  # the blocks do it themselves
+        if layout.partition_activations or layout.checkpoint_num_layers > 1:
+            notice(
+                "with compile and checkpoint_selectively every block keeps its input, so partition_activations and "
+                "checkpoint_num_layers have no effect"
+            )
+    torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, _MOST_GRAPHS)
+    for block in model.blocks.values():  # not `__call__`, where ZeRO-3 has its hooks
+        forward = selectively_recomputed(block.forward) if layout.checkpoint_selectively else block.forward
+        # Static shapes: else the training graph would depend on whether an evaluation had come before it.
+        block.forward = torch.compile(forward, fullgraph=True, dynamic=False, options=options)
