@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 START_UP_SECONDS = 300  # the least that is allowed for loading torch from a cold network file system
 QUIET_SECONDS = 3  # several missed heartbeats
-_IN_A_COLLECTIVE = re.compile(r"torch/distributed/|deepspeed/comm/")
+_IN_A_COLLECTIVE = re.compile(r"torch/distributed/|deepspeed/comm/|megatron_lite/parallel/tensor")
 
 
 @dataclass

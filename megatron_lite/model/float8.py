@@ -1,8 +1,9 @@
 """Matrix products in float8, through torchao. Weights, their gradients and checkpoints keep their own formats."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from fnmatch import fnmatchcase
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -10,7 +11,7 @@ from torch import Tensor, nn
 from megatron_lite.config.precision import PrecisionConfig
 from megatron_lite.config.section import KeyProblem
 from megatron_lite.extras import import_extra
-from megatron_lite.model.linear import Linear
+from megatron_lite.model.linear import Linear, LinearFunction, Matmuls
 from megatron_lite.model.mamba import MambaMixer
 from megatron_lite.model.stack import LanguageModel
 from megatron_lite.notices import notice
@@ -19,19 +20,57 @@ ALIGNMENT = 16
 OLDEST_CAPABILITY = (8, 9)
 
 
-class Float8Product:
-    """Stands in for `F.linear`. Both operands are scaled by their largest magnitudes and cast, at every call."""
+class Float8Product(Matmuls):
+    """Both operands of each matmul are scaled by their largest magnitudes and cast, at every call.
+
+    torchao's own layer is not split among ranks, and its backward pass has no place for a collective.
+    """
 
     def __init__(self, config: PrecisionConfig) -> None:
         torchao = import_extra("torchao.float8.float8_linear", extra="float8", needed_for="float8_recipe")
         recipe = torchao.Float8LinearConfig.from_recipe_name(config.float8_recipe)
-        # torchao swaps `nn.Linear` modules for its own. Ours are split among ranks, so only its product is taken.
         layer = torchao.Float8Linear(1, 1, device="meta", config=replace(recipe, emulate=config.float8_emulate))
-        self._multiply, self._settings = torchao.matmul_with_hp_or_float8_args, (layer.linear_mm_config, layer.config)
+
+        def cast(role: str, name: str, summed_axis: int) -> Callable[[Tensor], Tensor]:
+            settings = getattr(recipe, f"cast_config_{name}")
+            if settings.scaling_type is torchao.ScalingType.DISABLED:
+                return _as_it_is
+            return partial(
+                torchao.hp_tensor_to_float8_dynamic,
+                float8_dtype=settings.target_dtype,
+                linear_mm_config=layer.linear_mm_config,
+                gemm_input_role=torchao.GemmInputRole[role],
+                scaling_granularity=settings.scaling_granularity,
+                axiswise_dim=torchao.get_maybe_axiswise_dim(summed_axis, settings.scaling_granularity),
+                round_scales_to_power_of_2=recipe.round_scales_to_power_of_2,
+            )
+
+        self._for_output = cast("INPUT", "input", -1), cast("WEIGHT", "weight", 0)
+        self._for_input = cast("GRAD_OUTPUT", "grad_output", -1), cast("WEIGHT", "weight_for_grad_input", -1)
+        self._for_weight = (
+            cast("GRAD_OUTPUT", "grad_output_for_grad_weight", 0),
+            cast("INPUT", "input_for_grad_weight", 0),
+        )
 
     def __call__(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-        y = self._multiply.apply(x, weight.t(), *self._settings)
+        return LinearFunction.apply(x.flatten(0, -2), weight, bias, self, None, None).view(*x.shape[:-1], -1)
+
+    def output(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        left, right = self._for_output
+        y = torch.mm(left(x), right(weight.t()))
         return y if bias is None else y + bias
+
+    def input_gradient(self, gradient: Tensor, weight: Tensor) -> Tensor:
+        left, right = self._for_input
+        return torch.mm(left(gradient), right(weight.t()).t())
+
+    def weight_gradient(self, gradient: Tensor, x: Tensor) -> Tensor:
+        left, right = self._for_weight
+        return torch.mm(left(gradient).t(), right(x))
+
+
+def _as_it_is(x: Tensor) -> Tensor:
+    return x
 
 
 def use_float8(model: LanguageModel, whole: LanguageModel, config: PrecisionConfig) -> None:

@@ -1,7 +1,7 @@
 """Linear layers, named by how tensor parallelism splits them."""
 
 import math
-from collections.abc import Callable
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from megatron_lite.kernels.products import fastest_cpu_products
 from megatron_lite.model.build import Build, declare
 from megatron_lite.model.initialization import Initializer, zeros
+from megatron_lite.parallel.tensor import TensorParallel
 
 
 def product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -26,6 +27,55 @@ def product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return y if bias is None else y + bias
 
 
+class Matmuls:
+    """The three matmuls of a linear layer, on [tokens, channels]. float8 overrides them."""
+
+    def __call__(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        """The layer, differentiably."""
+        return product(x, weight, bias)
+
+    def output(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        return F.linear(x, weight, bias)
+
+    def input_gradient(self, gradient: Tensor, weight: Tensor) -> Tensor:
+        return gradient @ weight
+
+    def weight_gradient(self, gradient: Tensor, x: Tensor) -> Tensor:
+        return gradient.T @ x
+
+
+class LinearFunction(torch.autograd.Function):
+    """A linear layer whose backward pass is written out.
+
+    If `x` is `tensor.enter(stream)`, the input gradient goes to `stream` directly: the ranks sum it while each computes
+    its weight gradient.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        matmuls: Matmuls,
+        stream: Tensor | None,
+        tensor: TensorParallel | None,
+    ) -> Tensor:
+        ctx.save_for_backward(x, weight)  # ZeRO-3 can free the parameter itself, but not a view of it
+        ctx.matmuls, ctx.tensor = matmuls, tensor
+        return matmuls.output(x, weight, bias)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight = ctx.saved_tensors
+        for_x, for_weight, for_bias, _, for_stream, _ = ctx.needs_input_grad
+        grad_x = ctx.matmuls.input_gradient(gradient, weight) if for_x or for_stream else None
+        wait = ctx.tensor.start_entry_gradient(grad_x) if for_stream else None
+        grad_weight = ctx.matmuls.weight_gradient(gradient, x) if for_weight else None
+        grad_bias = gradient.sum(0) if for_bias else None
+        return grad_x if for_x else None, grad_weight, grad_bias, None, None if wait is None else wait(), None
+
+
 class Linear(nn.Module):
     """Whole on every rank. It acts on the residual stream."""
 
@@ -40,15 +90,14 @@ class Linear(nn.Module):
     ) -> None:
         super().__init__()
         self.tensor = build.tensor
-        self.product: Callable[..., Tensor] = product  # float8 replaces it
+        self.product = Matmuls()
         self.flops_per_token = 2 * inputs * sum(outputs)
         parts = outputs if axis == 0 else None
         self.weight = declare((sum(outputs), inputs), init or build.input_init, "matrix", axis=axis, parts=parts)
         self.bias = declare((sum(outputs),), zeros, "bias", axis=0 if parts else None, parts=parts) if bias else None
 
     def forward(self, x: Tensor) -> Tensor:
-        bias = None if self.bias is None else self.tensor.on_stream(self.bias)
-        return self.product(x, self.tensor.on_stream(self.weight), bias)
+        return self.product(x, self.weight, self.bias)
 
 
 class ColumnLinear(Linear):
@@ -58,12 +107,16 @@ class ColumnLinear(Linear):
         super().__init__(build, inputs, *outputs, bias=bias, init=init, axis=0)
         self.local_parts = [part // build.tensor.size for part in outputs]
 
-    def forward(self, x: Tensor) -> Tensor:
-        return self.product(x, self.weight, self.bias)
+    def forward(self, x: Tensor, stream: Tensor | None = None) -> Tensor:
+        if stream is None:
+            return self.product(x, self.weight, self.bias)
+        return LinearFunction.apply(x.detach(), self.weight, self.bias, self.product, stream, self.tensor)
 
     def from_stream(self, x: Tensor) -> Tensor:
-        """Begin a branch: project `x` as the residual stream holds it."""
-        return self(self.tensor.enter(x))
+        """Begin a branch: project `x` as the residual stream holds it, [tokens, inputs]."""
+        overlaps = self.tensor.size > 1 and self.weight.requires_grad and torch.is_grad_enabled()
+        # Hooks get the entered tensor. Its own backward collective runs only if one of them differentiates through it.
+        return self(self.tensor.enter(x), stream=x if overlaps else None)
 
 
 class RowLinear(Linear):
@@ -78,7 +131,7 @@ class RowLinear(Linear):
         if self.tensor.size == 1:
             return self.product(x, self.weight, self.bias)
         y = self.tensor.leave(self.product(x, self.weight))
-        return y if self.bias is None else y + self.tensor.on_stream(self.bias)
+        return y if self.bias is None else y + self.bias
 
 
 class InnerRowLinear(RowLinear):

@@ -57,8 +57,8 @@ class Adapter(nn.Module):
         if isinstance(linear, InnerRowLinear):
             return F.linear(tensor.total(self.down(x, self.A)), tensor.shared(self.B))
         if isinstance(linear, RowLinear):
-            return F.linear(tensor.leave(self.down(x.flatten(0, -2), self.A)), tensor.on_stream(self.B))
-        return F.linear(self.down(x, tensor.on_stream(self.A)), tensor.on_stream(self.B))
+            return F.linear(tensor.leave(self.down(x.flatten(0, -2), self.A)), self.B)
+        return F.linear(self.down(x, self.A), self.B)
 
 
 class Adapters(nn.ModuleDict):

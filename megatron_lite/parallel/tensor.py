@@ -2,7 +2,8 @@
 
 A branch of a block runs `leave(second(first(enter(x))))`, where each rank holds some rows of the first matrix and the
 matching columns of the second. Outside branches, the residual stream [tokens, hidden] is the same on every rank, or
-with sequence parallelism is divided by tokens.
+with sequence parallelism is divided by tokens. Then no two ranks use a replicated parameter on the same values, so each
+holds a part of its gradient, and the engine sums those parts once per step.
 """
 
 from collections.abc import Callable
@@ -40,6 +41,30 @@ def reduce_scatter(x: Tensor, group: Group) -> Tensor:
     return share
 
 
+def start_sum(x: Tensor, group: Group, scatter: bool) -> Callable[[], Tensor]:
+    """Start an all-reduce or a reduce-scatter, which may overwrite `x`. The function returned waits for the result."""
+    assert group.handle is not None
+    if torch.compiler.is_compiling():  # it traces no `async_op`, and torch's wrappers of these operators wait at once
+        operators, name = torch.ops._c10d_functional, group.handle.group_name
+        if scatter:
+            pending = operators.reduce_scatter_tensor(x, "sum", group.size, name)
+        else:
+            pending = operators.all_reduce(x, "sum", name)
+        return lambda: operators.wait_tensor(pending)
+
+    if scatter:
+        total = x.new_empty(len(x) // group.size, *x.shape[1:])
+        work = dist.reduce_scatter_tensor(total, x, group=group.handle, async_op=True)
+    else:
+        total, work = x, dist.all_reduce(x, group=group.handle, async_op=True)
+
+    def wait() -> Tensor:
+        work.wait()
+        return total
+
+    return wait
+
+
 class _Exchange(torch.autograd.Function):
     """One collective on the way forward, and another for the gradient."""
 
@@ -70,6 +95,10 @@ class TensorParallel:
         """From the residual stream into a branch, where every rank needs every token."""
         return self.gather(x) if self.sequence_parallel else self.shared(x)
 
+    def start_entry_gradient(self, gradient: Tensor) -> Callable[[], Tensor]:
+        """The backward pass of `enter`, asynchronously."""
+        return start_sum(gradient, self.group, scatter=self.sequence_parallel)
+
     def leave(self, x: Tensor) -> Tensor:
         """Add up the ranks' partial results, back into the residual stream."""
         if self.sequence_parallel:
@@ -86,11 +115,11 @@ class TensorParallel:
 
     def shared(self, x: Tensor) -> Tensor:
         """Mark a tensor that is equal on all ranks and that each uses in its own way: its gradient is their sum."""
-        return self._exchange(x, unchanged, all_reduce)
+        return x if self.sequence_parallel else self._exchange(x, unchanged, all_reduce)
 
     def on_stream(self, parameter: Tensor) -> Tensor:
-        """A whole parameter that acts on the residual stream, and so may meet only this rank's tokens."""
-        return self.shared(parameter) if self.sequence_parallel else parameter
+        """A replicated parameter that acts on the residual stream. No layout exchanges anything for that."""
+        return parameter
 
     def own_tokens(self, x: Tensor) -> Tensor:
         """The part of [tokens, ...] that this rank's residual stream holds."""

@@ -4,6 +4,7 @@ So a block type needs no formula here, and the figures follow every change to it
 """
 
 import weakref
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import Any, NamedTuple
@@ -116,6 +117,12 @@ class _Rehearsal(TensorParallel):
 
     def _exchange(self, x: Tensor, forward: Collective, backward: Collective) -> Tensor:
         return super()._exchange(x, self._in_place_of(forward), self._in_place_of(backward))
+
+    def start_entry_gradient(self, gradient: Tensor) -> Callable[[], Tensor]:
+        collective = collectives.reduce_scatter if self.sequence_parallel else collectives.all_reduce
+        total = self._in_place_of(collective)(gradient, self.group)
+        result = total if self.sequence_parallel else gradient  # the all-reduce is in place
+        return lambda: result
 
     def _in_place_of(self, collective: Collective) -> Collective:
         def pretend(x: Tensor, group: Group) -> Tensor:

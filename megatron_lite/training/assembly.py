@@ -13,7 +13,9 @@ from megatron_lite.monitoring.timers import Timers
 from megatron_lite.notices import notice
 from megatron_lite.parallel.grid import build_grid
 from megatron_lite.parallel.tensor import TensorParallel
+from megatron_lite.training.compiling import compile_blocks
 from megatron_lite.training.engine import Engine
+from megatron_lite.training.stock_deepspeed import obstacle_to_overlap
 
 DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bfloat16": torch.bfloat16}
 
@@ -43,8 +45,9 @@ def assemble(args: NeoXArgs, sizes: BatchSizes, device: torch.device, timers: Ti
     if args.precision.float8_recipe:
         _switch_to_float8(model, args, sizes, device, dtype)
     if args.kernels.compile:
-        for block in model.blocks.values():
-            block.forward = torch.compile(block.forward, fullgraph=True)  # not __call__, where ZeRO-3 has its hooks
+        compile_blocks(model)
+    if layout.zero_optimization.overlap_comm and (why := obstacle_to_overlap(args, dtype, sizes.replicas, device)):
+        notice(f"overlap_comm has no effect: {why}")
     return Engine(args, model, grid, sizes, device, dtype, timers), kernels
 
 
@@ -56,3 +59,5 @@ def _switch_to_float8(
     with args.explaining():
         check_float8_can_run(args.precision, device, dtype, sizes.micro * sizes.seq_length / sharers)
         use_float8(model, whole, args.precision)
+    if not args.kernels.compile:
+        notice("float8 without compile is slower than bfloat16, since its casts are not fused. Set compile: true")

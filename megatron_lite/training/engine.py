@@ -15,13 +15,13 @@ from megatron_lite.config.schedule import BatchSizes
 from megatron_lite.model import LanguageModel
 from megatron_lite.model.stack import TIED_WEIGHT
 from megatron_lite.monitoring.timers import Timers
-from megatron_lite.parallel.grid import Grid
+from megatron_lite.parallel.grid import Grid, Group
 from megatron_lite.parallel.sharding import Block
 from megatron_lite.training.batches import MicroBatch
 from megatron_lite.training.fragments import Fragment, find_fragment, refresh_working_weights, whole_fragment
 from megatron_lite.training.optimizers import Update, build_optimizer
 from megatron_lite.training.runners import PipelineRunner, SequentialRunner, Stage
-from megatron_lite.training.stock_deepspeed import engine_config, import_deepspeed
+from megatron_lite.training.stock_deepspeed import engine_config, import_deepspeed, point_deepspeed_at
 
 StateSource = Callable[[str, str, list[Block]], None]
 """Fills blocks of the logical tensor with the given name and kind."""
@@ -44,6 +44,8 @@ class Engine:
         self._stage = Stage(model)
         deepspeed = import_deepspeed(device.type)
         config = engine_config(args, dtype, sizes, device)
+        self._shards_weights = config["zero_optimization"]["stage"] == 3
+        point_deepspeed_at(device)
 
         # DeepSpeed casts all that it sees to one format, so parameters that stay in fp32 get an optimizer apart.
         apart = [name for name, spec in model.specs.items() if spec.fp32 and dtype != torch.float32]
@@ -68,13 +70,15 @@ class Engine:
         """Leave the mean gradient over all micro-batches and replicas. Returns this rank's part of the loss sums."""
         self._runner.engine.train()
         sums = self._run(self._runner.forward_backward, batch)
-        if self.grid.data.size > 1 and (apart := list(self._gradients(self._apart).values())):
-            total = torch.cat(apart) / self.grid.data.size
-            dist.all_reduce(total, group=self.grid.data.handle)
-            torch._foreach_copy_(apart, list(total.split([len(each) for each in apart])))
+        self._sum_gradients(self._apart, self.grid.data, divisor=self.grid.data.size)
+        if self.model.tensor.sequence_parallel:  # tensor ranks hold the same ZeRO shards of these
+            replicated = [name for name, spec in self.model.specs.items() if spec.sharding.axis is None]
+            self._sum_gradients(replicated, self.grid.tensor)
         if self.grid.pipe_ends.size > 1 and not self.model.config.no_weight_tying:
             for gradient in self._gradients([TIED_WEIGHT]).values():
-                dist.all_reduce(gradient, group=self.grid.pipe_ends.handle)
+                total = gradient.to(self.device)  # an offloaded one is in host memory, which NCCL cannot reach
+                dist.all_reduce(total, group=self.grid.pipe_ends.handle)
+                gradient.copy_(total)
         return sums
 
     @torch.no_grad()
@@ -99,6 +103,7 @@ class Engine:
                 self._optimizer_apart.update = update
                 self._optimizer_apart.step()
                 self._optimizer_apart.zero_grad()
+            self._wait_for_weights()
 
     def owns(self, name: str) -> bool:
         """Whether this rank speaks for its fragment, of which others may hold copies."""
@@ -118,6 +123,7 @@ class Engine:
         for name, kind, blocks in self._blocks():
             source(name, kind, blocks)
         refresh_working_weights(self._zero)
+        self._wait_for_weights()
 
     def _blocks(self) -> Iterator[tuple[str, str, list[Block]]]:
         tensor = self.grid.tensor
@@ -129,6 +135,20 @@ class Engine:
     def _gradients(self, names: list[str]) -> dict[str, Tensor]:
         fragments = {name: self.fragments[name] for name in names if name in self.fragments}
         return {name: fragment.gradient() for name, fragment in fragments.items() if fragment.gradient}
+
+    def _sum_gradients(self, names: list[str], group: Group, divisor: int = 1) -> None:
+        if group.size > 1 and (gradients := list(self._gradients(names).values())):
+            bucket = torch.cat([each.to(self.device, torch.float32) for each in gradients]) / divisor
+            dist.all_reduce(bucket, group=group.handle)
+            torch._foreach_copy_(gradients, list(bucket.split([len(each) for each in gradients])))
+
+    def _wait_for_weights(self) -> None:
+        """ZeRO-3 gathers weights on a stream that does not wait for the one that wrote them.
+
+        DeepSpeed synchronises after a step only by the way, when it gathers persistent parameters. There may be none.
+        """
+        if self._shards_weights:
+            torch.get_device_module(self.device).synchronize(self.device)
 
     def _run(self, run: Callable[[list[MicroBatch]], None], batch: list[MicroBatch]) -> Tensor:
         self._stage.contexts.extend(micro_batch.context for micro_batch in batch)
@@ -144,7 +164,7 @@ class Engine:
             _hide(self.model, name)
         for layer in self.model.layers:
             self.model.allocate(self.device, dtype, layer)
-            if config["zero_optimization"]["stage"] == 3:
+            if self._shards_weights:
                 # Divided at once, so that no rank ever holds more than one layer whole.
                 deepspeed.zero.Init(
                     layer, data_parallel_group=self.grid.data.handle, config_dict_or_path=config, dtype=dtype

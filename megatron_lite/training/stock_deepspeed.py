@@ -18,8 +18,13 @@ import torch.distributed as dist
 
 from megatron_lite.config import NeoXArgs
 from megatron_lite.config.schedule import BatchSizes
+from megatron_lite.model import Build, LanguageModel
+from megatron_lite.model.adaptation import adapt, trained_count
 from megatron_lite.notices import notice
-from megatron_lite.parallel.grid import Grid
+from megatron_lite.parallel.grid import GROUP_TIMEOUT, Grid
+
+OVERLAPPED_BUCKETS = 16  # the last bucket of a backward pass is reduced with nothing left to hide it
+SMALLEST_BUCKET, LARGEST_BUCKET = 1 << 22, 500_000_000  # elements; smaller ones are bound by latency
 
 
 @cache
@@ -35,11 +40,23 @@ def import_deepspeed(device_type: str) -> Any:
     warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+_tensor` is deprecated", FutureWarning)
     # With no operation marked as compatible, nothing is probed or compiled.
     vars(deepspeed.ops)["__compatible_ops__"] = _NoOperations()
+    # Its own groups, such as a pipeline's, would get torch's default timeout of 10 minutes.
+    deepspeed.comm.TorchBackend.new_group = lambda _, ranks: dist.new_group(ranks, timeout=GROUP_TIMEOUT)
     if device_type == "cpu":
         accelerator = deepspeed.accelerator.get_accelerator()
         accelerator.is_fp16_supported = lambda: True
         accelerator.supported_dtypes = lambda: [torch.float32, torch.float16, torch.bfloat16]
     return deepspeed
+
+
+def point_deepspeed_at(device: torch.device) -> None:
+    """DeepSpeed takes the local rank for the GPU's index, in its engines, its pipeline module and ZeRO-3's checks.
+
+    The two differ where a rank sees only some of its node's GPUs.
+    """
+    os.environ["LOCAL_RANK"] = str(device.index or 0)
+    if "OMPI_COMM_WORLD_LOCAL_RANK" in os.environ:  # it insists that they agree
+        os.environ["OMPI_COMM_WORLD_LOCAL_RANK"] = os.environ["LOCAL_RANK"]
 
 
 class _NoOperations(dict[str, bool]):
@@ -57,16 +74,41 @@ def zero_stage(args: NeoXArgs, dtype: torch.dtype, replicas: int) -> int:
     return max(1, zero.stage)
 
 
+def obstacle_to_overlap(args: NeoXArgs, dtype: torch.dtype, replicas: int, device: torch.device) -> str | None:
+    """Why `overlap_comm` can have no effect, if so."""
+    stage, offloads = zero_stage(args, dtype, replicas), args.layout.zero_optimization.offloads
+    if args.layout.pipe_size > 1:
+        return "DeepSpeed's pipeline engine reduces gradients after its last backward pass"
+    if replicas == 1 and not offloads:
+        return "there is only one data-parallel rank"
+    if device.type == "cpu":
+        return "it needs CUDA streams"
+    if stage == 0:
+        return "it needs ZeRO stage 1, 2 or 3"
+    if stage == 1 and dtype == torch.bfloat16 and args.precision.data_types.grad_accum_dtype == "fp32" and not offloads:
+        return "at ZeRO stage 1, DeepSpeed reduces bf16 gradients with grad_accum_dtype: fp32 after the backward pass"
+    return None
+
+
+def _bucket_size(args: NeoXArgs, overlaps: bool) -> int:
+    """DeepSpeed's default is larger than many models. It is allocated whole, and reduced only when it is full."""
+    whole = adapt(LanguageModel(Build(args.model)), args.adaptation)
+    own = trained_count(whole) // (args.layout.tensor_size * args.layout.pipe_size)
+    return min(max(own // OVERLAPPED_BUCKETS if overlaps else own, SMALLEST_BUCKET), LARGEST_BUCKET)
+
+
 def engine_config(args: NeoXArgs, dtype: torch.dtype, sizes: BatchSizes, device: torch.device) -> dict[str, Any]:
     options, precision = args.layout.zero_optimization, args.precision
     stage = zero_stage(args, dtype, sizes.replicas)
     zero = {"stage": stage, **options.tuning}
     if options.offloads:
         zero["offload_optimizer"] = {"device": "cpu", "pin_memory": options.offload_optimizer.pin_memory}
-    if device.type == "cpu" or args.layout.pipe_size > 1:
-        zero["overlap_comm"] = False  # it needs CUDA streams, and a pipeline reduces once, at its end
+    if obstacle_to_overlap(args, dtype, sizes.replicas, device):
+        zero["overlap_comm"] = False
     if device.type == "cpu":  # buckets are allocated whole, and sizes meant for NVLink only waste memory here
         zero["reduce_bucket_size"] = min(options.reduce_bucket_size or 1 << 23, 1 << 23)
+    elif options.reduce_bucket_size is None:
+        zero["reduce_bucket_size"] = _bucket_size(args, overlaps=zero.get("overlap_comm", stage == 3))
 
     accumulate_in_fp32 = dtype != torch.float32 and precision.data_types.grad_accum_dtype == "fp32"
     if stage in (1, 2) and not options.offloads and not accumulate_in_fp32:

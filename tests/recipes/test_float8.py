@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -37,10 +39,25 @@ def test_the_products_are_those_of_rounded_operands(recipe):
     assert 1e-3 < (leaves[0].grad - incoming @ weight).norm() / (incoming @ weight).norm() < 0.1
 
 
+@pytest.mark.parametrize("recipe", ["tensorwise", "rowwise", "rowwise_with_gw_hp"])
+def test_all_three_matmuls_are_those_of_torchaos_layer(recipe):
+    from torchao.float8.float8_linear import Float8Linear, Float8LinearConfig
+
+    theirs = Float8Linear(16, 48, config=replace(Float8LinearConfig.from_recipe_name(recipe), emulate=True))
+    ours = Float8Product(PrecisionConfig(float8_recipe=recipe, float8_emulate=True))
+    x, incoming = torch.randn(2, 16, 16, requires_grad=True), torch.randn(2, 16, 48)
+    results = [
+        (y, *torch.autograd.grad(y, [x, theirs.weight, theirs.bias], incoming))
+        for y in (ours(x, theirs.weight, theirs.bias), theirs(x))
+    ]
+    torch.testing.assert_close(*results)
+
+
 def test_float8_changes_training_slightly_and_only_in_the_chosen_layers(tmp_path):
     plain = series(train_here(tmp_path, "plain", **SHORT))
     everywhere = series(train_here(tmp_path, "all", **FLOAT8))
     assert any("mixer.out_proj (mamba_inner_func_fusion" in each for each in notices_so_far())
+    assert any("float8 without compile is slower" in each for each in notices_so_far())
     named = series(train_here(tmp_path, "named", float8_filter=["*.in_proj", "*.attention.*", "*.mlp.*"], **FLOAT8))
     mlp = series(train_here(tmp_path, "mlp", float8_filter="*.mlp.*", **FLOAT8))
     recomputed = train_here(tmp_path, "again", checkpoint_activations=True, checkpoint_selectively=True, **FLOAT8)
@@ -68,6 +85,7 @@ def test_what_cannot_work_is_refused_by_name(tmp_path, keys, message):
 
 
 @pytest.mark.slow
+@pytest.mark.wide
 def test_float8_under_each_layout(tmp_path):
     """With a scale for each row, splitting a matrix by its outputs rounds its forward pass no differently."""
     keys = FLOAT8 | {"train_batch_size": 4}

@@ -1,19 +1,27 @@
 """Keys that change memory, speed or number formats, and must not be ignored for leaving the losses alone."""
 
 import gc
+import os
 import weakref
+from itertools import groupby
+from unittest.mock import patch
 
 import pytest
 import torch
 import torch.distributed as dist
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
 
 from megatron_lite.checkpoint import Checkpoint
 from megatron_lite.config import load_config
+from megatron_lite.config.layout import LayoutConfig
 from megatron_lite.config.optimization import OptimizerConfig
 from megatron_lite.model.mlp import MLP
+from megatron_lite.model.recompute import SAVED_OPERATORS, recomputed
 from megatron_lite.notices import notices_so_far
+from megatron_lite.parallel.grid import GROUP_TIMEOUT
+from megatron_lite.parallel.tensor import TensorParallel
 from megatron_lite.training.optimizers import Update, build_optimizer
 from megatron_lite.training.startup import open_trainer
 from megatron_lite.training.trainer import Trainer
@@ -145,6 +153,31 @@ def test_recomputation_repeats_what_it_should(observe, monkeypatch):
     assert plain[1] == selective[1] < full[1]
 
 
+@pytest.mark.parametrize(("name", "runs"), [("flash_attn::_flash_attn_forward", 1), ("mine::attention_gate", 2)])
+def test_selective_checkpointing_keeps_listed_operators_only(name, runs):
+    if name.startswith("flash_attn") and hasattr(torch.ops.flash_attn, "_flash_attn_forward"):
+        pytest.skip("flash-attn has registered the real operator")
+    calls = []
+    library = torch.library.Library(name.partition("::")[0], "FRAGMENT")
+    library.define(f"{name.partition('::')[2]}(Tensor x) -> Tensor")
+    library.impl(name.partition("::")[2], lambda x: (calls.append(None), x + 1)[1], "CPU")
+    operator = getattr(getattr(torch.ops, library.ns), name.partition("::")[2])
+    layout = LayoutConfig(checkpoint_activations=True, checkpoint_selectively=True)
+    x = torch.ones(3, requires_grad=True)
+    recomputed(lambda x: (x * operator(x.detach())).sin(), x, layout, TensorParallel()).sum().backward()
+    assert len(calls) == runs
+
+
+def test_the_listed_operators_of_torch_exist():
+    import torch.nn.attention.varlen
+
+    for name in SAVED_OPERATORS:
+        namespace, _, operator = name.rpartition("::")
+        if namespace in ("aten", "torch_attn"):
+            assert getattr(getattr(torch.ops, namespace), operator).default.name() == name
+    assert torch.ops.higher_order.flex_attention.name() in SAVED_OPERATORS
+
+
 class LiveBytes(TorchDispatchMode):
     """Follows the storage of every tensor that an operator makes."""
 
@@ -222,6 +255,46 @@ def test_no_rank_ever_holds_the_whole_model(tmp_path):
     layouts = [{}, {"model_parallel_size": 2}, {"zero_optimization": {"stage": 3}}, {"pipe_parallel_size": 2}]
     configs = [write_config(tmp_path, f"run{number}", **keys | each) for number, each in enumerate(layouts)]
     on_ranks(2, f"{__name__}:share_of_the_model_held", configs)
+
+
+def inside_deepspeed(pipeline, sharded):
+    from deepspeed.accelerator import get_accelerator
+
+    os.environ["OMPI_COMM_WORLD_LOCAL_RANK"] = os.environ["LOCAL_RANK"]
+    devices, events, gathered, alive = [], [], {}, []
+    get_accelerator().set_device = devices.append
+    with open_trainer(load_config(pipeline), torch.device("cpu"), lambda: None) as trainer:
+        assert trainer.engine._runner.engine.module.local_rank == 0
+        groups = [each._get_backend(torch.device("cpu")) for each in dist.distributed_c10d._world.pg_map]
+        assert len(groups) > 6 and {each.options._timeout for each in groups[1:]} == {GROUP_TIMEOUT}
+    assert devices == [0], "each rank has one device, whatever its local rank"
+
+    def note_weights(block, inputs):
+        events.append("forward")
+        gathered.update({name: StorageWeakRef(each.untyped_storage()) for name, each in block.named_parameters()})
+
+    with (
+        patch("torch.cpu.synchronize", lambda device: events.append("synchronize")),
+        open_trainer(load_config(sharded), torch.device("cpu"), lambda: None) as trainer,
+    ):
+        model = trainer.engine.model
+        model.blocks["1"].register_forward_pre_hook(note_weights)
+        model.head.register_forward_pre_hook(lambda *_: alive.extend(n for n, s in gathered.items() if not s.expired()))
+        trainer.engine._optimizer.register_step_post_hook(lambda *_: events.append("update"))
+        trainer.train_step()
+    assert "mlp.up.weight" in gathered and alive == [], alive
+    assert [each for each, _ in groupby(events)] == ["synchronize", "forward", "update", "synchronize"]
+
+
+@pytest.mark.slow
+def test_deepspeed_gets_our_device_and_timeout_and_zero_3_frees_and_waits_for_weights(tmp_path):
+    eager = {
+        f"stage3_{key}": 0 for key in ("param_persistence_threshold", "max_reuse_distance", "prefetch_bucket_size")
+    }
+    float8 = {"float8_recipe": "tensorwise", "float8_emulate": True}
+    pipeline = write_config(tmp_path, "pipeline", pipe_parallel_size=2)
+    sharded = write_config(tmp_path, "sharded", zero_optimization={"stage": 3, **eager}, **float8)
+    on_ranks(2, f"{__name__}:inside_deepspeed", pipeline, sharded)
 
 
 def test_garbage_is_collected_at_the_same_steps_on_all_ranks(tmp_path, monkeypatch):
