@@ -67,7 +67,7 @@ def choose_device(config: LaunchConfig, identity: Identity, store: dist.Store) -
 
 
 def _claim_gpu(identity: Identity, gpus: int, store: dist.Store) -> torch.device:
-    """A rank may see all of its node's GPUs, some of them, or only its own, so an index says nothing and a UUID does."""
+    """A rank may see all of its node's GPUs, some of them, or only its own, so ranks compare UUIDs, not indices."""
     host = os.uname().nodename
     for offset in range(gpus):
         index = (identity.local_rank + offset) % gpus

@@ -31,6 +31,8 @@ SAVED_OPERATORS = frozenset(
         "flash_attn::_flash_attn_forward",
         "flash_attn::_flash_attn_varlen_forward",
         "megatron_lite::tiled_attention",
+        "megatron_lite::triton_attention",
+        "megatron_lite::varlen_attention",
     }
 )
 """What selective checkpointing keeps: matmuls and fused attention. By name, since some exist only once imported."""
