@@ -59,6 +59,7 @@ def test_pdsh_runs_the_selected_slots_and_passes_on_a_signal(ssh, workspace):
     assert workspace.output == ""
 
 
+@pytest.mark.wide
 def test_killing_the_launcher_ends_ranks_behind_ssh(ssh, workspace):
     require("pdsh")
     configure(workspace, num_nodes=1, num_gpus=1, force_multi=True)
@@ -73,6 +74,7 @@ def test_killing_the_launcher_ends_ranks_behind_ssh(ssh, workspace):
     ("no_ssh_check", "code", "message"),
     [(False, 2, "ssh cannot reach 127.0.0.4"), (True, 1, "pdsh to 127.0.0.4 exited with code 255")],
 )
+@pytest.mark.wide
 def test_host_that_is_down(ssh, workspace, no_ssh_check, code, message):
     require("pdsh")
     configure(workspace, no_ssh_check=no_ssh_check)
@@ -82,6 +84,7 @@ def test_host_that_is_down(ssh, workspace, no_ssh_check, code, message):
     assert "Traceback" not in workspace.output
 
 
+@pytest.mark.wide
 def test_openmpi_runs_the_ranks_and_shows_a_failure_once(ssh, workspace):
     require("mpirun")
     options = ["--allow-run-as-root", "--mca", "plm_rsh_agent", f"ssh -F {ssh.config}"]

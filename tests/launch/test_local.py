@@ -74,6 +74,7 @@ def test_each_kind_of_accident_is_shown_once_and_restarted(workspace):
     assert "job: rank 0" in hang and "is stuck in phase 'step 9'" in hang and "in _wait_for_ever" in hang
 
 
+@pytest.mark.wide
 def test_restarts_run_out(workspace):
     workspace.configure(max_restarts=1, save="saved")
     assert workspace.run(*ONE_RANK, FAULTS="crash:0:2 crash:0:3") == 1
@@ -147,7 +148,7 @@ def test_port_in_use(workspace):
     assert "Set another master_port" in workspace.output
 
 
-@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize("ranks", [pytest.param(1, marks=pytest.mark.wide), 2])
 def test_torchrun_on_one_machine(workspace, ranks):
     (port,) = free_ports(1)
     workspace.configure(save="saved")
@@ -159,6 +160,7 @@ def test_torchrun_on_one_machine(workspace, ranks):
     assert workspace.outcome(ranks - 1) == [5, None]
 
 
+@pytest.mark.wide
 def test_torchrun_across_two_nodes_shows_a_crash_once(workspace):
     (port,) = free_ports(1)
     workspace.configure(env={"PROBE": "from the config"})

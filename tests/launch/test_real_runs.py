@@ -15,6 +15,7 @@ def test_run_that_is_killed_again_and_again_ends_like_an_unbroken_one(workspace)
     assert "identical" in workspace.output
 
 
+@pytest.mark.wide
 def test_prepare_only_builds_every_cache_of_a_later_job(workspace):
     def caches():
         return {path for path in workspace.folder.parent.rglob("*") if path.suffix in (".bin", ".idx", ".npy")}

@@ -87,6 +87,7 @@ def test_each_rank_gets_a_gpu_of_its_own(slurm, workspace, options, through, vis
     assert ("only 2 of this node's 4 GPUs" in workspace.output) == (chosen == "03")
 
 
+@pytest.mark.wide
 def test_launcher_restarts_a_job_whose_rank_was_killed(slurm, workspace):
     workspace.configure(deepspeed_slurm=True, max_restarts=1, save="saved")
     job = submit_stand_in(slurm, workspace, FAULTS="kill:1:3 mistake:1:4")
@@ -97,6 +98,7 @@ def test_launcher_restarts_a_job_whose_rank_was_killed(slurm, workspace):
     assert "Traceback" not in workspace.output
 
 
+@pytest.mark.wide
 def test_bare_srun_requeues_at_its_time_limit_and_ends_a_frozen_rank(slurm, workspace):
     workspace.configure(train_iters=FOR_EVER, save="saved", exit_duration_in_mins=0.001)
     job = submit_stand_in(slurm, workspace, "--requeue", "--open-mode=append", through="srun")
@@ -116,6 +118,7 @@ def test_bare_srun_requeues_at_its_time_limit_and_ends_a_frozen_rank(slurm, work
     assert workspace.output.count("the watchdog ended the job: rank 0") == 1
 
 
+@pytest.mark.wide
 def test_requeue_can_be_turned_off(slurm, workspace):
     workspace.configure(
         train_iters=FOR_EVER, save="saved", exit_duration_in_mins=0.001, requeue=False, num_nodes=1, num_gpus=2
@@ -134,6 +137,7 @@ def test_config_mistake_under_srun_is_shown_once(slurm, workspace):
     assert "Traceback" not in workspace.output
 
 
+@pytest.mark.wide
 def test_outside_a_job_the_printed_sbatch_line_works(slurm, workspace):
     workspace.configure(launcher="slurm", account="lab", comment=SHELL_TRAP)
     assert workspace.run(*slurm.prefix, *STAND_IN, "run.yml") == 2
@@ -174,6 +178,7 @@ def hold_after_step(workspace, step):
     return ranks
 
 
+@pytest.mark.wide
 def test_shipped_script_survives_preemption_and_its_time_warning(slurm, workspace, tmp_path):
     pytest.importorskip("wandb")
     run = {"train_iters": 50, "hidden_dropout": 0.1}

@@ -2,6 +2,7 @@
 
 import gc
 import os
+import re
 import weakref
 from itertools import groupby
 from unittest.mock import patch
@@ -25,7 +26,7 @@ from megatron_lite.parallel.tensor import TensorParallel
 from megatron_lite.training.optimizers import Update, build_optimizer
 from megatron_lite.training.startup import open_trainer
 from megatron_lite.training.trainer import Trainer
-from tests.support import on_ranks, python, run_record, series, train_here, write_config
+from tests.support import ROOT, on_ranks, python, run_record, series, train_here, write_config
 
 BF16 = {"precision": "bf16", "force_precision": True}
 
@@ -168,7 +169,7 @@ def test_selective_checkpointing_keeps_listed_operators_only(name, runs):
     assert len(calls) == runs
 
 
-def test_the_listed_operators_of_torch_exist():
+def test_the_listed_operators_exist_and_include_all_of_our_attention():
     import torch.nn.attention.varlen
 
     for name in SAVED_OPERATORS:
@@ -176,6 +177,9 @@ def test_the_listed_operators_of_torch_exist():
         if namespace in ("aten", "torch_attn"):
             assert getattr(getattr(torch.ops, namespace), operator).default.name() == name
     assert torch.ops.higher_order.flex_attention.name() in SAVED_OPERATORS
+    sources = "".join(path.read_text() for path in (ROOT / "megatron_lite/kernels/attention").glob("*.py"))
+    ours = set(re.findall(r'"(megatron_lite::\w+_attention)"', sources))
+    assert ours and ours <= SAVED_OPERATORS
 
 
 class LiveBytes(TorchDispatchMode):
@@ -223,6 +227,7 @@ def block_inputs_kept(configs):
 
 
 @pytest.mark.slow
+@pytest.mark.wide
 def test_saved_activations_are_really_divided(tmp_path):
     keys = {"num_layers": 4, "attention_config": ["mamba", "global"] * 2, "train_micro_batch_size_per_gpu": 8}
     keys |= {"model_parallel_size": 2, "checkpoint_activations": True}
@@ -250,6 +255,7 @@ def share_of_the_model_held(configs):
 
 
 @pytest.mark.slow
+@pytest.mark.wide
 def test_no_rank_ever_holds_the_whole_model(tmp_path):
     keys = {"num_layers": 12, "attention_config": ["mamba", "global"] * 6}
     layouts = [{}, {"model_parallel_size": 2}, {"zero_optimization": {"stage": 3}}, {"pipe_parallel_size": 2}]
@@ -287,6 +293,7 @@ def inside_deepspeed(pipeline, sharded):
 
 
 @pytest.mark.slow
+@pytest.mark.wide
 def test_deepspeed_gets_our_device_and_timeout_and_zero_3_frees_and_waits_for_weights(tmp_path):
     eager = {
         f"stage3_{key}": 0 for key in ("param_persistence_threshold", "max_reuse_distance", "prefetch_bucket_size")

@@ -82,6 +82,7 @@ def test_data_parallel_at_each_zero_stage(folder):
     check(folder, 2, {f"zero{stage}": zero(stage) for stage in range(4)})
 
 
+@pytest.mark.wide
 def test_offload_and_recomputation_with_zero(folder):
     layouts = {
         "offload1": zero(1, cpu_offload=True),
@@ -104,6 +105,7 @@ def test_pipeline_tied_and_untied(folder):
     check(folder, 2, {"pp2": PP2}, models)
 
 
+@pytest.mark.wide
 def test_four_ranks(folder):
     check(folder, 4, {"tp4": TP4})
     layouts = {"tp4-sp": TP4 | SP, "tp2-zero2": TP2 | zero(2), "tp2-zero3": TP2 | SP | zero(3)}
@@ -115,10 +117,12 @@ def test_four_ranks(folder):
     )
 
 
+@pytest.mark.wide
 def test_all_three_at_once(folder):
     check(folder, 8, {"3d": TP2 | PP2 | SP | zero(1)})
 
 
+@pytest.mark.wide
 def test_sixteen_bits_follow_fp32(folder):
     layouts = {"tp2": TP2 | SP, "pp2": PP2, "zero0": zero(0), "zero2": zero(2), "zero3": zero(3)}
     runs = {

@@ -245,6 +245,7 @@ def reductions_before_the_backward_pass_ends(configs):
 
 
 @pytest.mark.slow
+@pytest.mark.wide
 def test_default_buckets_fill_during_the_backward_pass(tmp_path):
     runs = {f"zero{stage}": zero(stage, overlap_comm=True) for stage in (1, 2)}
     alone = train_here(tmp_path, train_iters=3)
