@@ -2,7 +2,16 @@ PYTHON ?= python3
 BIN := .venv/bin
 WORKERS ?= 2
 
-.PHONY: setup demo test test-wide test-quick test-gpu lint format keys benchmark
+# For `gpu-wheels`: the Python and the processor of the machine that has no network, and what its image may lack.
+TARGET_PYTHON ?= 3.12
+TARGET_MACHINE ?= x86_64
+MISSING := einops hjson msgpack ninja psutil py-cpuinfo pydantic xxhash zstandard
+PEERS := fla-core==0.6.2 mambapy==1.2.0
+TARGET = --only-binary :all: --implementation cp --python-version $(TARGET_PYTHON) \
+	$(foreach tag,_2_28 _2_27 _2_24 _2_17 2014,--platform manylinux$(tag)_$(TARGET_MACHINE))
+PIP = $(PYTHON) -m pip --disable-pip-version-check --quiet
+
+.PHONY: setup demo test test-wide test-quick test-gpu gpu-wheels lint format keys benchmark
 
 setup: .venv/.everything ## install the package, every CPU extra and the development tools
 
@@ -19,8 +28,19 @@ test-wide: setup ## more layouts, real clusters, and the rehearsal of the GPU pa
 test-quick: setup ## leaves out the tests that start processes
 	$(BIN)/pytest -n $(WORKERS) --dist loadfile -m "not slow and not wide"
 
-test-gpu: setup
-	$(BIN)/pytest -m gpu
+# Only the files with such tests are collected, since the others import extras that a GPU image lacks.
+GPU_TESTS = -m pytest -n $(WORKERS) -m gpu $(shell grep -rlE --include='test_*.py' 'mark\.gpu|ON_GPU' tests)
+
+test-gpu: WORKERS = 8
+test-gpu: ## kernels, training, resuming and generation on a GPU; it installs nothing if $(PYTHON) has DeepSpeed
+	if $(PIP) show deepspeed 2>/dev/null; then $(PYTHON) $(GPU_TESTS); else $(MAKE) setup && $(BIN)/python $(GPU_TESTS); fi
+
+gpu-wheels: ## gather in wheels/ what a stock PyTorch image lacks; see docs/performance.md
+	rm -rf wheels
+	DS_BUILD_OPS=0 $(PIP) wheel --wheel-dir wheels --constraint requirements.txt --no-deps deepspeed
+	$(PIP) download --dest wheels --constraint requirements.txt $(TARGET) $(MISSING)
+	$(PIP) download --dest wheels --no-deps $(TARGET) $(PEERS)
+	du -sh wheels
 
 lint: setup
 	$(BIN)/ruff check .

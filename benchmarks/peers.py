@@ -1,6 +1,7 @@
 """Other projects' implementations of a config's model, and a plain loop that trains one."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from importlib.util import find_spec
 from typing import NamedTuple
 
@@ -24,14 +25,16 @@ class Transformers(nn.Module):
         transformers.logging.set_verbosity_error()
         config = config.model_copy(update={"rotary_pairing": "halves"})  # its only pairing, which costs the same
         keys = architecture_of(config).their_keys(config)
-        if keys["model_type"] == "mamba":
-            keys["use_mambapy"] = find_spec("mambapy") is not None
+        self.uses_mambapy = keys["model_type"] == "mamba" and find_spec("mambapy") is not None
+        keys |= {"use_mambapy": True} if self.uses_mambapy else {}
         with device:
             theirs = transformers.AutoConfig.for_model(**keys | {"use_cache": False})
             self.model = transformers.AutoModelForCausalLM.from_config(theirs)
 
     def forward(self, tokens: Tensor) -> Tensor:
-        return self.model(tokens, labels=tokens).loss
+        needs_casts = self.uses_mambapy and self.model.dtype != torch.float32  # that scan's states are fp32
+        with torch.autocast(tokens.device.type, self.model.dtype) if needs_casts else nullcontext():
+            return self.model(tokens, labels=tokens).loss
 
 
 class WithFusedLoss(nn.Module):
