@@ -87,6 +87,7 @@ def timed_keys(model: str, toy: bool) -> Keys:
         | {"train_batch_size": samples, "gradient_accumulation_steps": None}
         | {"train_iters": 100, "lr_decay_iters": args.run.train_iters, "eval_iters": 0}
         | {"checkpoint_activations": False, "wall_clock_breakdown": False}
+        | {"init_truncation": None}  # which would make a billion weights take long to draw
     )
 
 
