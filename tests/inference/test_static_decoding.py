@@ -1,21 +1,26 @@
 """Decoding with a static cache, as one captured step that is replayed."""
 
 from random import Random
+from unittest import mock
 
 import pytest
 import torch
 
 from megatron_lite import build_model, load_config
+from megatron_lite.config.precision import KernelConfig
 from megatron_lite.inference.decoding import Decoder, Prompt
 from megatron_lite.inference.graphs import CudaGraphs
 from megatron_lite.inference.predictor import Predictor
 from megatron_lite.inference.sampling import Sampling
+from megatron_lite.kernels import KernelSelector
+from megatron_lite.kernels.attention.packing import Packing
+from megatron_lite.model import Build, LanguageModel, StaticCache
 from megatron_lite.notices import notices_so_far
 from tests.inference.recorded_graphs import recorded_graphs
 from tests.inference.test_decoding import MODELS, model_of
 from tests.model.building import build, load, relative_error, twin_in_transformers
 from tests.model.test_against_transformers import CASES
-from tests.support import TINY
+from tests.support import ROOT, TINY, python
 
 # The third fills the model's context early, and stays in the batch beyond it.
 UNEQUAL = [(1, 12), (9, 3), (29, 3), (2, 7)]
@@ -109,3 +114,30 @@ def test_on_a_gpu_no_step_goes_through_cudnn():
         Decoder(Predictor(model), recompute=True)(prompts_of(EQUAL))
     attention = {event.name for event in profile.events() if "_scaled_dot_product_" in event.name}
     assert attention and not any("cudnn" in name for name in attention)
+
+
+def rehearse_steps():
+    from tests.rehearsal.fake_gpu import DEVICE
+    from tests.rehearsal.runs import rehearsal
+
+    with rehearsal(capabilities=(90,)) as (gpu, binaries):
+        for name in ("hybrid", "alibi", "learned"):
+            config = load_config([], TINY | {"padded_vocab_size": 512, "hidden_size": 64} | MODELS[name]).model
+            kernels = KernelSelector(DEVICE, torch.bfloat16, documents=True)
+            model = LanguageModel(Build(config, kernels, KernelConfig(mamba_inner_func_fusion=True))).eval()
+            gpu.allocate(model, torch.bfloat16)
+            cache, tokens = StaticCache(capacity=16), torch.zeros(2, 5, dtype=torch.long, device=DEVICE)
+            documents = torch.zeros(2, 16, dtype=torch.int32, device=DEVICE)
+            packing = Packing(documents.new_empty(11), torch.tensor([2, 5]))  # the prompt's pass would read it
+            with torch.no_grad(), mock.patch.object(Packing, "of", return_value=packing):
+                model(tokens, documents, cache)
+                with gpu.without_waiting():
+                    assert model(tokens[:, :1], documents, cache).shape == (2, 1, 512)
+    assert any(each.kernel.startswith("selective_scan") for each in binaries.values())
+
+
+@pytest.mark.slow
+@pytest.mark.wide
+def test_a_step_on_the_gpus_own_kernels_never_waits_for_it():
+    pytest.importorskip("triton")
+    python("-c", "from tests.inference.test_static_decoding import rehearse_steps; rehearse_steps()", cwd=ROOT)

@@ -15,7 +15,7 @@ from megatron_lite.kernels import KernelSelector
 from megatron_lite.kernels.attention import sdpa
 from megatron_lite.model import Build, LanguageModel
 from megatron_lite.training.batches import Dealer
-from tests.kernels.cases import backend_named
+from tests.kernels.cases import backend_named, example, request_for
 from tests.model.building import SMALL, build, relative_error
 
 needs_a_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -78,7 +78,9 @@ def test_cudnn_which_plans_for_each_shape_is_kept_for_training(queries, training
     ("dtype", "keys"),
     [
         (torch.bfloat16, {"num_kv_heads": 2}),
-        (torch.float16, {"sliding_window_width": 20, "attention_dropout": 1e-9}),
+        (torch.float16, {"sliding_window_width": 20}),
+        (torch.bfloat16, {"pos_emb": "alibi"}),
+        (torch.float32, {"num_kv_heads": 1}),
     ],
 )
 def test_on_a_gpu_masked_training_never_waits_or_recompiles(dtype, keys, compiled):
@@ -105,3 +107,18 @@ def test_on_a_gpu_masked_training_never_waits_or_recompiles(dtype, keys, compile
     name = "blocks.0.attention.qkv.weight"
     assert relative_error(model.weights[name].grad.float().cpu(), exact.weights[name].grad) < 0.05
     assert torch._dynamo.utils.counters["stats"]["unique_graphs"] == compiled
+
+
+@pytest.mark.gpu
+@needs_a_gpu
+@pytest.mark.parametrize("name", ["torch_varlen", "flash_attn_2"])
+def test_on_a_gpu_both_passes_drop_the_same_weights(name):
+    backend = backend_named("attention", name)
+    if reason := backend.refusal(request_for("attention", "bf16", "cuda")):
+        pytest.skip(reason)
+    arguments = example("attention", "cuda", torch.float16)
+    v, output = arguments["v"], backend.load()(**arguments | {"dropout": 0.5})
+    assert relative_error(output.float(), backend.load()(**arguments).float()) > 0.3
+    # The output is linear in v, with the weights that were kept.
+    (gradient,) = torch.autograd.grad(output, v, output.detach())
+    assert (v.float() * gradient).sum().item() == pytest.approx(output.float().square().sum().item(), rel=0.01)

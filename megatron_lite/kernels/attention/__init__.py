@@ -13,6 +13,7 @@ from megatron_lite.kernels.backend import (
     late,
     numba_backend,
     only_16_bits,
+    triton_backend,
     vendor_backend,
     within,
     without,
@@ -24,7 +25,8 @@ def _head_sizes_up_to(largest: int) -> tuple[Limit, Limit]:
 
 
 def _needs_a_mask(request: Request) -> str | None:
-    return None if request.documents or request.need("window") is not None else "is only for windows and documents"
+    is_masked = request.documents or request.need("window") is not None or request.need("alibi")
+    return None if is_masked else "is not needed for plain causal attention"
 
 
 def _example(draw: Example) -> dict[str, Any]:
@@ -75,6 +77,14 @@ OPERATION = Operation(
             late("attention.varlen", "attention", library="torch_varlen"),
             "cuda",
             (_needs_a_mask, only_16_bits, _NO_ALIBI, *_head_sizes_up_to(256), _AMPERE),
+            plain=True,
+        ),
+        triton_backend(
+            late("attention.fused", "attention"),
+            _needs_a_mask,
+            _NO_DROPOUT,
+            *_head_sizes_up_to(128),
+            _AMPERE,
             plain=True,
         ),
         numba_backend(late("attention.tiled", "attention"), _NO_DROPOUT, plain=True),
