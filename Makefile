@@ -29,11 +29,13 @@ test-quick: setup ## leaves out the tests that start processes
 	$(BIN)/pytest -n $(WORKERS) --dist loadfile -m "not slow and not wide"
 
 # Only the files with such tests are collected, since the others import extras that a GPU image lacks.
-GPU_TESTS = -m pytest -n $(WORKERS) -m gpu $(shell grep -rlE --include='test_*.py' 'mark\.gpu|ON_GPU' tests)
+GPU_TESTS = $(shell grep -rlE --include='test_*.py' 'mark\.gpu|ON_GPU' tests)
+# A Python that has it, such as that of an image with no network, is used as it is.
+HAS_DEEPSPEED := $(shell $(PYTHON) -c 'import importlib.util as u; print("yes" if u.find_spec("deepspeed") else "")')
 
 test-gpu: WORKERS = 8
-test-gpu: ## kernels, training, resuming and generation on a GPU; it installs nothing if $(PYTHON) has DeepSpeed
-	if $(PIP) show deepspeed 2>/dev/null; then $(PYTHON) $(GPU_TESTS); else $(MAKE) setup && $(BIN)/python $(GPU_TESTS); fi
+test-gpu: $(if $(HAS_DEEPSPEED),,setup) ## kernels, training, resuming and generation on a GPU
+	$(if $(HAS_DEEPSPEED),$(PYTHON),$(BIN)/python) -m pytest -n $(WORKERS) -m gpu $(GPU_TESTS)
 
 gpu-wheels: ## gather in wheels/ what a stock PyTorch image lacks; see docs/performance.md
 	rm -rf wheels

@@ -40,7 +40,7 @@ class Transformers(nn.Module):
 class WithFusedLoss(nn.Module):
     """A peer's blocks under our fused loss, so that only the blocks differ."""
 
-    def __init__(self, backbone: nn.Module, head: nn.Parameter, device: torch.device) -> None:
+    def __init__(self, backbone: nn.Module, head: Tensor, device: torch.device) -> None:
         super().__init__()
         self.backbone, self.head = backbone, head
         self.loss = KernelSelector(device, usual_dtype(device)).select("linear_cross_entropy")

@@ -71,14 +71,15 @@ class Runner:
         return [job for job in jobs if job.status == "waiting"]
 
     def side_by_side(self, jobs: list[Job], slots: int, until: float, variables: Variables | None = None) -> None:
-        waiting, ends = list(jobs), {}
-        while (waiting or ends) and self.elapsed < until:
-            while waiting and len(ends) < slots:
+        waiting = list(jobs)
+        running: dict[Job, float] = {}
+        while (waiting or running) and self.elapsed < until:
+            while waiting and len(running) < slots:
                 self._start(job := waiting.pop(0), variables)
-                ends[job] = self._release(job)
+                running[job] = self._release(job)
             time.sleep(0.1)
-            ends = {job: began for job, began in ends.items() if not self._has_ended(job, began, until)}
-        for job, began in ends.items():
+            running = {job: began for job, began in running.items() if not self._has_ended(job, began, until)}
+        for job, began in running.items():
             self._has_ended(job, began, until)
         for job in waiting:
             self._end(job, "skipped", "no time was left")
@@ -100,6 +101,7 @@ class Runner:
         folder = Path(tempfile.mkdtemp(dir=self._scratch))
         arguments = [job.function, json.dumps(job.arguments), folder / "result.json"]
         own = {"PYTHONUNBUFFERED": "1", "HF_HUB_OFFLINE": "1", "TMPDIR": str(self._scratch)}
+        own |= variables(folder) if variables else {}
         with (folder / "log.txt").open("wb") as log:
             process = subprocess.Popen(
                 [sys.executable, "-m", "benchmarks.gpu.job", *map(str, arguments)],
@@ -107,7 +109,7 @@ class Runner:
                 stdout=log,
                 stderr=subprocess.STDOUT,
                 cwd=ROOT,
-                env=os.environ | own | (variables(folder) if variables else {}),
+                env=os.environ | own,
             )
         self._processes[job] = process, folder
 

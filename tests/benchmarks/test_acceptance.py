@@ -1,4 +1,6 @@
+import inspect
 import json
+import pkgutil
 import re
 import tomllib
 from importlib import metadata
@@ -119,6 +121,8 @@ def test_a_gpus_jobs_need_no_files_and_fit_the_time():
     assert len(set(names)) == len(names) and {job.stage for job in jobs} == {"warm-up", *stages.STAGES}
     assert sum(job.stage == "verify" for job in jobs) == 8 and "speed, mamba-160m, our Triton kernels" in names
     assert [job.name for job in jobs if job.status == "skipped"] == ["peers, mamba2-130m, fla"]
+    for job in (*jobs, *stages.jobs(stages.STAGES, None, H100 | {"device": "cpu"}, {})):
+        inspect.signature(pkgutil.resolve_name(job.function)).bind(**job.arguments)
     for job in (job for job in jobs if "keys" in job.arguments):
         args = load_config(job.arguments["model"], json.loads(json.dumps(job.arguments["keys"])))
         args.check_trainable(1)
