@@ -38,16 +38,18 @@ def report_text(report: dict[str, Any]) -> str:
         lines.append(f"Shrunk for the reference: {changes_in_words(report['shrunk'])}.")
     lines += ["", f"{'':24}{'difference':>11}{'tolerance':>11}  {'':8}largest at"]
     lines += [_row(CHECKS[check].title, each) for check, each in report["checks"].items()]
-    shown, hidden = report["gradients"][:_PARAMETERS_SHOWN], report["gradients"][_PARAMETERS_SHOWN:]
+    shown = report["gradients"][:_PARAMETERS_SHOWN]
     lines += ["", *(_row("" if index else "gradient of", each) for index, each in enumerate(shown))]
-    if hidden:
-        lines.append(f"{'':24}and {len(hidden):,} more, further below their tolerances or less above; --json lists all")
+    if len(shown) < len(report["gradients"]):
+        lines.append(f"{'':24}These are the worst of {len(report['gradients']):,}. --json lists them all.")
     lines.append("")
     if report["error"]:
         lines.append(f"Training stopped: {report['error']}")
     if first := report["first_difference"]:
         where = f"The first layer that disagrees is {report['first_layer']}. " if report["first_layer"] else ""
         lines.append(f"DISAGREES. {where}It shows first in the {CHECKS[first['check']].title}: {_place(first)}.")
+        if first["difference"] and first["difference"] < 2 * (first["rounding"] or 0):
+            lines.append(f"The reference kernels differ about as much in {report['precision']}: try a wider format.")
     else:
         lines.append("AGREES." if report["agrees"] else "DISAGREES.")
     return "\n".join(lines)

@@ -3,9 +3,11 @@
 import gc
 import json
 import os
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -42,7 +44,12 @@ _NOISE = 0.02
 def verify(args: NeoXArgs, device: torch.device, steps: int, as_json: bool) -> tuple[bool, str]:
     """Whether all agrees, and the report. `args` are `isolated`."""
     ranks = Ranks(dist.group.WORLD)
-    scratch = _open_scratch(ranks, Path(args.logging.log_dir))
+    with _scratch_folder(ranks, Path(args.logging.log_dir)) as scratch:
+        report = _check(args, device, steps, ranks, scratch)
+    return report["agrees"], json.dumps(report, indent=1, allow_nan=False) if as_json else report_text(report)
+
+
+def _check(args: NeoXArgs, device: torch.device, steps: int, ranks: Ranks, scratch: Path) -> dict[str, Any]:
     enter_phase("sizing the reference", bounded=False)
     tokenizer = load_tokenizer(args.tokenizer, demo=args.data.is_demo)
     args = with_vocabulary(args, tokenizer)
@@ -77,12 +84,12 @@ def verify(args: NeoXArgs, device: torch.device, steps: int, as_json: bool) -> t
     found = [each._replace(name=sizing.original_name(each.name)) for own in from_all_ranks(found) for each in own]
     layers = list(named_layers(LanguageModel(Build(args.model))))
     facts = {"steps": steps, "world_size": ranks.size, "precision": precision, "shrunk": shrunk}
-    report = build_report(judge(found, precision), layers, error, **facts)
-    return report["agrees"], json.dumps(report, indent=1, allow_nan=False) if as_json else report_text(report)
+    return build_report(judge(found, precision), layers, error, **facts)
 
 
-def _open_scratch(ranks: Ranks, proposed: Path) -> Path:
-    """Ranks that srun started have each made up a name. The launcher, or rank 0's monitor, removes rank 0's."""
+@contextmanager
+def _scratch_folder(ranks: Ranks, proposed: Path) -> Iterator[Path]:
+    """Rank 0's name counts: under srun each rank has made one up. If rank 0 is killed, the monitor cleans up."""
 
     def create() -> Path:
         try:
@@ -103,8 +110,12 @@ def _open_scratch(ranks: Ranks, proposed: Path) -> Path:
             )
 
     scratch = ranks.on_first(create)
-    ranks.on_each(look, then=lambda _: None)
-    return scratch
+    try:
+        ranks.on_each(look, then=lambda _: None)
+        yield scratch
+    finally:
+        if ranks.rank == 0:
+            shutil.rmtree(scratch, ignore_errors=True)
 
 
 def _for_a_few_steps(args: NeoXArgs, steps: int, scratch: Path) -> NeoXArgs:
@@ -124,12 +135,14 @@ def _without_dropout(args: NeoXArgs) -> NeoXArgs:
 
 @contextmanager
 def _trainer(args: NeoXArgs, device: torch.device) -> Iterator[Trainer]:
-    """As in a new process: without an earlier trainer's memory, compiled code or random state."""
-    gc.collect()
-    torch.compiler.reset()
+    """It leaves neither GPU memory nor compiled code to the next one."""
     with open_trainer(args, device, lambda: None) as trainer:
         yield trainer
     vars(trainer).clear()  # the caller's variable would keep the engine alive
+    if device.type == "cuda":
+        gc.collect()
+    if args.kernels.compile:
+        torch.compiler.reset()
 
 
 def _set_weights(trainer: Trainer, args: NeoXArgs, base: Start | None, sizing: Sizing) -> None:

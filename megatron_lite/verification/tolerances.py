@@ -33,7 +33,7 @@ CHECKS = {
 
 _ROUNDING_MARGIN = 4
 _WIDEST = 0.45  # so that a gradient that is half or twice what it should be never passes
-_NEGLIGIBLE, _ZERO = 1e-2, 1e-5  # as shares of the whole gradient's norm
+_SMALL, _ZERO = 1e-2, 1e-5  # as shares of the whole gradient's norm
 
 
 class Measurement(NamedTuple):
@@ -56,6 +56,8 @@ class Finding(NamedTuple):
     rank: int
     difference: float
     tolerance: float
+    rounding: float
+    size: float
 
     @property
     def agrees(self) -> bool:
@@ -85,12 +87,17 @@ def judge(measurements: Iterable[Measurement], precision: str) -> list[Finding]:
     findings = []
     for (check, name), group in groups.items():
         size, widest = _largest(each.size for each in group), _WIDEST
-        if check == "gradient":  # some, such as a key bias's, are zero but for rounding
+        least = CHECKS[check].tolerances[PRECISIONS.index(precision)]
+        if check == "gradient" and size < _SMALL * whole:
+            # What is left of terms that cancel, as in a scan's decay rates. A key bias's is nothing but rounding.
             size = max(size, _ZERO * whole)
-            widest *= max(1.0, _ratio(_NEGLIGIBLE * whole, size))
-        rounding = _ROUNDING_MARGIN * _ratio(_largest(each.rounding for each in group), size)
-        tolerance = max(CHECKS[check].tolerances[PRECISIONS.index(precision)], min(rounding, widest))
-        findings += [Finding(check, name, each.step, each.rank, _ratio(each.error, size), tolerance) for each in group]
+            least, widest = min(_ROUNDING_MARGIN * least, widest), widest * _SMALL * whole / size
+        rounding = _ratio(_largest(each.rounding for each in group), size)
+        tolerance = max(least, min(_ROUNDING_MARGIN * rounding, widest))
+        findings += [
+            Finding(check, name, each.step, each.rank, _ratio(each.error, size), tolerance, rounding, size)
+            for each in group
+        ]
     return findings
 
 

@@ -1,0 +1,139 @@
+"""Faults that a cluster could have, planted from outside the product. Each takes a `pytest.MonkeyPatch`."""
+
+import os
+import signal
+import time
+
+import torch
+
+from megatron_lite.checkpoint import WEIGHT, Checkpoint
+from megatron_lite.kernels import KernelSelector
+from megatron_lite.kernels.operations import OPERATIONS
+from megatron_lite.parallel.tensor import TensorParallel
+from megatron_lite.training import optimizers, trainer
+from megatron_lite.training.engine import Engine
+
+
+def scale_gradient(x, factor):
+    x = x.view_as(x)
+    if x.requires_grad:
+        x.register_hook(lambda gradient: gradient * factor)
+    return x
+
+
+def _spoil_kernel(patch, operation, spoiled):
+    """Every backend of the operation but the reference."""
+    select = KernelSelector.select
+
+    def select_spoiled(self, name, *arguments, **needs):
+        kernel = select(self, name, *arguments, **needs)
+        is_spared = name != operation or kernel is OPERATIONS[name].reference
+        return kernel if is_spared else lambda *inputs, **named: spoiled(kernel, *inputs, **named)
+
+    patch.setattr(KernelSelector, "select", select_spoiled)
+
+
+def _spoil_decay_gradient(patch, factor):
+    """That of Mamba-2's `A`, a few small numbers that hardly show in the gradient norm."""
+    _spoil_kernel(
+        patch, "ssd", lambda ssd, x, dt, A, *rest, **named: ssd(x, dt, scale_gradient(A, factor), *rest, **named)
+    )
+
+
+def kernel_gradient_one_percent_off(patch):
+    _spoil_decay_gradient(patch, 1.01)
+
+
+def kernel_gradient_doubled(patch):
+    _spoil_decay_gradient(patch, 2.0)
+
+
+def kernel_gradient_not_finite(patch):
+    _spoil_decay_gradient(patch, torch.nan)
+
+
+def kernel_output(patch):
+    _spoil_kernel(patch, "attention", lambda attend, q, k, v, **named: attend(q, k, v * 1.01, **named))
+
+
+def kernel_input_gradient(patch):
+    _spoil_kernel(patch, "attention", lambda attend, q, k, v, **named: attend(q, k, scale_gradient(v, 0.5), **named))
+
+
+def all_reduce_of_a_gradient_left_out(patch):
+    """Mamba's `x_proj` sums its result over the tensor-parallel ranks, and must sum the gradient too."""
+    total = TensorParallel.total
+    patch.setattr(TensorParallel, "total", lambda self, x: x + (total(self, x.detach()) - x.detach()))
+
+
+def copy_on_another_rank(patch):
+    """A replicated parameter gets a wrong gradient, on a rank that does not own it."""
+    forward_backward = Engine.forward_backward
+
+    def spoiled(self, batch):
+        sums = forward_backward(self, batch)
+        if self.grid.tensor.rank == 1 and (fragment := self.fragments.get("blocks.2.norm.weight")):
+            fragment.gradient().neg_()
+        return sums
+
+    patch.setattr(Engine, "forward_backward", spoiled)
+
+
+def adapter_gradient(patch):
+    """While an adapter's B is zero, so is the gradient of its A."""
+    load = Engine.load
+
+    def spoiled(self, source):
+        load(self, source)
+        if not hasattr(self, "is_spoiled"):
+            self.is_spoiled = self.model.weights["blocks.1.attention.out.lora.0.A"].register_hook(torch.neg)
+
+    patch.setattr(Engine, "load", spoiled)
+
+
+def weight_decay_left_out(patch):
+    apply = optimizers.AdamW.apply
+    patch.setattr(optimizers.AdamW, "apply", lambda self, weights, decay, update: apply(self, weights, 0.0, update))
+
+
+def working_weights_stale(patch):
+    step = Engine.step
+
+    def spoiled(self, update):
+        weight = self.model.weights["blocks.1.mlp.down.weight"]
+        before = weight.detach().clone()
+        step(self, update)
+        weight.data.copy_(before)
+
+    patch.setattr(Engine, "step", spoiled)
+
+
+def moments_lost_on_resuming(patch):
+    read_into = Checkpoint.read_into
+
+    def spoiled(self, name, kind, block):
+        read_into(self, name, kind, block)
+        if name == "blocks.1.mlp.up.weight" and kind != WEIGHT:
+            block.data.zero_()
+
+    patch.setattr(Checkpoint, "read_into", spoiled)
+
+
+def dropout_not_repeated(patch):
+    micro_batches, seeds = trainer.Dealer.micro_batches, iter(range(100))
+
+    def spoiled(self, share, weight, seed):
+        return micro_batches(self, share, weight, seed and next(seeds))
+
+    patch.setattr(trainer.Dealer, "micro_batches", spoiled)
+
+
+def killed_after_saving(patch):
+    """Rank 0 is left waiting for rank 1, and never gets to tidy up."""
+
+    def go_no_further(self):
+        save(self)
+        time.sleep(600) if torch.distributed.get_rank() == 0 else os.kill(os.getpid(), signal.SIGKILL)
+
+    save = trainer.Trainer.save
+    patch.setattr(trainer.Trainer, "save", go_no_further)
