@@ -141,6 +141,7 @@ def _trainer(args: NeoXArgs, device: torch.device) -> Iterator[Trainer]:
     vars(trainer).clear()  # the caller's variable would keep the engine alive
     if device.type == "cuda":
         gc.collect()
+        torch.cuda.empty_cache()  # NCCL allocates for the next one's groups outside of PyTorch's cache
     if args.kernels.compile:
         torch.compiler.reset()
 

@@ -174,6 +174,7 @@ class StepCheck:
         if results:
             rate = trainer.job.state.schedule.rate(self._optimizer.updates)
             self._update_sizes = self._optimizer.step(self._references[0].model, gradients, rate)
+            torch.cuda.empty_cache()  # NCCL and Triton cannot take memory from PyTorch's cache
         enter_phase(f"the update of step {self._step}")
 
     def _stream_blocks(self, stream: Tensor | None) -> list[Block]:

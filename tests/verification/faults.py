@@ -12,6 +12,7 @@ from megatron_lite.kernels.operations import OPERATIONS
 from megatron_lite.parallel.tensor import TensorParallel
 from megatron_lite.training import optimizers, trainer
 from megatron_lite.training.engine import Engine
+from megatron_lite.verification import sizing
 
 
 def scale_gradient(x, factor):
@@ -126,6 +127,10 @@ def dropout_not_repeated(patch):
         return micro_batches(self, share, weight, seed and next(seeds))
 
     patch.setattr(trainer.Dealer, "micro_batches", spoiled)
+
+
+def slow_machine(patch):
+    patch.setitem(sizing._SPEEDS, "cpu", sizing._SPEEDS["cpu"]._replace(flops=1.0))
 
 
 def killed_after_saving(patch):

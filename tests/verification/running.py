@@ -26,9 +26,9 @@ HYBRID = {
 
 
 def verify_each(cases):
-    for config, fault, steps in cases:
+    for config, names, steps in cases:
         with pytest.MonkeyPatch.context() as patch:
-            if fault:
+            for fault in names.split():
                 getattr(faults, fault)(patch)
             _, report = verify(isolated(load_config(config)), torch.device("cpu"), steps, as_json=True)
         if dist.get_rank() == 0:
@@ -40,7 +40,7 @@ def reports(ranks, folder, cases):
     jobs = []
     for name, keys in cases.items():
         keys = HYBRID | {"save": folder / f"{name}-saved"} | keys
-        fault, steps = keys.pop("fault", None), keys.pop("steps", 2)
+        fault, steps = keys.pop("fault", ""), keys.pop("steps", 2)
         jobs.append((write_config(folder, name, **keys), fault, steps))
     on_ranks(ranks, f"{__name__}:verify_each", jobs)
     return {name: json.loads((folder / f"{name}.json").read_text()) for name in cases}

@@ -47,8 +47,8 @@ def test_the_layers_that_float8_names_are_kept(tmp_path):
 def test_a_shrunk_model_keeps_its_base_weights_and_its_layers_numbers(tmp_path):
     deep = HYBRID | {"num_layers": 5, "attention_config": ["global"] * 4 + ["mamba2"]}
     train_here(tmp_path, "base", **deep | {"save": tmp_path / "base-saved", "train_iters": 1})
-    keys = {"load": tmp_path / "base-saved", "finetune": True, "seq_length": 2**16, "steps": 1}
-    keys |= {"fault": "kernel_gradient_doubled"}
+    keys = {"load": tmp_path / "base-saved", "finetune": True, "steps": 1}
+    keys |= {"fault": "kernel_gradient_doubled slow_machine"}
     (report,) = reports(1, tmp_path, {"shrunk": deep | keys}).values()
     assert (report["shrunk"]["num_layers"], report["first_layer"]) == ([5, 2], "blocks.4")
 
