@@ -33,7 +33,7 @@ CHECKS = {
 
 _ROUNDING_MARGIN = 4
 _WIDEST = 0.45  # so that a gradient that is half or twice what it should be never passes
-_SMALL, _ZERO = 1e-2, 1e-5  # as shares of the whole gradient's norm
+_SMALL, _FP32_NOISE = 1e-2, 1e-7  # as shares of the whole gradient's norm
 
 
 class Measurement(NamedTuple):
@@ -90,8 +90,9 @@ def judge(measurements: Iterable[Measurement], precision: str) -> list[Finding]:
         least = CHECKS[check].tolerances[PRECISIONS.index(precision)]
         if check == "gradient" and size < _SMALL * whole:
             # What is left of terms that cancel, as in a scan's decay rates. A key bias's is nothing but rounding.
-            size = max(size, _ZERO * whole)
-            least, widest = min(_ROUNDING_MARGIN * least, widest), widest * _SMALL * whole / size
+            least = min(_ROUNDING_MARGIN * least, widest)
+            size = max(size, _FP32_NOISE * whole / least)
+            widest *= _SMALL * whole / size
         rounding = _ratio(_largest(each.rounding for each in group), size)
         tolerance = max(least, min(_ROUNDING_MARGIN * rounding, widest))
         findings += [

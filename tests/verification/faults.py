@@ -62,7 +62,7 @@ def kernel_input_gradient(patch):
 
 
 def all_reduce_of_a_gradient_left_out(patch):
-    """Mamba's `x_proj` sums its result over the tensor-parallel ranks, and must sum the gradient too."""
+    """Outside `mamba_inner`, `x_proj` sums its result over the tensor-parallel ranks, and must sum the gradient too."""
     total = TensorParallel.total
     patch.setattr(TensorParallel, "total", lambda self, x: x + (total(self, x.detach()) - x.detach()))
 

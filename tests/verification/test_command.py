@@ -60,9 +60,11 @@ def test_a_wrong_kernel_gradient_is_traced_to_its_layer(tmp_path):
 
 @pytest.mark.wide
 def test_a_missing_all_reduce_is_traced_to_its_layer(tmp_path):
-    config = write_config(tmp_path, **HYBRID | GRID | {"attention_config": ["global", "global", "mamba", "global"]})
+    keys = {"attention_config": ["global", "global", "mamba", "global"], "mamba_inner_func_fusion": False}
+    config = write_config(tmp_path, **HYBRID | keys, model_parallel_size=2)
     env = planted(tmp_path / "fault", "all_reduce_of_a_gradient_left_out")
-    report = json.loads(command("verify", config, "--nproc", 4, "--json", expect=1, env=env, cwd=tmp_path).stdout)
+    result = command("verify", config, "--nproc", 2, "--steps", 1, "--json", expect=1, env=env, cwd=tmp_path)
+    report = json.loads(result.stdout)
     assert (report["agrees"], report["first_layer"]) == (False, "blocks.2")
 
 
