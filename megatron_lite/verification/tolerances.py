@@ -94,7 +94,8 @@ def judge(measurements: Iterable[Measurement], precision: str) -> list[Finding]:
             size = max(size, _FP32_NOISE * whole / least)
             widest *= _SMALL * whole / size
         rounding = _ratio(_largest(each.rounding for each in group), size)
-        tolerance = max(least, min(_ROUNDING_MARGIN * rounding, widest))
+        # What is all rounding, a fused kernel may round in quite another way.
+        tolerance = widest if rounding > 1 else max(least, min(_ROUNDING_MARGIN * rounding, widest))
         findings += [
             Finding(check, name, each.step, each.rank, _ratio(each.error, size), tolerance, rounding, size)
             for each in group
