@@ -1,6 +1,7 @@
 """Rehearse configs without a GPU, and list their Triton kernels: python -m tests.rehearsal mamba-160m"""
 
 import argparse
+import os
 import sys
 
 from megatron_lite.config.loading import parse_override
@@ -16,6 +17,7 @@ def main():
     parser.add_argument("--variants", action="store_true", help=f"with and without {', '.join(runs.SWITCHES)}")
     options = parser.parse_args()
 
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
     keys, problems = dict(map(parse_override, options.set)), []
     for config in options.configs:
         choices, binaries = runs.rehearse(config, keys, runs.EVERY_VARIANT if options.variants else [{}], options.sm)

@@ -134,16 +134,16 @@ def _fused_attention(q, k, v, attn_mask=None, dropout_p=0.0, is_causal=False, *,
 
 @cache
 def _prepare_pytorch():
-    if not torch.backends.cuda.is_built():
-        source, root = Path(__file__).with_name("absent_gpu.cpp"), Path(torch.__file__).parent
-        version = hashlib.sha256(source.read_bytes() + torch.__version__.encode()).hexdigest()[:16]
-        if not (built := cache_folder() / f"absent-gpu-{version}.so").exists():
-            built.parent.mkdir(parents=True, exist_ok=True)
-            partial = built.with_suffix(f".{os.getpid()}")
-            flags = ["-std=c++20", "-shared", "-fPIC", f"-I{root}/include", f"-L{root}/lib", "-lc10", "-ltorch_cpu"]
-            subprocess.run(["g++", source, *flags, "-o", partial], check=True)
-            partial.replace(built)
-        ctypes.CDLL(built).install()
+    assert not torch.cuda.is_available(), "hide the real GPUs, with an empty CUDA_VISIBLE_DEVICES"
+    source, root = Path(__file__).with_name("absent_gpu.cpp"), Path(torch.__file__).parent
+    version = hashlib.sha256(source.read_bytes() + torch.__version__.encode()).hexdigest()[:16]
+    if not (built := cache_folder() / f"absent-gpu-{version}.so").exists():
+        built.parent.mkdir(parents=True, exist_ok=True)
+        partial = built.with_suffix(f".{os.getpid()}")
+        flags = ["-std=c++20", "-shared", "-fPIC", f"-I{root}/include", f"-L{root}/lib", "-lc10", "-ltorch_cpu"]
+        subprocess.run(["g++", source, *flags, "-o", partial], check=True)
+        partial.replace(built)
+    ctypes.CDLL(built).install()
     library = torch.library.Library("aten", "IMPL")
     for key in ("AutogradCUDA", "CUDA"):
         library.impl("scaled_dot_product_attention", _fused_attention, key)

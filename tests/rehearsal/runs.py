@@ -1,6 +1,5 @@
 """Take a config's micro-batches through the trainer's own model, kernels and batches, on the fake GPU."""
 
-import importlib.util
 import itertools
 import sys
 from contextlib import ExitStack, contextmanager
@@ -19,7 +18,7 @@ from megatron_lite.config import load_config
 from megatron_lite.data.samples import Rows
 from megatron_lite.inference.predictor import Predictor
 from megatron_lite.inference.steps import StaticSteps
-from megatron_lite.kernels import KernelSelector, selector
+from megatron_lite.kernels import KernelSelector, selector, tuning
 from megatron_lite.kernels.comparison import results_and_gradients
 from megatron_lite.model import LanguageModel
 from megatron_lite.training import assembly
@@ -83,8 +82,7 @@ def rehearsal(capabilities=tuple(SHARED_MEMORY), ranks=1):
         self_test = partial(_self_test_without_values, set())
         stack.enter_context(mock.patch.object(selector, "errors_against_reference", self_test))
         stack.enter_context(mock.patch.object(selector, "triton_problem", lambda: None))
-        if importlib.util.find_spec("megatron_lite.kernels.tuning"):
-            stack.enter_context(mock.patch("megatron_lite.kernels.tuning.fastest", _every_candidate))
+        stack.enter_context(mock.patch.object(tuning, "fastest", _every_candidate))
         stack.enter_context(mock.patch.object(torch, "compile", partial(_without_generating_code, torch.compile)))
         yield stack.enter_context(fake_gpu()), stack.enter_context(compiling_launches(capabilities))
 
