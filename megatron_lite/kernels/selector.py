@@ -17,8 +17,9 @@ from megatron_lite.notices import notice
 
 # GPUs may round the inputs of an fp32 matmul to TF32, which is as coarse as fp16.
 _SMALLEST_GPU_TOLERANCE = TOLERANCES[torch.float16]
-# Triton compiles a kernel anew for sizes that are not multiples of 16. With this one, the run reuses what was tested.
-_SELF_TEST_LENGTH = 80
+# Triton compiles a kernel anew unless the same sizes and strides are multiples of 16. With these, as in real models,
+# the run reuses what was tested. They are far too small to be timed for tuning.
+_SELF_TEST_SIZES = {"length": 80, "example_channels": 128}
 _SCANS = (("selective_scan", "mamba_inner"), ("ssd",))
 _UNFUSED = ("reference", "chunked")
 
@@ -146,7 +147,7 @@ def _self_test(operation: Operation, backend: Backend, request: Request) -> Self
         kernel = backend.load()
         # Selection must not depend on its caller's mode, nor move the random state that dropout uses.
         with torch.inference_mode(False), torch.enable_grad(), torch.device("cpu"), torch.random.fork_rng(gpus):
-            example = Example(replace(request, needs={"length": _SELF_TEST_LENGTH, **request.needs}))
+            example = Example(replace(request, needs={**_SELF_TEST_SIZES, **request.needs}))
             errors = errors_against_reference(kernel, operation.reference, operation.example(example))
     except torch.OutOfMemoryError:  # no fault of the backend's, and the other ranks would choose differently
         raise

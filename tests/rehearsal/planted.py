@@ -107,7 +107,7 @@ def without_a_compiler():
         with (
             mock.patch.object(torch.cuda, "is_available", lambda: True),
             mock.patch("torch._subclasses.fake_tensor.init_gpu_context"),
-            mock.patch.object(selector, "_SELF_TEST_LENGTH", 2),  # the reference scans take a step for each token
+            mock.patch.dict(selector._SELF_TEST_SIZES, length=2),  # the reference scans take a step for each token
             redirect_stdout(io.StringIO()) as report,
         ):
             return *outcomes, main(["doctor", "--precision", "bfloat16"]), report.getvalue()

@@ -52,7 +52,8 @@ class SelfTestFailure(BaseException):
 def _self_test_without_values(done, kernel, reference, arguments):
     if (call := repr((kernel, arguments))) not in done:  # a fake tensor shows its shape and dtype
         try:
-            results_and_gradients(kernel, arguments)
+            with mock.patch.object(tuning, "fastest", side_effect=AssertionError("a self-test would be timed")):
+                results_and_gradients(kernel, arguments)
         except Exception as error:
             raise SelfTestFailure from error
         done.add(call)
