@@ -4,7 +4,6 @@ import pytest
 
 from megatron_lite.config import load_config
 from megatron_lite.config.loading import shipped_configs
-from megatron_lite.kernels import OPERATIONS
 
 pytestmark = [pytest.mark.wide, pytest.mark.slow]
 
@@ -28,9 +27,7 @@ PLAIN_AND_COMPILED = [{}, {"compile": True, "document_masking": True}]
 
 def check(choices, binaries, capabilities):
     assert [problem for binary in binaries for problem in binary.problems] == []
-    for choice in choices:
-        has_triton = any(backend.name == "triton" for backend in OPERATIONS[choice.operation].backends)
-        assert choice.backend == "triton" if has_triton else choice.backend != "reference", str(choice)
+    assert [str(choice) for choice in choices if choice.backend in ("reference", "chunked")] == []
     # mamba_inner launches the kernels of the convolution and the scan.
     expected = {choice.operation for choice in choices if choice.backend == "triton"} - {"mamba_inner"}
     launched = {(binary.kernel.split(".")[0], binary.capability) for binary in binaries}
