@@ -27,7 +27,7 @@ def on_gpu():
 @pytest.mark.parametrize(("operation", "backend", "documents"), list(on_gpu()))
 def test_on_a_gpu(apart, operation, backend, documents):
     reason = apart("pairs:on_the_fake_gpu", operation, backend, documents)
-    assert reason is None or "torch.compile" in reason or "document" in reason
+    assert reason is None or any(cause in reason for cause in ("torch.compile", "document", "plain causal"))
 
 
 @pytest.mark.parametrize(("operation", "backend"), [(a.name, b.name) for a, b in PAIRS if b.device == "cpu"])
