@@ -1,5 +1,6 @@
 """What the Triton kernels share."""
 
+import math
 from collections.abc import Callable, Sequence
 
 import torch
@@ -11,7 +12,6 @@ from megatron_lite.kernels import tuning
 from megatron_lite.kernels.tuning import Setting
 
 _SMALLEST_TUNED_ELEMENTS = 1 << 21  # below this, the time is that of launching
-_VECTOR = tl.constexpr(8)
 
 
 def launch(kernel: triton.JITFunction, programs: int, *arguments: object, warps: int = 4) -> None:
@@ -43,18 +43,18 @@ def rows(tensor: Tensor) -> tuple[Tensor, int, int, tl.constexpr]:
     """A [batch, length, ...] tensor with any strides but a last of 1, as an argument for `load` and `store`.
 
     Triton notes which integers are multiples of 16, but a 16-byte access needs only a multiple of 8, which is all that
-    Mamba-2's input projection has. So the strides are counted in a unit that the compiler sees.
+    Mamba-2's input projection has. Such strides are counted in a unit that the compiler sees.
     """
     outer, inner = tensor.stride()[:2]
-    unit = _VECTOR if outer % 8 == 0 and inner % 8 == 0 else tl.constexpr(1)
+    unit = tl.constexpr(8 if math.gcd(outer, inner, 16) == 8 else 1)
     return tensor, outer // unit.value, inner // unit.value, unit
 
 
 def matrix(tensor: Tensor | None) -> tuple[Tensor, int, int, tl.constexpr] | None:
     """Likewise for [rows, width], whose row is then given as b."""
-    return (
-        None if tensor is None else rows(tensor.as_strided((len(tensor), 1, tensor.shape[1]), (tensor.stride(0), 0, 1)))
-    )
+    if tensor is None:
+        return None
+    return rows(tensor.as_strided((len(tensor), 1, tensor.shape[1]), (tensor.stride(0), 0, 1)))
 
 
 @triton.jit

@@ -83,9 +83,7 @@ def _gated(x, gate, t, c, inside):
 
 @triton.jit
 def _parameter(parameter, c, real, default):
-    if parameter is None:
-        return tl.full(c.shape, default, tl.float32)
-    return tl.load(parameter + c, real, 0.0)
+    return tl.full(c.shape, default, tl.float32) if parameter is None else tl.load(parameter + c, real, 0.0)
 
 
 @triton.jit(do_not_specialize=["tokens", "groups"])

@@ -23,9 +23,9 @@ def selective_scan(
         h[t] = exp(step[t] A) h[t-1] + step[t] u[t] B[t]       (h[t-1] counts as 0 where a document starts)
         y[t] = (h[t] . C[t] + D u[t]) silu(z[t])
 
-    u, delta, z: [batch, length, channels]. A: [channels, n]. B, C: [batch, length, n]. D, delta_bias: [channels].
-    documents: [batch, length]. state: [batch, channels, n], the first h, overwritten with the last.
-    Returns [batch, length, channels].
+    u, delta, z: [batch, length, channels]. A: [channels, n], negative. B, C: [batch, length, n].
+    D, delta_bias: [channels]. documents: [batch, length].
+    state: [batch, channels, n], the first h, overwritten with the last. Returns [batch, length, channels].
     """
     x, B, C = widened(u), widened(B), widened(C)
     steps = F.softplus(widened(delta) + delta_bias)

@@ -14,7 +14,7 @@ import triton.language as tl
 from torch import Tensor
 
 from megatron_lite.kernels.tensors import blocks
-from megatron_lite.kernels.triton_support import launch, load, rows, softplus, store
+from megatron_lite.kernels.triton_support import address, launch, load, rows, softplus, store
 
 CHUNK = 16
 CHANNEL_BLOCK = 32
@@ -33,30 +33,16 @@ class _Launcher:
         self.chunks, self.channel_blocks = blocks(length, CHUNK), blocks(self.channels, CHANNEL_BLOCK)
         padding = (0, self.chunks * CHUNK - length)
         self.B, self.C = (F.pad(each.mT.float(), padding).contiguous() for each in (B, C))
-        # Added to the exponent of a token's decay, this drops the state where a document starts.
-        self.cuts = F.pad(torch.where(documents.diff(prepend=documents[:, :1]) == 0, 0.0, -torch.inf), padding).float()
         self.u, self.z = rows(u), rows(z)
         self.elapsed = self.A.new_empty(self.batch, self.chunks, self.channels)
-        self.shared = (rows(delta), delta_bias, self.A, self.cuts, length, self.channels, len(self.A))
+        self.shared = (rows(delta), delta_bias, self.A, rows(documents), length, self.channels, len(self.A))
 
     def on_chunks(self, kernel: triton.JITFunction, *arguments: object) -> None:
         launch(kernel, self.batch * self.chunks * self.channel_blocks, *self.shared, *arguments, warps=1)
 
     def carry(self, states: Tensor, backwards: bool) -> None:
-        chunk_cuts = self.cuts.view(self.batch, self.chunks, CHUNK).amin(2)
         programs = self.batch * blocks(self.A.numel(), CARRY_BLOCK)
-        launch(
-            _carry,
-            programs,
-            states,
-            self.A,
-            self.elapsed,
-            chunk_cuts,
-            self.chunks,
-            self.channels,
-            len(self.A),
-            backwards,
-        )
+        launch(_carry, programs, states, self.A, self.elapsed, self.chunks, self.channels, len(self.A), backwards)
 
 
 def forward(inputs: tuple[Tensor, ...], y: Tensor, states: Tensor) -> None:
@@ -102,44 +88,55 @@ def _place(length, channels):
 
 
 @triton.jit
-def _inside(t, c, length, channels):
-    return c < tl.where(t < length, channels, 0)
-
-
-@triton.jit
-def _steps_and_cuts(delta, delta_bias, cuts, length, channels):
-    """Two tuples over the chunk. Past the end of the sequence the step is 0, which leaves the state as it is."""
-    b, chunk, c, chunks = _place(length, channels)
-    bias = tl.load(delta_bias + c, c < channels, 0.0)
-    steps, cut = (), ()
-    for i in tl.static_range(_CHUNK):
-        t = chunk * _CHUNK + i
-        inside = _inside(t, c, length, channels)
-        steps += (tl.where(inside, softplus(load(delta, b, t, c, inside) + bias), 0.0),)
-        cut += (tl.load(cuts + b * chunks * _CHUNK + t),)
-    return steps, cut
-
-
-@triton.jit
-def _written(u, steps, length, channels):
+def _tile(length, channels):
+    """The row of the batch, the tokens and the channels of this program's [channels, tokens], and which are real."""
     b, chunk, c, _ = _place(length, channels)
-    written = ()
-    for i in tl.static_range(_CHUNK):
-        t = chunk * _CHUNK + i
-        written += (steps[i] * load(u, b, t, c, _inside(t, c, length, channels)),)
-    return written
+    t = chunk * _CHUNK + tl.arange(0, _CHUNK)[None, :]
+    return b, t, c[:, None], (c[:, None] < channels) & (t < length)
 
 
 @triton.jit
-def _ungated(grad_y, z, length, channels):
-    b, chunk, c, _ = _place(length, channels)
-    grad_read = ()
-    for i in tl.static_range(_CHUNK):
-        t = chunk * _CHUNK + i
-        inside = _inside(t, c, length, channels)
-        gate = load(z, b, t, c, inside)
-        grad_read += (load(grad_y, b, t, c, inside) * gate * tl.sigmoid(gate),)
-    return grad_read
+def _by_token(tile):
+    """A tile as a tuple of its columns. Whole tiles are read 16 bytes at a time, and compile many times faster."""
+    parts = (tile,)
+    for level in tl.static_range(1, 5):
+        even, odd = (), ()
+        for i in tl.static_range(len(parts)):
+            first, second = tl.split(tl.reshape(parts[i], [_CHANNEL_BLOCK, _CHUNK >> level, 2]))
+            even, odd = even + (first,), odd + (second,)
+        parts = even + odd
+    return [tl.reshape(part, [_CHANNEL_BLOCK]) for part in parts]
+
+
+@triton.jit
+def _as_tile(parts):
+    for level in tl.static_range(1, 5):
+        joined = ()
+        for i in tl.static_range(_CHUNK >> level):
+            joined += (tl.reshape(tl.join(parts[i], parts[i + (_CHUNK >> level)]), [_CHANNEL_BLOCK, 1 << level]),)
+        parts = joined
+    return parts[0]
+
+
+@triton.jit
+def _steps(delta, delta_bias, length, channels):
+    """Past the end of the sequence the step is 0, which leaves the state as it is."""
+    b, t, c, inside = _tile(length, channels)
+    return tl.where(inside, softplus(load(delta, b, t, c, inside) + tl.load(delta_bias + c, c < channels, 0.0)), 0.0)
+
+
+@triton.jit
+def _decay_steps(steps, documents, length, channels):
+    """By token. Where a document starts the step is so long that, since A is negative, nothing of the state is left."""
+    b, t, _, _ = _tile(length, channels)
+    own, follows = address(documents, b, t, 0), (t > 0) & (t < length)
+    return _by_token(tl.where(tl.load(own, follows, 0) == tl.load(own - 1, follows, 0), steps, 1e30))
+
+
+@triton.jit
+def _ungated(grad_y, z, b, t, c, inside):
+    gate = load(z, b, t, c, inside)
+    return load(grad_y, b, t, c, inside) * gate * tl.sigmoid(gate)
 
 
 @triton.jit
@@ -165,22 +162,24 @@ def _zeros():
 
 
 @triton.jit(do_not_specialize=["length"])
-def _own_states(delta, delta_bias, A, cuts, length, channels, state_size, u, B, states, elapsed):
+def _own_states(delta, delta_bias, A, documents, length, channels, state_size, u, B, states, elapsed):
     """The state after the chunk, had it been 0 before."""
     real = _place(length, channels)[2] < channels
-    steps, cut = _steps_and_cuts(delta, delta_bias, cuts, length, channels)
-    written = _written(u, steps, length, channels)
+    b, t, c, inside = _tile(length, channels)
+    step_tile = _steps(delta, delta_bias, length, channels)
+    steps = _decay_steps(step_tile, documents, length, channels)
+    written = _by_token(step_tile * load(u, b, t, c, inside))
     _store_elapsed(elapsed, steps, length, channels)
     for n in range(state_size):
         in_A, in_B, in_states = _offsets(n, length, channels, state_size)
         rate, h = tl.load(A + in_A, real, 0.0) * _LOG2_E, written[0] * tl.load(B + in_B)
         for i in tl.static_range(1, _CHUNK):
-            h = tl.exp2(steps[i] * rate + cut[i]) * h + written[i] * tl.load(B + in_B + i)
+            h = tl.exp2(steps[i] * rate) * h + written[i] * tl.load(B + in_B + i)
         tl.store(states + in_states + state_size * channels, h, real)
 
 
-@triton.jit
-def _carry(states, A, elapsed, chunk_cuts, chunks, channels, state_size, BACKWARDS: tl.constexpr):
+@triton.jit(do_not_specialize=["chunks"])
+def _carry(states, A, elapsed, chunks, channels, state_size, BACKWARDS: tl.constexpr):
     """Add to each state what is left of its neighbour's after the chunk between them."""
     program, size = tl.program_id(0).to(tl.int64), state_size * channels
     b = program // tl.cdiv(size, _CARRY_BLOCK)
@@ -191,45 +190,47 @@ def _carry(states, A, elapsed, chunk_cuts, chunks, channels, state_size, BACKWAR
     for count in tl.range(chunks, num_stages=4):  # loads run ahead of the stores
         chunk = b * chunks + (chunks - 1 - count if BACKWARDS else count)
         state = states + (b + chunk + (0 if BACKWARDS else 1)) * size + item
-        decay = tl.exp2(tl.load(elapsed + chunk * channels + c) * rate + tl.load(chunk_cuts + chunk))
+        decay = tl.exp2(tl.load(elapsed + chunk * channels + c) * rate)
         h = decay * h + tl.load(state, real, 0.0)
         tl.store(state, h, real)
 
 
 @triton.jit(do_not_specialize=["length"])
-def _outputs(delta, delta_bias, A, cuts, length, channels, state_size, u, z, B, C, D, states, y):
-    b, chunk, c, _ = _place(length, channels)
-    real = c < channels
-    steps, cut = _steps_and_cuts(delta, delta_bias, cuts, length, channels)
-    written, read = _written(u, steps, length, channels), _zeros()
+def _outputs(delta, delta_bias, A, documents, length, channels, state_size, u, z, B, C, D, states, y):
+    real = _place(length, channels)[2] < channels
+    b, t, c, inside = _tile(length, channels)
+    step_tile = _steps(delta, delta_bias, length, channels)
+    steps = _decay_steps(step_tile, documents, length, channels)
+    written, read = _by_token(step_tile * load(u, b, t, c, inside)), _zeros()
     for n in range(state_size):
         in_A, in_B, in_states = _offsets(n, length, channels, state_size)
         rate, h = tl.load(A + in_A, real, 0.0) * _LOG2_E, tl.load(states + in_states, real, 0.0)
         more_read = ()
         for i in tl.static_range(_CHUNK):
-            h = tl.exp2(steps[i] * rate + cut[i]) * h + written[i] * tl.load(B + in_B + i)
+            h = tl.exp2(steps[i] * rate) * h + written[i] * tl.load(B + in_B + i)
             more_read += (read[i] + h * tl.load(C + in_B + i),)
         read = more_read
-    skip = tl.load(D + c, real, 0.0)
-    for i in tl.static_range(_CHUNK):
-        t = chunk * _CHUNK + i
-        inside = _inside(t, c, length, channels)
-        gate = load(z, b, t, c, inside)
-        store(y, b, t, c, inside, (read[i] + skip * load(u, b, t, c, inside)) * gate * tl.sigmoid(gate))
+    ungated = _as_tile(read) + tl.load(D + c, c < channels, 0.0) * load(u, b, t, c, inside)
+    gate = load(z, b, t, c, inside)
+    store(y, b, t, c, inside, ungated * gate * tl.sigmoid(gate))
 
 
 @triton.jit(do_not_specialize=["length"])
-def _own_state_gradients(delta, delta_bias, A, cuts, length, channels, state_size, z, C, grad_y, grad_states, elapsed):
+def _own_state_gradients(
+    delta, delta_bias, A, documents, length, channels, state_size, z, C, grad_y, grad_states, elapsed
+):
     """The gradient of the state before the chunk, through the chunk's own outputs."""
     real = _place(length, channels)[2] < channels
-    steps, cut = _steps_and_cuts(delta, delta_bias, cuts, length, channels)
-    grad_read = _ungated(grad_y, z, length, channels)
+    b, t, c, inside = _tile(length, channels)
+    step_tile = _steps(delta, delta_bias, length, channels)
+    steps = _decay_steps(step_tile, documents, length, channels)
+    grad_read = _by_token(_ungated(grad_y, z, b, t, c, inside))
     _store_elapsed(elapsed, steps, length, channels)
     for n in range(state_size):
         in_A, in_B, in_states = _offsets(n, length, channels, state_size)
         rate, grad_h = tl.load(A + in_A, real, 0.0) * _LOG2_E, tl.zeros([_CHANNEL_BLOCK], tl.float32)
         for i in tl.static_range(_CHUNK - 1, -1, -1):
-            grad_h = (grad_h + grad_read[i] * tl.load(C + in_B + i)) * tl.exp2(steps[i] * rate + cut[i])
+            grad_h = (grad_h + grad_read[i] * tl.load(C + in_B + i)) * tl.exp2(steps[i] * rate)
         tl.store(grad_states + in_states, grad_h, real)
 
 
@@ -246,15 +247,18 @@ def _exchange(first, second, DISTANCE: tl.constexpr):
 
 @triton.jit(do_not_specialize=["length"])
 def _gradients(
-    delta, delta_bias, A, cuts, length, channels, state_size,
+    delta, delta_bias, A, documents, length, channels, state_size,
     u, z, B, C, D, states, grad_states,
     grad_y, y, grad_u, grad_delta, grad_z, grad_B_and_C, grad_D_and_bias, zero,
 ):  # fmt: skip
     """Replaces the gradient of the state after the chunk with the chunk's share of A's gradient."""
-    b, chunk, c, chunks = _place(length, channels)
-    real, channel_blocks = c < channels, tl.cdiv(channels, _CHANNEL_BLOCK)
-    steps, cut = _steps_and_cuts(delta, delta_bias, cuts, length, channels)
-    written, grad_read = _written(u, steps, length, channels), _ungated(grad_y, z, length, channels)
+    _, chunk, own, chunks = _place(length, channels)
+    real, channel_blocks = own < channels, tl.cdiv(channels, _CHANNEL_BLOCK)
+    b, t, c, inside = _tile(length, channels)
+    step_tile = _steps(delta, delta_bias, length, channels)
+    steps = _decay_steps(step_tile, documents, length, channels)
+    written = _by_token(step_tile * load(u, b, t, c, inside))
+    grad_read = _by_token(_ungated(grad_y, z, b, t, c, inside))
     read, grad_steps, grad_written = _zeros(), _zeros(), _zeros()
     for n in range(state_size):
         in_A, in_B, in_states = _offsets(n, length, channels, state_size)
@@ -263,7 +267,7 @@ def _gradients(
         a, h = tl.load(A + in_A, real, 0.0), tl.load(states + in_states, real, 0.0)
         decays, earlier, more_read = (), (), ()
         for i in tl.static_range(_CHUNK):
-            decays += (tl.exp2(steps[i] * (a * _LOG2_E) + cut[i]),)
+            decays += (tl.exp2(steps[i] * (a * _LOG2_E)),)
             earlier += (h,)
             h = decays[i] * h + written[i] * tl.load(B + in_B + i)
             more_read += (read[i] + h * tl.load(C + in_B + i),)
@@ -288,22 +292,18 @@ def _gradients(
         tl.store(sums + tl.arange(0, _CHANNEL_BLOCK), terms[0])
         read, grad_steps, grad_written = more_read, more_grad_steps, more_grad_written
 
-    skip, bias = tl.load(D + c, real, 0.0), tl.load(delta_bias + c, real, 0.0)
-    grad_skip, grad_bias = tl.zeros([_CHANNEL_BLOCK], tl.float32), tl.zeros([_CHANNEL_BLOCK], tl.float32)
-    for i in tl.static_range(_CHUNK):
-        # Addresses must not pile up in registers. `zero` keeps the compiler from holding those of the loads above all
-        # through the loop, and the branch keeps it from forming every token's at once.
-        t = chunk * _CHUNK + i + zero
-        if t < length:
-            x, gate, incoming = load(u, b, t, c, real), load(z, b, t, c, real), load(grad_y, b, t, c, real)
-            grad_step = (grad_steps[i] + grad_written[i] * x) * tl.sigmoid(load(delta, b, t, c, real) + bias)
-            opening, ungated = tl.sigmoid(gate), read[i] + skip * x
-            store(grad_z, b, t, c, real, incoming * ungated * opening * (1 + gate * (1 - opening)))
-            store(grad_u, b, t, c, real, grad_written[i] * steps[i] + grad_read[i] * skip)
-            store(grad_delta, b, t, c, real, grad_step)
-            store(y, b, t, c, real, ungated * gate * opening)
-            grad_skip += grad_read[i] * x
-            grad_bias += grad_step
-    totals = grad_D_and_bias + (b * chunks + chunk) * 2 * channels + c
-    tl.store(totals, grad_skip, real)
-    tl.store(totals + channels, grad_bias, real)
+    # The loop leaves no registers for the inputs or their addresses. `zero` has the compiler form those again too.
+    b, t, c, inside = _tile(length + zero, channels)
+    x, gate, incoming = load(u, b, t, c, inside), load(z, b, t, c, inside), load(grad_y, b, t, c, inside)
+    skip, opening = tl.load(D + c, c < channels, 0.0), tl.sigmoid(gate)
+    ungated, grad_ungated = _as_tile(read) + skip * x, incoming * gate * opening
+    store(y, b, t, c, inside, ungated * gate * opening)
+    store(grad_z, b, t, c, inside, incoming * ungated * opening * (1 + gate * (1 - opening)))
+    raw_step = load(delta, b, t, c, inside) + tl.load(delta_bias + c, c < channels, 0.0)
+    grad_product = _as_tile(grad_written)
+    store(grad_u, b, t, c, inside, grad_product * softplus(raw_step) + grad_ungated * skip)
+    grad_step = tl.where(inside, (_as_tile(grad_steps) + grad_product * x) * tl.sigmoid(raw_step), 0.0)
+    store(grad_delta, b, t, c, inside, grad_step)
+    totals = grad_D_and_bias + (b * chunks + chunk) * 2 * channels + own
+    tl.store(totals, tl.sum(grad_ungated * x, 1), real)
+    tl.store(totals + channels, tl.sum(grad_step, 1), real)

@@ -28,8 +28,8 @@ _CARRY_SETTINGS = [
     {"P_BLOCK": 64, "N_BLOCK": 32, "num_warps": 4, "num_stages": 4},
 ]
 _OUTPUT_SETTINGS = [
-    {"P_BLOCK": 64, "N_BLOCK": 64, "num_warps": 4, "num_stages": 2},
     {"P_BLOCK": 64, "N_BLOCK": 32, "num_warps": 4, "num_stages": 3},
+    {"P_BLOCK": 64, "N_BLOCK": 128, "num_warps": 4, "num_stages": 1},
 ]
 _INPUT_GRADIENT_SETTINGS = [
     {"P_BLOCK": 64, "N_BLOCK": 32, "num_warps": 4, "num_stages": 2},
@@ -202,9 +202,8 @@ def _store_state(states, index, p, n, P: tl.constexpr, N: tl.constexpr, values):
 @triton.jit
 def _matmul(left, right, total):
     """total + left @ right, in the format of `right`. For fp32, three TF32 matmuls keep nearly all of its digits."""
-    if right.dtype == tl.float32:
-        return tl.dot(left, right, total, input_precision="tf32x3")
-    return tl.dot(left.to(right.dtype), right, total)
+    precision: tl.constexpr = "tf32x3" if right.dtype == tl.float32 else None
+    return tl.dot(left.to(right.dtype), right, total, input_precision=precision)
 
 
 @triton.jit
