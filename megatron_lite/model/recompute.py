@@ -33,6 +33,9 @@ SAVED_OPERATORS = frozenset(
         "megatron_lite::tiled_attention",
         "megatron_lite::triton_attention",
         "megatron_lite::varlen_attention",
+        # In compiled code, a row-parallel layer's sum is kept in place of its matmul, and is not sent again.
+        "_c10d_functional::all_reduce",
+        "_c10d_functional::reduce_scatter_tensor",
     }
 )
 """What selective checkpointing keeps: matmuls and fused attention. By name, since some exist only once imported."""

@@ -15,6 +15,8 @@ def compile_blocks(model: LanguageModel) -> None:
     layout = model.layout
     # Inductor would choose the order of its sums by timing. Tracing resets the global form of this option.
     options: dict[str, Any] = {"deterministic": True}
+    if model.tensor.size > 1:  # that pass may move a weight gradient's matmul out from beside its collective
+        options["reorder_for_peak_memory"] = False
     if layout.checkpoint_selectively:
         model.layout = layout.model_copy(update={"checkpoint_activations": False})  # the blocks do it themselves
         if layout.partition_activations or layout.checkpoint_num_layers > 1:

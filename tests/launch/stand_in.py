@@ -76,9 +76,9 @@ _OF_INTEREST = ("RANK", "LOCAL_", "WORLD_", "MASTER_", "PROBE", "PYTHONPROBE", "
 
 @contextmanager
 def reporting_visible_gpus():
-    """Torch reports the GPUs that CUDA_VISIBLE_DEVICES names."""
-    node = os.environ.get("SLURMD_NODENAME")
-    gpus = [SimpleNamespace(uuid=f"{node}:{name}") for name in os.environ["CUDA_VISIBLE_DEVICES"].split(",")]
+    """Torch reports the GPUs that CUDA_VISIBLE_DEVICES names, or without it all four."""
+    node, names = os.environ.get("SLURMD_NODENAME"), os.environ.get("CUDA_VISIBLE_DEVICES", "0,1,2,3")
+    gpus = [SimpleNamespace(uuid=f"{node}:{name}") for name in names.split(",")]
     with patch("torch.cuda.device_count", gpus.__len__), patch("torch.cuda.get_device_properties", gpus.__getitem__):
         yield gpus
 

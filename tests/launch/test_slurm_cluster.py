@@ -71,7 +71,7 @@ def test_launcher_takes_ranks_from_the_job_and_scancel_saves_without_requeue(slu
     ("options", "through", "visible", "chosen"),
     [
         ("--ntasks=2 --gpus-per-task=1", "srun", 1, "01"),
-        pytest.param("--ntasks=2 --gpus-per-task=a100:2", "srun", 2, "03", marks=pytest.mark.wide),
+        pytest.param("--ntasks=2 --gpus-per-task=2", "srun", 2, "03", marks=pytest.mark.wide),
         pytest.param("--ntasks=2 --gres=gpu:2 --gpu-bind=map_gpu:1,0", "srun", 1, "10", marks=pytest.mark.wide),
         pytest.param("--ntasks=2 --gpus-per-task=1", "exec", 2, "01", marks=pytest.mark.wide),
         pytest.param("--ntasks=1 --cpus-per-task=2 --gpus-per-task=a100:2", "exec", 2, "01", marks=pytest.mark.wide),

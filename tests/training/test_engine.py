@@ -174,7 +174,7 @@ def test_the_listed_operators_exist_and_include_all_of_our_attention():
 
     for name in SAVED_OPERATORS:
         namespace, _, operator = name.rpartition("::")
-        if namespace in ("aten", "torch_attn"):
+        if namespace in ("aten", "torch_attn", "_c10d_functional"):
             assert getattr(getattr(torch.ops, namespace), operator).default.name() == name
     assert torch.ops.higher_order.flex_attention.name() in SAVED_OPERATORS
     sources = "".join(path.read_text() for path in (ROOT / "megatron_lite/kernels/attention").glob("*.py"))

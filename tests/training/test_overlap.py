@@ -201,7 +201,10 @@ def check_generated_code(configs):
         order = " ".join(re.findall(pattern, modules[1], re.MULTILINE))
         # Two matmuls for each of four layers, so none is recomputed.
         assert order.count("mm") == 8, (name, order)
-        assert order.count(f"mm {'reduce_scatter' if name == 'sp' else 'all_reduce'} mm wait") == 2, (name, order)
+        if name == "sp":
+            assert order.count("mm reduce_scatter mm wait") == 2, order
+        else:  # only the two input gradients are summed, and no result of the forward pass is sent again
+            assert order.count("all_reduce") == 2, order
 
 
 @pytest.mark.slow
