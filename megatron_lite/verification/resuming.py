@@ -27,7 +27,7 @@ def go_on(trainer: Trainer) -> Continuation:
     state: dict[tuple[str, ...], Any] = {(key,): value for key, value in trainer.state.model_dump(mode="json").items()}
     for name, kind, _, block in trainer.engine.pieces():
         values = block.data.cpu().contiguous().view(torch.uint8).numpy()
-        state[name, kind, str(block.offset)] = xxhash.xxh3_64_intdigest(values)
+        state[name, kind, str(block.offset)] = xxhash.xxh3_64_intdigest(values.data)
     before = _own_weights(trainer)
     train_until_update(trainer)
     after = _own_weights(trainer)

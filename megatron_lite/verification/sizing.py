@@ -148,7 +148,7 @@ class _Costs:
 
     def seconds(self, depths: list[int], sizes: BatchSizes, rows: int, speed: _Speed) -> float:
         length = sizes.seq_length
-        operators, written = sum(np.polyval(self._curves[self._types[depth]], length) for depth in depths)
+        operators, written = np.sum([np.polyval(self._curves[self._types[each]], length) for each in depths], axis=0)
         layers = [self._whole.layers[-1], *(self._whole.layers[1 + depth] for depth in depths)]
         forward = (
             math.ceil(sizes.samples / rows) * operators / speed.operators

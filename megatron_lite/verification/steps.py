@@ -5,7 +5,7 @@ error is carried from one comparison into the next: two Adam runs that were left
 """
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
@@ -65,7 +65,7 @@ class StepCheck:
         self._watched = range(0, first_tokens, first_tokens // _WATCHED_TOKENS | 1)
         self._streams: dict[tuple[str, str], Tensor] = {}
         self._found: list[Measurement] = []
-        self._step = 0
+        self._step, self._scale = 0, 1.0
 
         self._device = self._engine.device if sizing.reference_device == "cuda" else torch.device("cpu")
         self._references: list[Reference] = []
@@ -84,10 +84,10 @@ class StepCheck:
         self._follow_weights()
         for self._step in range(1, steps + 1):
             try:
-                with self._before_each_update(self._compare_backward_pass):
+                with self._comparing_before_each_update():
                     train_until_update(self._trainer)
             except TrainingError as error:
-                self._compare_backward_pass(self._scale)  # the gradients are still there, and show where it began
+                self._compare_backward_pass()  # the gradients are still there, and show where it began
                 return self._found, str(error)
             if self._references:
                 loss, total = (logged(self._trainer, f"train/{name}") for name in ("lm_loss", "grad_norm"))
@@ -99,7 +99,7 @@ class StepCheck:
         return self._found, None
 
     @contextmanager
-    def _before_each_update(self, look: Callable[[float], None]) -> Iterator[None]:
+    def _comparing_before_each_update(self) -> Iterator[None]:
         engine, forward_backward, step = self._engine, self._engine.forward_backward, self._engine.step
 
         def watched_forward_backward(batch: Any) -> Tensor:
@@ -108,12 +108,12 @@ class StepCheck:
             with self._recording_streams():
                 return forward_backward(batch)
 
-        def step_after_a_look(update: Update | None) -> None:
+        def compared_step(update: Update | None) -> None:
             if update is not None:
-                look(self._scale)
+                self._compare_backward_pass()
             step(update)
 
-        vars(engine).update(forward_backward=watched_forward_backward, step=step_after_a_look)
+        vars(engine).update(forward_backward=watched_forward_backward, step=compared_step)
         try:
             yield
         finally:
@@ -139,16 +139,16 @@ class StepCheck:
                 hooks.callback(layer.register_forward_hook(partial(keep, name)).remove)
             yield
 
-    def _compare_backward_pass(self, scale: float) -> None:
+    def _compare_backward_pass(self) -> None:
         trainer, engine, sizes = self._trainer, self._engine, self._trainer.job.sizes
         enter_phase(f"the reference's step {self._step}", bounded=False)
         rows = trainer.job.train.rows(trainer.state.step * sizes.samples, sizes.samples)
         targets = targets_of(rows, trainer.args, trainer.job.tokenizer.eod_id)
         if not (count := int((targets >= 0).sum())):
             raise UserError(
-                f"a batch of {sizes.samples} x {sizes.seq_length} tokens has no target, so nothing to check"
+                f"a batch of {sizes.samples} x {sizes.seq_length} tokens has no target, so there is nothing to check"
             )
-        token_weight = scale * sizes.replicas / sizes.tokens  # as the trainer weighs a token's loss
+        token_weight = self._scale * sizes.replicas / sizes.tokens  # as the trainer weighs a token's loss
         results = [each.forward_backward(rows, targets, self._watched, token_weight) for each in self._references]
         if results:
             self._reference_loss, self._reference_norm = results[0].loss, results[0].gradient_norm
