@@ -71,7 +71,7 @@ def test_mamba2_offsets_are_64_bit(call, operation, argument, place):
     [
         pytest.param("ssd", "small-fp16-tiles", 1, "interpreter", marks=[pytest.mark.slow, pytest.mark.wide]),
         pytest.param("causal_conv", "small-tiles", 1, "interpreter", marks=MARKS["interpreter"]),
-        *(pytest.param("ssd", "real", index, "cuda", marks=ON_GPU) for index in (1, 2)),
+        pytest.param("ssd", "real", 1, "cuda", marks=ON_GPU),
         *(pytest.param(name, "awkward", 1, "cuda", marks=ON_GPU) for name in ("causal_conv", "gated_norm")),
     ],
 )

@@ -7,6 +7,9 @@ For one head, with tokens i and j of a chunk, and h the state before it:
 
 `between`, `from_start` and `to_end` are the decays over those spans, and 0 across the start of a document. Matmuls take
 the inputs' format and add up in fp32, and the state is carried in fp32. No sum uses atomics.
+
+Only tiles that come straight from memory are transposed: on Hopper, Triton 3.4 to 3.7.0 is known to miscompile a matmul
+whose operand is the transposed result of another.
 """
 
 import math
@@ -36,9 +39,8 @@ _INPUT_GRADIENT_SETTINGS = [
     {"P_BLOCK": 64, "N_BLOCK": 64, "num_warps": 8, "num_stages": 2},
 ]
 _GROUP_GRADIENT_SETTINGS = [
-    {"P_BLOCK": 64, "N_BLOCK": 128, "num_warps": 8, "num_stages": 2},
-    {"P_BLOCK": 64, "N_BLOCK": 32, "num_warps": 4, "num_stages": 2},
     {"P_BLOCK": 64, "N_BLOCK": 128, "num_warps": 8, "num_stages": 3},
+    {"P_BLOCK": 32, "N_BLOCK": 64, "num_warps": 4, "num_stages": 3},
 ]
 _STEP_ELEMENTS = 2048
 _REGISTERS = {} if torch.version.hip else {"maxnreg": 255}  # or ptxas spills a few to fit one more program in
@@ -131,7 +133,7 @@ def backward(
     launcher.run(_input_gradient, _INPUT_GRADIENT_SETTINGS, launcher.chunks * launcher.heads, "", *arguments)
     launcher.by_token(_step_gradients, paths, rows(grad_dt), by_head)
     arguments = (*shared, rows(grad_B), rows(grad_C))
-    launcher.run(_group_gradients, _GROUP_GRADIENT_SETTINGS, launcher.chunks * launcher.groups, "N", *arguments)
+    launcher.run(_group_gradients, _GROUP_GRADIENT_SETTINGS, 2 * launcher.chunks * launcher.groups, "N", *arguments)
     return by_head.sum(0).T
 
 
@@ -167,13 +169,14 @@ def _through(decays, index, Q: tl.constexpr):
 
 
 @triton.jit
-def _between(decays, index, Q: tl.constexpr):
-    """[i, j]: the decay from token j to token i."""
+def _between(decays, index, Q: tl.constexpr, I_AXIS: tl.constexpr = 0):
+    """The decay from token j to token i, as [i, j] or as [j, i]."""
     elapsed = tl.load(_per_token(decays, index, _ELAPSED, Q))
     first_seen = tl.load(_per_token(decays, index, _FIRST_SEEN, Q)).to(tl.int32)
-    i, j = tl.arange(0, Q)[:, None], tl.arange(0, Q)[None, :]
-    is_seen = (first_seen[:, None] <= j) & (j <= i)
-    return tl.exp2(tl.where(is_seen, elapsed[:, None] - elapsed[None, :], -float("inf")))
+    i, j = tl.expand_dims(tl.arange(0, Q), 1 - I_AXIS), tl.expand_dims(tl.arange(0, Q), I_AXIS)
+    is_seen = (tl.expand_dims(first_seen, 1 - I_AXIS) <= j) & (j <= i)
+    span = tl.expand_dims(elapsed, 1 - I_AXIS) - tl.expand_dims(elapsed, I_AXIS)
+    return tl.exp2(tl.where(is_seen, span, -float("inf")))
 
 
 @triton.jit
@@ -181,6 +184,13 @@ def _tokens(tensor, b, t, length, head, c, WIDTH: tl.constexpr):
     """[tokens, channels c] of one head or group, as stored."""
     inside = (t[:, None] < length) & (c[None, :] < WIDTH)
     return tl.load(address(tensor, b, t[:, None], head * WIDTH + c[None, :]), inside, 0.0)
+
+
+@triton.jit
+def _channels(tensor, b, t, length, head, c, WIDTH: tl.constexpr):
+    """The same as [channels, tokens]."""
+    inside = (t[None, :] < length) & (c[:, None] < WIDTH)
+    return tl.load(address(tensor, b, t[None, :], head * WIDTH + c[:, None]), inside, 0.0)
 
 
 @triton.jit
@@ -254,7 +264,7 @@ def _carry(
             weights = tl.load(_per_token(decays, index, _FROM_START, Q))
         else:
             weights = tl.load(_per_token(decays, index, _TO_END, Q)) * tl.load(_per_token(decays, index, _STEP, Q))
-        weighted = tl.trans(_tokens(values, b, t, length, head, p, P)) * weights[None, :]
+        weighted = _channels(values, b, t, length, head, p, P) * weights[None, :]
         h = _matmul(weighted, _tokens(keys, b, t, length, group, n, N), h * _through(decays, index, Q))
     if last_state is not None:
         _store_state(last_state, sequence, p, n, P, N, h)
@@ -309,24 +319,24 @@ def _input_gradient(
         arriving += tl.sum(output * _tokens(grad_y, b, t, length, head, p, P), 1)
     arriving *= tl.load(_per_token(decays, index, _FROM_START, Q))
 
-    # Between two tokens.
+    # Between two tokens, as [j, i].
     mixing, pairs = tl.zeros([Q, Q], tl.float32), tl.zeros([Q, Q], tl.float32)
     for first in range(0, N, N_BLOCK):
         n = first + tl.arange(0, N_BLOCK)
-        keys = _tokens(B, b, t, length, group, n, N)
-        mixing = _matmul(_tokens(C, b, t, length, group, n, N), tl.trans(keys), mixing)
-    mixing *= _between(decays, index, Q)
+        queries = _tokens(C, b, t, length, group, n, N)
+        mixing = _matmul(_tokens(B, b, t, length, group, n, N), tl.trans(queries), mixing)
+    mixing *= _between(decays, index, Q, 1)
     for first in range(0, P, P_BLOCK):
         p = first + tl.arange(0, P_BLOCK)
-        values = _tokens(x, b, t, length, head, p, P)
-        pairs = _matmul(_tokens(grad_y, b, t, length, head, p, P), tl.trans(values), pairs)
+        incoming = _tokens(grad_y, b, t, length, head, p, P)
+        pairs = _matmul(_tokens(x, b, t, length, head, p, P), tl.trans(incoming), pairs)
     tl.store(_per_token(paths, index, _SKIPPING, Q), tl.sum(tl.where(i[:, None] == i[None, :], pairs, 0.0), 1))
     pairs *= mixing
-    mixing = tl.trans(mixing.to(x[0].dtype.element_ty))
+    mixing = mixing.to(x[0].dtype.element_ty)
     tl.store(_per_token(paths, index, _TO_OWN, Q), tl.sum(tl.where(i[:, None] == i[None, :], pairs, 0.0), 1))
-    pairs = tl.where(i[:, None] > i[None, :], pairs, 0.0)
-    tl.store(_per_token(paths, index, _TO_LATER, Q), tl.sum(pairs, 0))
-    arriving += tl.sum(pairs * tl.load(_per_token(decays, index, _STEP, Q))[None, :], 1)
+    pairs = tl.where(i[:, None] < i[None, :], pairs, 0.0)
+    tl.store(_per_token(paths, index, _TO_LATER, Q), tl.sum(pairs, 1))
+    arriving += tl.sum(pairs * tl.load(_per_token(decays, index, _STEP, Q))[:, None], 0)
     tl.store(_per_token(paths, index, _ARRIVING, Q), arriving)
 
     # From a token to the state after the chunk.
@@ -372,28 +382,38 @@ def _group_gradients(
     decays, length, heads, groups, Q: tl.constexpr, P: tl.constexpr, N: tl.constexpr,
     P_BLOCK: tl.constexpr, N_BLOCK: tl.constexpr,
 ):  # fmt: skip
-    """The gradients of B and C for one chunk, added up over the heads of a group."""
-    program = tl.program_id(0).to(tl.int64) // tl.cdiv(N, N_BLOCK)
-    n = tl.program_id(0) % tl.cdiv(N, N_BLOCK) * N_BLOCK + tl.arange(0, N_BLOCK)
-    chunk, group, members = program // groups, program % groups, heads // groups
+    """The gradient of B or of C for one chunk. Neighbouring programs take the two, and share their reads in L2."""
+    program = tl.program_id(0).to(tl.int64) // (2 * tl.cdiv(N, N_BLOCK))
+    n = tl.program_id(0) // 2 % tl.cdiv(N, N_BLOCK) * N_BLOCK + tl.arange(0, N_BLOCK)
+    shared = (decays, length, heads, groups, program // groups, program % groups, n)
+    if tl.program_id(0) % 2 == 0:
+        _over_heads(grad_C, grad_y, x, B, states, *shared, False, Q, P, N, P_BLOCK)
+    else:
+        _over_heads(grad_B, x, grad_y, C, grad_states, *shared, True, Q, P, N, P_BLOCK)
+
+
+@triton.jit
+def _over_heads(
+    result, own, other, keys, states, decays, length, heads, groups, chunk, group, n,
+    OF_B: tl.constexpr, Q: tl.constexpr, P: tl.constexpr, N: tl.constexpr, P_BLOCK: tl.constexpr,
+):  # fmt: skip
+    """C's gradient, added up over a group's heads. B's is the same with time reversed and x for y's gradient."""
     b, t = _place(chunk, length, Q)
-    grad_scores = tl.zeros([Q, Q], tl.float32)
-    grad_keys, grad_queries = tl.zeros([Q, N_BLOCK], tl.float32), tl.zeros([Q, N_BLOCK], tl.float32)
-    for count in range(members * tl.cdiv(P, P_BLOCK)):  # one loop, so that its loads are pipelined
-        head = group * members + count // tl.cdiv(P, P_BLOCK)
+    grad_scores, gradient = tl.zeros([Q, Q], tl.float32), tl.zeros([Q, n.shape[0]], tl.float32)
+    for count in range(heads // groups * tl.cdiv(P, P_BLOCK)):  # one loop, so that its loads are pipelined
+        head = group * (heads // groups) + count // tl.cdiv(P, P_BLOCK)
         index, p = chunk * heads + head, count % tl.cdiv(P, P_BLOCK) * P_BLOCK + tl.arange(0, P_BLOCK)
-        values, incoming = _tokens(x, b, t, length, head, p, P), _tokens(grad_y, b, t, length, head, p, P)
-        steps = tl.load(_per_token(decays, index, _STEP, Q))
-        grad_mixing = _matmul(incoming, tl.trans(values), tl.zeros([Q, Q], tl.float32))
-        grad_scores += grad_mixing * _between(decays, index, Q) * steps[None, :]
-        grad_read = incoming * tl.load(_per_token(decays, index, _FROM_START, Q))[:, None]
-        grad_queries = _matmul(grad_read, _state(states, index, p, n, P, N), grad_queries)
-        stored = values * (tl.load(_per_token(decays, index, _TO_END, Q)) * steps)[:, None]
-        grad_keys = _matmul(stored, _state(grad_states, index, p, n, P, N), grad_keys)
-    grad_queries = _matmul(grad_scores, _tokens(B, b, t, length, group, n, N), grad_queries)
-    _store_tokens(grad_C, b, t, length, group, n, N, grad_queries)
-    grad_keys = _matmul(tl.trans(grad_scores), _tokens(C, b, t, length, group, n, N), grad_keys)
-    _store_tokens(grad_B, b, t, length, group, n, N, grad_keys)
+        values, steps = _tokens(own, b, t, length, head, p, P), tl.load(_per_token(decays, index, _STEP, Q))
+        pairs = _matmul(values, _channels(other, b, t, length, head, p, P), tl.zeros([Q, Q], tl.float32))
+        if OF_B:
+            grad_scores += pairs * _between(decays, index, Q, 1) * steps[:, None]
+            weights = tl.load(_per_token(decays, index, _TO_END, Q)) * steps
+        else:
+            grad_scores += pairs * _between(decays, index, Q) * steps[None, :]
+            weights = tl.load(_per_token(decays, index, _FROM_START, Q))
+        gradient = _matmul(values * weights[:, None], _state(states, index, p, n, P, N), gradient)
+    gradient = _matmul(grad_scores, _tokens(keys, b, t, length, group, n, N), gradient)
+    _store_tokens(result, b, t, length, group, n, N, gradient)
 
 
 @triton.jit(do_not_specialize=["heads", "groups"])
