@@ -11,7 +11,10 @@ os.environ["WANDB_ERROR_REPORTING"] = "false"
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # each of the many processes would compile the package again
 
-LONGEST_FILES = ("test_layouts.py", "test_slurm_cluster.py", "test_processes.py", "test_against_plain_loop.py")
+LONGEST_FILES = (
+    *("test_rehearsal.py", "test_layouts.py", "test_slurm_cluster.py"),
+    *("test_processes.py", "test_against_plain_loop.py"),
+)
 
 
 def pytest_collection_modifyitems(items):

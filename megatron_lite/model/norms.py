@@ -32,13 +32,14 @@ class Norm(nn.Module):
             self.rms_norm = build.kernels.select("rms_norm")
 
     def forward(self, x: Tensor) -> Tensor:
-        share = self.tensor.shared if self.in_branch else self.tensor.on_stream
-        weight = None if self.weight is None else share(self.weight)
+        weight, bias = self.weight, self.bias
+        if self.in_branch:
+            weight, bias = (None if each is None else self.tensor.shared(each) for each in (weight, bias))
         if self.kind == "rmsnorm":
             return self.rms_norm(x, weight, self.eps)
         if self.kind == "scalenorm" and weight is not None:
             return (F.normalize(widened(x), dim=-1, eps=self.eps) * weight).to(x.dtype)
-        return F.layer_norm(x, x.shape[-1:], weight, None if self.bias is None else share(self.bias), self.eps)
+        return F.layer_norm(x, x.shape[-1:], weight, bias, self.eps)
 
 
 class SplitNorm(Norm):

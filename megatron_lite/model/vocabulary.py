@@ -45,7 +45,7 @@ class Embedding(nn.Module):
             if self.pos_emb == "learned":
                 if context.position is not None:  # a row that has filled the context stays in a static batch
                     positions = positions.clamp_max(len(self.positions) - 1)
-                x = x + F.embedding(positions, self.tensor.on_stream(self.positions))
+                x = x + F.embedding(positions, self.positions)
             else:
                 angles = positions[:, None] * self.frequencies.values
                 x = x + torch.cat([angles.sin(), angles.cos()], dim=-1).to(x.dtype)
