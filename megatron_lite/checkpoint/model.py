@@ -45,7 +45,9 @@ def plain_model(
     kernel_backends: Mapping[str, str] | None = None,
 ) -> LanguageModel:
     """An ordinary module in evaluation mode, with the fastest kernels that the device has, or those named."""
-    kernels = KernelSelector(device, dtype, documents=True, forced=kernel_backends)
+    kernels = KernelSelector(
+        device, dtype, documents=True, forced=kernel_backends, must_be_fast=kernel_backends is not None
+    )
     model = LanguageModel(Build(config, kernels, KernelConfig(mamba_inner_func_fusion=True)))
     model.allocate(device, dtype)
     model.fill(weights)

@@ -69,7 +69,7 @@ def _model(
             raise
         # A choice made for training may not suit this device, this precision or padded prompts.
         notice(f"kernel_backends is set aside, and the fastest backends are used. {error}")
-        return plain_model(config, weights, device, dtype)
+        return plain_model(config, weights, device, dtype, {})
 
 
 def _open(args: NeoXArgs) -> Checkpoint:

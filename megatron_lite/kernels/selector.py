@@ -53,7 +53,10 @@ class SelfTestResult:
 
 
 class KernelSelector:
-    """Hands out the best kernel that can do each job. `forced` maps an operation's name to a backend's name."""
+    """Hands out the best kernel that can do each job. `forced` maps an operation's name to a backend's name.
+
+    `must_be_fast` makes an unfused scan on a GPU an error, and suits callers whose users can set `forced`.
+    """
 
     def __init__(
         self,
@@ -62,10 +65,11 @@ class KernelSelector:
         documents: bool = False,
         forced: Mapping[str, str] | None = None,
         compiled: bool = False,
+        must_be_fast: bool = True,
     ) -> None:
         self.choices: list[Choice] = []
         self._request = Request(torch.device(device), dtype, documents, compiled=compiled)
-        self._forced = dict(forced or {})
+        self._forced, self._must_be_fast = dict(forced or {}), must_be_fast
         self._selected: dict[tuple[Any, ...], Kernel] = {}
         self._tested: dict[tuple[Any, ...], SelfTestResult] = {}
         for operation, backend in self._forced.items():
@@ -119,7 +123,7 @@ class KernelSelector:
         if same_scan and backend in _UNFUSED and not is_asked_for:
             reasons = "".join(f"\n  {each.backend}: {each.reason}" for each in passed_over)
             message = f"No fused kernel can do {operation} on this GPU, and '{backend}' is many times slower.{reasons}"
-            if broken or (backend == "reference" and self._request.dtype != torch.float64):
+            if self._must_be_fast and (broken or (backend == "reference" and self._request.dtype != torch.float64)):
                 setting = f"--set kernel_backends.{operation}={backend}"
                 raise ConfigError(f"{message}\nFix one of these, or accept the slow scan with {setting}")
             notice(message)

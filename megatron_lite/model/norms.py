@@ -32,14 +32,15 @@ class Norm(nn.Module):
             self.rms_norm = build.kernels.select("rms_norm")
 
     def forward(self, x: Tensor) -> Tensor:
-        weight, bias = self.weight, self.bias
-        if self.in_branch:
-            weight, bias = (None if each is None else self.tensor.shared(each) for each in (weight, bias))
+        weight, bias = self._for_this_rank(self.weight), self._for_this_rank(self.bias)
         if self.kind == "rmsnorm":
             return self.rms_norm(x, weight, self.eps)
         if self.kind == "scalenorm" and weight is not None:
             return (F.normalize(widened(x), dim=-1, eps=self.eps) * weight).to(x.dtype)
         return F.layer_norm(x, x.shape[-1:], weight, bias, self.eps)
+
+    def _for_this_rank(self, parameter: Tensor | None) -> Tensor | None:
+        return self.tensor.shared(parameter) if self.in_branch and parameter is not None else parameter
 
 
 class SplitNorm(Norm):

@@ -96,14 +96,14 @@ def _outcome(operation, **settings):
 
 
 def without_a_compiler():
-    """What becomes of Mamba-2's scan, unforced and forced, and `doctor`'s exit code and report."""
+    """What becomes of Mamba-2's scan, unforced, forced and in the API, and `doctor`'s exit code and report."""
     problem = lambda: "Triton needs a C compiler"  # noqa: E731
     with (
         runs.rehearsal(()),
         mock.patch.object(selector, "triton_problem", problem),
         mock.patch.object(toolchain, "triton_problem", problem),
     ):
-        outcomes = [_outcome("ssd"), _outcome("ssd", forced={"ssd": "chunked"})]
+        outcomes = [_outcome("ssd"), _outcome("ssd", forced={"ssd": "chunked"}), _outcome("ssd", must_be_fast=False)]
         with (
             mock.patch.object(torch.cuda, "is_available", lambda: True),
             mock.patch("torch._subclasses.fake_tensor.init_gpu_context"),

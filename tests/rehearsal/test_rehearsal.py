@@ -78,11 +78,12 @@ def test_a_mistake_in_a_layer_is_found(apart, mistake, message):
 
 
 def test_without_a_compiler_mamba_2_is_refused_and_doctor_explains(apart):
-    unforced, forced, exit_code, report = apart("planted:without_a_compiler")
+    unforced, forced, in_the_api, exit_code, report = apart("planted:without_a_compiler")
     assert unforced.startswith("error: No fused kernel can do ssd")
     assert "triton: Triton needs a C compiler" in unforced
     assert unforced.endswith("--set kernel_backends.ssd=chunked")
     assert (forced, exit_code) == ("chunked", 1)
+    assert in_the_api.startswith("chunked No fused kernel can do ssd")
     assert report.count("a run that needs it is refused") == 3
     assert report.splitlines()[-1].endswith(". Triton needs a C compiler.")
 

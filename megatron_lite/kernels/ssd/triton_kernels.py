@@ -212,8 +212,7 @@ def _store_state(states, index, p, n, P: tl.constexpr, N: tl.constexpr, values):
 @triton.jit
 def _matmul(left, right, total):
     """total + left @ right, in the format of `right`. For fp32, three TF32 matmuls keep nearly all of its digits."""
-    precision: tl.constexpr = "tf32x3" if right.dtype == tl.float32 else None
-    return tl.dot(left.to(right.dtype), right, total, input_precision=precision)
+    return tl.dot(left.to(right.dtype), right, total, input_precision="tf32x3" if right.dtype == tl.float32 else None)
 
 
 @triton.jit
