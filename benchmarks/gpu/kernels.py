@@ -9,9 +9,10 @@ import torch
 from benchmarks.kernel_speed import full_size_arguments, full_size_request
 from megatron_lite.kernels import OPERATIONS
 from megatron_lite.kernels.backend import Backend, Example, Operation, Request
-from megatron_lite.kernels.comparison import TOLERANCES, errors_against_reference
+from megatron_lite.kernels.comparison import TOLERANCES, errors_against_reference, results_and_gradients
 
 LENGTH = 300  # more than a chunk of any scan, and a multiple of none
+REPEATS = 8
 
 
 def compare(operations: list[str], device: str, dtype: str, full_size: bool) -> dict[str, Any]:
@@ -41,9 +42,20 @@ def _compare_one(operation: Operation, backend: Backend, request: Request, full_
         arguments["documents"] = draw.documents()  # short ones, with boundaries in awkward places
     try:
         errors = errors_against_reference(backend.load(), operation.reference, arguments)
+        if full_size and backend.name == "triton" and not _repeats(operation, backend, request):
+            return {"status": "failed", "reason": "the same input gave other bits, which points to a race"}
     except Exception as error:  # the next back end must get its turn
         traceback.print_exc()
         return {"status": "failed", "reason": f"it raised {type(error).__name__}"}
     worst, tolerance = max(errors, key=errors.__getitem__), TOLERANCES[request.dtype]
     status = "passed" if errors[worst] <= tolerance else "failed"
     return {"status": status, "worst": worst, "error": min(errors[worst], 1e30), "tolerance": tolerance}
+
+
+def _repeats(operation: Operation, backend: Backend, request: Request) -> bool:
+    """On an input that fills the card, and with the settings that timing chooses for it."""
+    request = full_size_request(operation.name, request.device, request.dtype, request.documents, 4, 2048)
+    kernel, arguments = backend.load(), full_size_arguments(operation.name, Example(request))
+    first = results_and_gradients(kernel, arguments)
+    later = (results_and_gradients(kernel, arguments) for _ in range(REPEATS))
+    return all(torch.allclose(each[name], first[name], 0, 0, equal_nan=True) for each in later for name in first)

@@ -39,8 +39,10 @@ def adopt(earlier: Mapping[str, Setting]) -> None:
 
 def fastest(key: str, candidates: Sequence[Setting], run: Run) -> Setting:
     """The first candidate must run on every card."""
+    import triton
+
     if _chosen.get(key) not in candidates:  # a choice from another release may be on offer no longer
-        name = hashlib.sha256(json.dumps([key, candidates]).encode()).hexdigest()[:32]
+        name = hashlib.sha256(json.dumps([key, candidates, triton.__version__]).encode()).hexdigest()[:32]
         own = _cached(cache_folder() / "tuning" / f"{name}.json", candidates, run)
         _chosen[key] = candidates[_first_ranks(name, candidates.index(own))]
     return _chosen[key]

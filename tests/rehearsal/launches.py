@@ -31,6 +31,7 @@ class Binary(NamedTuple):
     shared_bytes: int
     tensor_memory_columns: int
     atomics: bool
+    refills_too_early: bool
     seconds: float
     """To compile it, or to read it from Triton's cache."""
 
@@ -39,6 +40,7 @@ class Binary(NamedTuple):
         checks = {
             f"spills {self.spilled_bytes} bytes": self.spilled_bytes,
             "uses atomics": self.atomics,
+            "refills a tile that a matmul is still reading": self.refills_too_early,
             f"needs {self.shared_bytes} bytes of shared memory": self.shared_bytes > SHARED_MEMORY[self.capability],
             "needs too much tensor memory": self.tensor_memory_columns > TENSOR_MEMORY_COLUMNS,
         }
@@ -88,9 +90,26 @@ def _compile(kernel, capability, arguments, options):
             compiled.metadata.shared,
             getattr(compiled.metadata, "tmem_size", None) or 0,
             bool(re.search(r"\s(atom|red)\.", compiled.asm["ptx"])),
+            refills_too_early(compiled.asm["ttgir"], compiled.metadata.num_stages),
             time.process_time() + _time_of_children() - sum(began),
         )
     return compiled.hash
+
+
+def refills_too_early(ttgir, stages):
+    """A Hopper matmul that runs on into the loop's next turn needs a buffer for each stage, and Triton gives one fewer
+    to an operand that is also used elementwise."""
+    buffers = {}
+    for line in ttgir.splitlines():
+        if found := re.search(r"(%\S+) = ttg.memdesc_index .*? : !ttg.memdesc<(\d+)x", line):
+            buffers[found[1]] = int(found[2])
+        elif found := re.search(r"(%\S+) = ttg.memdesc_trans (%\S+)", line):
+            buffers[found[1]] = buffers.get(found[2], stages)
+        elif (found := re.search(r"warp_group_dot_wait (.*) \{pendings = [1-9]", line)) and any(
+            buffers.get(operand, stages) < stages for operand in found[1].split(", ")
+        ):
+            return True
+    return False
 
 
 def _time_of_children():

@@ -39,13 +39,26 @@ def _multiplies(x, steps):
     tl.store(x + square, total)
 
 
+@triton.jit
+def _shares_a_tile(x, steps):
+    square = tl.arange(0, 64)[:, None] * 64 + tl.arange(0, 64)
+    total, squares = tl.zeros([64, 64], tl.float32), tl.zeros([64, 64], tl.float32)
+    for step in range(steps):
+        tile = tl.load(x + step * 8192 + square)
+        total = tl.dot(tl.load(x + step * 8192 + 4096 + square), tl.trans(tile), total)
+        squares += tile.to(tl.float32) * tile
+    tl.store(x + square, total + tl.sum(squares))
+
+
 def problems_of_bad_kernels():
     with runs.rehearsal([80]) as (_, binaries):
         x = torch.empty(1 << 20, device=DEVICE)
         _counts[(1,)](x)
         _reverses[(1,)](x, 2048, num_warps=1, maxnreg=24)
         _multiplies[(1,)](x.half(), 8, num_warps=8, num_stages=4)
-    return [problem for binary in binaries.values() for problem in binary.problems]
+    with runs.rehearsal([90]) as (_, on_hopper):
+        _shares_a_tile[(1,)](torch.empty(1 << 20, device=DEVICE, dtype=torch.float16), 8, num_stages=2)
+    return [problem for binary in (binaries | on_hopper).values() for problem in binary.problems]
 
 
 def specializations(offsets):

@@ -50,9 +50,10 @@ def test_decoding(apart, keys):
     check(choices, binaries, [90])
 
 
-def test_spills_atomics_and_too_much_shared_memory_are_found(apart):
+def test_spills_atomics_races_and_too_much_shared_memory_are_found(apart):
     problems = apart("planted:problems_of_bad_kernels")
-    for kernel, problem in {"_counts": "atomics", "_reverses": "spills", "_multiplies": "shared memory"}.items():
+    planted = {"_counts": "atomics", "_reverses": "spills", "_multiplies": "shared memory", "_shares": "refills"}
+    for kernel, problem in planted.items():
         assert any(kernel in each and problem in each for each in problems), problems
 
 

@@ -304,17 +304,21 @@ def _input_gradient(
     head, i = index % heads, tl.arange(0, Q)
     group = head // (heads // groups)
 
-    # From the state before the chunk: to an output, and to the state after it, which counts for the last token.
-    arriving = tl.zeros([Q], tl.float32)
+    # From the state before the chunk: to the state after it, which counts for the last token, and to an output.
+    # In two loops: Triton would refill a tile that both uses share while Hopper's matmul is still reading it.
+    overlap = tl.zeros([P_BLOCK * N_BLOCK], tl.float32)
+    for first in range(0, P * N, P_BLOCK * N_BLOCK):
+        item = first + tl.arange(0, P_BLOCK * N_BLOCK)
+        h = tl.load(states + index * (P * N) + item, item < P * N, 0.0).to(tl.float32)
+        overlap += h * tl.load(grad_states + index * (P * N) + item, item < P * N, 0.0)
+    arriving = tl.where(i == Q - 1, tl.sum(overlap), 0.0)
     for first_p in range(0, P, P_BLOCK):
         p = first_p + tl.arange(0, P_BLOCK)
-        output, overlap = tl.zeros([Q, P_BLOCK], tl.float32), tl.zeros([P_BLOCK, N_BLOCK], tl.float32)
+        output = tl.zeros([Q, P_BLOCK], tl.float32)
         for first in range(0, N, N_BLOCK):
             n = first + tl.arange(0, N_BLOCK)
-            h = _state(states, index, p, n, P, N)
-            output = _matmul(_tokens(C, b, t, length, group, n, N), tl.trans(h), output)
-            overlap += h.to(tl.float32) * _state(grad_states, index, p, n, P, N)
-        arriving += tl.where(i == Q - 1, tl.sum(overlap), 0.0)
+            queries = _tokens(C, b, t, length, group, n, N)
+            output = _matmul(queries, tl.trans(_state(states, index, p, n, P, N)), output)
         arriving += tl.sum(output * _tokens(grad_y, b, t, length, head, p, P), 1)
     arriving *= tl.load(_per_token(decays, index, _FROM_START, Q))
 
