@@ -6,6 +6,7 @@ import re
 import shutil
 import socket
 import subprocess
+import tempfile
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
@@ -96,6 +97,13 @@ class Slurm:
 
 @contextmanager
 def slurm_cluster(folder):
+    with tempfile.TemporaryDirectory() as spool, _slurm_cluster(folder, spool) as slurm:
+        yield slurm
+
+
+@contextmanager
+def _slurm_cluster(folder, spool):
+    """Each job step makes a socket in `spool`, whose path may have only 107 bytes."""
     controller, first, second = free_ports(3)
     user = getpass.getuser()
     (folder / "slurm.conf").write_text(f"""
@@ -107,7 +115,7 @@ SlurmdUser={user}
 AuthInfo=socket={folder}/munge.socket
 CommunicationParameters=NoCtldInAddrAny,NoInAddrAny
 StateSaveLocation={folder}/state
-SlurmdSpoolDir={folder}/spool-%n
+SlurmdSpoolDir={spool}/%n
 SlurmctldPidFile={folder}/slurmctld.pid
 SlurmdPidFile={folder}/%n.pid
 PlugStackConfig={folder}/no-plugins.conf

@@ -105,8 +105,8 @@ def check_timelines(configs):
 
         assert sums(events) == sums(serial_events), name
         if "sp" in name:
-            # Four LayerNorms and two biases, or the adapters' replicated halves at rank 2.
-            bucket = 5 * 2 * 32 + 2 * 32 if "lora" in name else 4 * 2 * 32 + 2 * 32
+            # Four LayerNorms and two biases, or the adapters' replicated halves at rank 3.
+            bucket = 5 * 3 * 32 + 3 * 32 if "lora" in name else 4 * 2 * 32 + 2 * 32
             assert events[-1] == ("all_reduce", bucket), name
             assert events.count(events[-1]) == 1 and ("all_reduce", 32) not in events, name
 
@@ -118,7 +118,7 @@ def test_the_input_gradient_is_summed_while_the_weight_gradient_is_computed(tmp_
         "sp": SP,
         "tp-selective": TP2 | SELECTIVE,
         "sp-float8-recomputed": SP | FLOAT8 | RECOMPUTE,
-        "sp-lora": SP | {"lora": {"rank": 2, "targets": ["query", "key", "value", "projection", "mlp"]}},
+        "sp-lora": SP | {"lora": {"rank": 3, "targets": ["query", "key", "value", "projection", "mlp"]}},
         "sp-zero3": SP | zero(3),  # last, since DeepSpeed replaces F.linear for good
     }
     configs = {name: write_config(tmp_path, name, **keys) for name, keys in runs.items()}
