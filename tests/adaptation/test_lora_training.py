@@ -110,6 +110,7 @@ def test_a_resume_cannot_change_what_is_trained(folder, keys):
 
 
 @pytest.mark.slow
+@pytest.mark.wide
 def test_every_layout_trains_alike(folder):
     tied = {"no_weight_tying": False, "train_only_embeddings": True, "load": None, "finetune": None}
     train_here(folder, "tied", **stage(folder, "tied", **tied))

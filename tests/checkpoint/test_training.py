@@ -122,6 +122,7 @@ def test_a_refusal_is_one_message_and_touches_nothing(tmp_path, unbroken):
     assert toy.names_in(save) == toy.names_in(unbroken[1])
 
 
+@pytest.mark.wide
 def test_a_run_outlives_an_s3_outage_and_the_loss_of_its_disk(tmp_path, s3):
     run = {**RUN, "train_iters": 44, "train_batch_size": 8}
     losses = series(train_here(tmp_path, "unbroken", **run))

@@ -31,6 +31,7 @@ def without_errors(metrics):
 
 
 @pytest.mark.slow
+@pytest.mark.wide
 def test_tasks_score_alike_under_every_layout_and_leave_training_alone(tmp_path, task_folder, capsys):
     plain = {"train_iters": 3, "eval_interval": 2, "eval_iters": 1, "char_level_ppl": True}
     keys = plain | {"eval_tasks": TASKS, "eval_include_path": [task_folder], "inference_batch_tokens": 50}
@@ -52,6 +53,7 @@ def test_tasks_score_alike_under_every_layout_and_leave_training_alone(tmp_path,
 
 
 @pytest.mark.slow
+@pytest.mark.wide
 def test_a_process_scores_each_checkpoint_even_one_that_was_pruned(tmp_path, task_folder, capsys):
     keys = {"train_iters": 2, "checkpoint_factor": 1, "save": tmp_path / "saved", "load": tmp_path / "saved"}
     keys |= {"eval_tasks": "cloze", "eval_include_path": [task_folder]}
@@ -69,6 +71,7 @@ def test_a_process_scores_each_checkpoint_even_one_that_was_pruned(tmp_path, tas
 
 
 @pytest.mark.slow
+@pytest.mark.wide
 def test_a_slurm_job_scores_a_checkpoint(tmp_path, task_folder, capsys, monkeypatch):
     require("slurmctld", "slurmd", "sbatch", "munged")
     (tmp_path / "slurm").mkdir()

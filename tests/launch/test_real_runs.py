@@ -9,6 +9,7 @@ from tests.launch.jobs import ROOT
 pytestmark = pytest.mark.slow
 
 
+@pytest.mark.wide
 def test_run_that_is_killed_again_and_again_ends_like_an_unbroken_one(workspace):
     workspace.start(sys.executable, ROOT / "benchmarks" / "soak.py", "--kills", 3, "--seed", 1, "--folder", "soak")
     assert workspace.finish(seconds=400) == 0, workspace.output

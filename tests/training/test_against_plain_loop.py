@@ -53,6 +53,7 @@ def assert_follows(log_dir, expected, tolerance=1e-4, names=("train/lm_loss", "t
 
 @pytest.mark.slow
 @pytest.mark.parametrize("model", MODELS)
+@pytest.mark.wide
 def test_every_zero_stage_and_precision(tmp_path, model):
     keys = RUN | MODELS[model] | {"force_precision": True, "train_micro_batch_size_per_gpu": 4}
     train_here(tmp_path, "alone", **keys, save=tmp_path / "alone-saved")
