@@ -292,18 +292,19 @@ def _gradients(
         tl.store(sums + tl.arange(0, _CHANNEL_BLOCK), terms[0])
         read, grad_steps, grad_written = more_read, more_grad_steps, more_grad_written
 
-    # The loop leaves no registers for the inputs or their addresses. `zero` has the compiler form those again too.
+    # The loop leaves no registers for the inputs or their addresses. `zero` has the compiler form those again.
     b, t, c, inside = _tile(length + zero, channels)
+    b += zero
     x, gate, incoming = load(u, b, t, c, inside), load(z, b, t, c, inside), load(grad_y, b, t, c, inside)
     skip, opening = tl.load(D + c, c < channels, 0.0), tl.sigmoid(gate)
     ungated, grad_ungated = _as_tile(read) + skip * x, incoming * gate * opening
     store(y, b, t, c, inside, ungated * gate * opening)
     store(grad_z, b, t, c, inside, incoming * ungated * opening * (1 + gate * (1 - opening)))
+    totals = grad_D_and_bias + (b * chunks + chunk) * 2 * channels + own
+    tl.store(totals, tl.sum(grad_ungated * x, 1), real)
     raw_step = load(delta, b, t, c, inside) + tl.load(delta_bias + c, c < channels, 0.0)
     grad_product = _as_tile(grad_written)
     store(grad_u, b, t, c, inside, grad_product * softplus(raw_step) + grad_ungated * skip)
     grad_step = tl.where(inside, (_as_tile(grad_steps) + grad_product * x) * tl.sigmoid(raw_step), 0.0)
     store(grad_delta, b, t, c, inside, grad_step)
-    totals = grad_D_and_bias + (b * chunks + chunk) * 2 * channels + own
-    tl.store(totals, tl.sum(grad_ungated * x, 1), real)
     tl.store(totals + channels, tl.sum(grad_step, 1), real)
