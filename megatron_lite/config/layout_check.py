@@ -47,7 +47,7 @@ def layout_problem(layout: LayoutConfig, model: ModelConfig, batch: BatchConfig,
     if world_size % (tensor * pipe):
         return KeyProblem(
             f"one replica takes {tensor} x {pipe} ranks, and the job has {world_size}. "
-            f"Start a multiple of {tensor * pipe} (on one machine: --nproc {tensor * pipe})",
+            f"Start a multiple of {tensor * pipe} (on one machine: --nproc {tensor * pipe}; in `plan`: --world-size)",
             TENSOR,
             PIPE,
         )

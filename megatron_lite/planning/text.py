@@ -76,7 +76,10 @@ def _ranking(plan: dict[str, Any]) -> Iterator[str]:
         return
     yield ""
     if not layouts:
-        yield "No layout fits. Add GPUs, shorten seq_length, or offload the optimizer."
+        yield (
+            "No layout fits. Raise --world-size, offload the optimizer (--set zero_optimization.cpu_offload=true), "
+            "or if activations are much of the peak, shorten seq_length."
+        )
         return
     usable = format_bytes(plan["usable_memory_bytes"])
     yield f"The fastest of the {len(layouts)} layouts that fit in {usable}, with their estimated times:"

@@ -10,6 +10,8 @@ from megatron_lite.config.checkpoint import CheckpointConfig
 from megatron_lite.config.inference import EvaluationConfig
 from megatron_lite.config.logging import LoggingConfig
 from megatron_lite.config.optimization import GuardConfig
+from megatron_lite.config.section import KeyProblem
+from megatron_lite.notices import notice
 
 _KEPT = {"finetune", "background_save", "wall_clock_breakdown"}
 _DEEPSPEED_MONITORS = {"tensorboard", "wandb", "comet", "csv_monitor", "flops_profiler"}
@@ -17,6 +19,9 @@ _DEEPSPEED_MONITORS = {"tensorboard", "wandb", "comet", "csv_monitor", "flops_pr
 
 def isolated(args: NeoXArgs) -> NeoXArgs:
     """With no outputs, restarts or evaluations. `log_dir` names a scratch folder, and `load` only weights to read."""
+    with args.explaining():
+        _check_writable("save", args.checkpoint.save)
+        _check_writable("log_dir", args.logging.log_dir)
     sections = (CheckpointConfig, LoggingConfig, EvaluationConfig, GuardConfig)
     keys: dict[str, object] = {key: None for section in sections for key in section.model_fields if key not in _KEPT}
     save, load = args.checkpoint.save, args.checkpoint.load
@@ -28,6 +33,16 @@ def isolated(args: NeoXArgs) -> NeoXArgs:
     return args.with_keys(**keys, eval_micro_batch_size=None, max_restarts=0, exit_duration_in_mins=None)
 
 
+def _check_writable(key: str, folder: str | None) -> None:
+    """As far as that can be told without writing there. `train` would refuse it."""
+    if folder is not None:
+        nearest = next(filter(os.path.lexists, (Path(folder).absolute(), *Path(folder).absolute().parents)))
+        if not nearest.is_dir():
+            raise KeyProblem(f"{folder} cannot be made, since {nearest} is not a folder. Choose another", key)
+        if not os.access(nearest, os.W_OK | os.X_OK):
+            raise KeyProblem(f"the run could not write to {folder}, since {nearest} is read-only. Choose another", key)
+
+
 def _scratch_folder(args: NeoXArgs) -> Path:
     """Beside `save`, which all nodes must share anyway. Without that key, in the working folder."""
     named = (args.checkpoint.save, args.checkpoint.load, args.logging.log_dir, args.logging.tensorboard_dir)
@@ -36,4 +51,6 @@ def _scratch_folder(args: NeoXArgs) -> Path:
     outside = (each for each in (start, *start.parents) if not any(map(each.is_relative_to, own)))
     nearest = next(filter(os.path.isdir, outside), Path.cwd())
     parent = next((each for each in (nearest, Path.cwd()) if os.access(each, os.W_OK)), Path(tempfile.gettempdir()))
+    if parent != nearest:
+        notice(f"{nearest} is read-only, so verify saves its checkpoint in {parent}")
     return parent / f".megatron-lite-verify-{secrets.token_hex(6)}"

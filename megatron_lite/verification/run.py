@@ -55,7 +55,8 @@ def _check(args: NeoXArgs, device: torch.device, steps: int, ranks: Ranks, scrat
     args = with_vocabulary(args, tokenizer)
     if base := ranks.on_first(lambda: peek_start(args.checkpoint)):
         check_same_model(args, tokenizer, base)
-        notice(f"verify starts from the weights of {base.checkpoint.path}")
+    elif args.checkpoint.load:
+        notice(f"there is no checkpoint in {args.checkpoint.load}, so the run would start afresh, as verify does")
     sizing = ranks.on_first(lambda: choose_sizing(args, ranks.size, device))
     if shrunk := sizing.changes(args, ranks.size):
         notice(f"so that the reference is quick and fits, verify lowers {changes_in_words(shrunk)}")
@@ -130,7 +131,8 @@ def _without_dropout(args: NeoXArgs) -> NeoXArgs:
         return args
     notice("dropout's masks depend on the layout, so it is off against the reference, and on for the resumed run")
     lora = args.adaptation.lora and args.adaptation.lora.model_dump() | {"dropout": 0.0}
-    return args.with_keys(hidden_dropout=0.0, attention_dropout=0.0, lora=lora)
+    log_dir = f"{args.logging.log_dir}-without-dropout"
+    return args.with_keys(hidden_dropout=0.0, attention_dropout=0.0, lora=lora, log_dir=log_dir)
 
 
 @contextmanager
@@ -151,6 +153,7 @@ def _set_weights(trainer: Trainer, args: NeoXArgs, base: Start | None, sizing: S
     engine = trainer.engine
     enter_phase("loading the weights", bounded=False)
     if base is not None:
+        say(f"in place of the new weights, reading those of {base.checkpoint.path}")
         whole = adapt(LanguageModel(Build(args.model)), args.adaptation)
         read = state_source(args, whole, base._replace(weights_only=True), trainer.state)
         engine.load(lambda name, kind, blocks: read(sizing.original_name(name), kind, blocks))

@@ -6,6 +6,8 @@ import pytest
 import torch
 
 from megatron_lite.config import load_config
+from megatron_lite.errors import ConfigError
+from megatron_lite.notices import notices_so_far
 from megatron_lite.verification.isolation import isolated
 from megatron_lite.verification.sizing import choose_sizing
 from tests.support import train_here, write_config
@@ -68,3 +70,17 @@ def test_the_scratch_folder_lies_beside_the_run(tmp_path, monkeypatch, keys, par
     args = isolated(load_config(write_config(tmp_path, **keys)))
     assert Path(args.logging.log_dir).parent == (tmp_path / parent).resolve()
     assert (args.checkpoint.save, args.checkpoint.load) == (None, load)
+
+
+@pytest.mark.parametrize("key", ["save", "log_dir"])
+def test_a_folder_that_train_could_not_write_is_refused(tmp_path, monkeypatch, key):
+    (tmp_path / "file").touch()
+    with pytest.raises(ConfigError, match=f"{key}.*file is not a folder"):
+        isolated(load_config(write_config(tmp_path, **{key: tmp_path / "file" / "inner"})))
+
+    (tmp_path / "locked" / "own").mkdir(parents=True)
+    monkeypatch.setattr("os.access", lambda path, mode: Path(path).name != "locked")  # root may write anywhere
+    with pytest.raises(ConfigError, match=f"{key}.*locked is read-only"):
+        isolated(load_config(write_config(tmp_path, **{key: tmp_path / "locked" / "new"})))
+    isolated(load_config(write_config(tmp_path, **{key: tmp_path / "locked" / "own"})))
+    assert any("so verify saves its checkpoint in" in each for each in notices_so_far()) == (key == "save")
