@@ -7,6 +7,7 @@ import shutil
 import socket
 import subprocess
 import tempfile
+import time
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
@@ -88,6 +89,7 @@ class Slurm:
 
     def start_again_now(self, number):
         """SLURM holds a requeued job back for two minutes."""
+        time.sleep(2)  # slurmd refuses a job that starts in the second in which it revoked the last credential
         self("scontrol", "update", f"JobId={number}", "StartTime=now")
 
     def cancel_all(self):
