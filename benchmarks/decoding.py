@@ -49,6 +49,13 @@ def compare(ours: Predictor, theirs: Any, lengths: list[int], tokens: int, repea
         "ours": partial(Decoder(ours), [Prompt(row, tokens) for row in rows]),
         "transformers": partial(theirs.generate, given, **options),
     }
+    if ours.device.type == "cpu" and suits_onednn():  # which we use for a batch
+
+        def with_onednn() -> None:
+            with fastest_cpu_products():
+                theirs.generate(given, **options)
+
+        jobs["transformers with oneDNN"] = partial(with_onednn)
     if ours.graphs is not None:
         plain = Predictor(ours.model)
         plain.graphs = None
