@@ -127,6 +127,13 @@ class NeoXArgs:
         changed = {key: Setting(value, "an override") for key, value in keys.items()}
         return NeoXArgs(self._settings | changed, self.config_files)
 
+    def inheriting_from(self, checkpoint_config: Mapping[str, Any]) -> "NeoXArgs":
+        """With the checkpoint's form of RMSNorm, unless one is set: GPT-NeoX's configs do not say which they mean."""
+        key = "rms_norm_epsilon_placement"
+        if self.is_set(key) or checkpoint_config.get(key, "inside") == "inside":
+            return self
+        return NeoXArgs(self._settings | {key: Setting(checkpoint_config[key], "the checkpoint")}, self.config_files)
+
     def to_json(self) -> str:
         return json.dumps({"settings": self._settings, "config_files": self.config_files})
 

@@ -92,6 +92,10 @@ class ModelConfig(Section):
     rms_norm_epsilon: AboveZero = 1e-8
     """Added to the mean square in `rmsnorm`, and in the inner norms of `mamba2` and `mla`."""
 
+    rms_norm_epsilon_placement: Literal["inside", "outside"] = "inside"
+    """`inside` the root, x / sqrt(mean(x²) + eps), or `outside` it, x / (sqrt(mean(x²)) + eps), as in GPT-NeoX before
+    May 2025, which has no fused kernel. By default that of the checkpoint in `load`, if there is one."""
+
     scalenorm_epsilon: AboveZero = 1e-8
     """The smallest length that `scalenorm` divides by."""
 

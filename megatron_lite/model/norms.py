@@ -5,6 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from megatron_lite.config.model import ModelConfig
+from megatron_lite.kernels.gated_norm.reference import Average
 from megatron_lite.kernels.tensors import widened
 from megatron_lite.model.build import Build, declare
 from megatron_lite.model.initialization import ones, zeros
@@ -22,17 +23,20 @@ class Norm(nn.Module):
         super().__init__()
         self.kind = kind or build.config.norm
         self.eps = _epsilon(self.kind, build.config)
+        self.eps_outside = self.kind == "rmsnorm" and build.config.rms_norm_epsilon_placement == "outside"
         self.tensor, self.in_branch = build.tensor, in_branch
         has_gain = self.kind != "non_parametric_layernorm"
         has_bias = self.kind == "layernorm" and build.config.use_bias_in_norms
         shape = (1,) if self.kind == "scalenorm" else (width,)
         self.weight = declare(shape, ones, "norm", axis=axis) if has_gain else None
         self.bias = declare(shape, zeros, "norm", axis=axis) if has_bias else None
-        if self.kind == "rmsnorm" and axis is None:
+        if self.kind == "rmsnorm" and axis is None and not self.eps_outside:
             self.rms_norm = build.kernels.select("rms_norm")
 
     def forward(self, x: Tensor) -> Tensor:
         weight, bias = self._for_this_rank(self.weight), self._for_this_rank(self.bias)
+        if self.eps_outside and weight is not None:
+            return (_over_rms_plus_eps(widened(x), self.eps) * weight).to(x.dtype)
         if self.kind == "rmsnorm":
             return self.rms_norm(x, weight, self.eps)
         if self.kind == "scalenorm" and weight is not None:
@@ -50,19 +54,24 @@ class SplitNorm(Norm):
         super().__init__(build, width, kind, axis=0)
         self.groups, self.own_groups = groups, max(1, groups // self.tensor.size)
         self.sharers = max(1, self.tensor.size // groups)
-        self.kernel = build.kernels.select(
-            "gated_norm",
-            group_size=width // self.tensor.size // self.own_groups,
-            gate=gated,
-            weight=self.weight is not None,
-            bias=self.bias is not None,
-            centered=self.kind != "rmsnorm",
-            split=self.sharers > 1,
-        )
+        if not self.eps_outside:
+            self.kernel = build.kernels.select(
+                "gated_norm",
+                group_size=width // self.tensor.size // self.own_groups,
+                gate=gated,
+                weight=self.weight is not None,
+                bias=self.bias is not None,
+                centered=self.kind != "rmsnorm",
+                split=self.sharers > 1,
+            )
 
     def forward(self, x: Tensor, gate: Tensor | None = None) -> Tensor:
         """The norm of x, or of x silu(gate)."""
         average = self._average if self.sharers > 1 else None
+        if self.eps_outside and self.weight is not None:
+            gated = widened(x) if gate is None else widened(x) * F.silu(widened(gate))
+            normed = _over_rms_plus_eps(gated.unflatten(-1, (self.own_groups, -1)), self.eps, average)
+            return (normed.flatten(-2) * self.weight).to(x.dtype)
         return self.kernel(x, gate, self.weight, self.bias, self.own_groups, self.eps, self.kind != "rmsnorm", average)
 
     def _average(self, own: Tensor) -> Tensor:
@@ -70,6 +79,13 @@ class SplitNorm(Norm):
         group = self.tensor.rank // self.sharers
         by_group = F.pad(own, (0, 0, group, self.groups - group - 1))
         return torch.narrow(self.tensor.total(by_group), -2, group, 1) / self.sharers
+
+
+def _over_rms_plus_eps(x: Tensor, eps: float, average: Average | None = None) -> Tensor:
+    """x / (rms(x) + eps) over the last axis. `average` takes the mean over the ranks that share that axis."""
+    mean_square = x.square().mean(-1, keepdim=True)
+    mean_square = mean_square if average is None else average(mean_square)
+    return x / (mean_square.clamp(min=torch.finfo(x.dtype).tiny).sqrt() + eps)  # the root has no gradient at 0
 
 
 def _epsilon(kind: str, config: ModelConfig) -> float:

@@ -17,6 +17,7 @@ ACTIVATIONS = {
     "silu": lambda x: x * x.sigmoid(),
 }
 GATES = {"geglu": F.gelu, "reglu": F.relu, "glu": torch.sigmoid, "bilinear": lambda x: x}
+OLD_RMS_NORM = {"norm": "rmsnorm", "rms_norm_epsilon": 0.1, "rms_norm_epsilon_placement": "outside"}
 
 
 def written_out(model, ids):
@@ -31,7 +32,10 @@ def written_out(model, ids):
         if config.norm == "scalenorm":
             return weights[f"{name}.weight"] * x / x.norm(dim=-1, keepdim=True).clamp(min=config.scalenorm_epsilon)
         x = x if config.norm == "rmsnorm" else x - x.mean(-1, keepdim=True)
-        x = x / (x.square().mean(-1, keepdim=True) + (1e-8 if config.norm == "rmsnorm" else 1e-5)).sqrt()
+        if config.rms_norm_epsilon_placement == "outside":
+            x = x / (x.norm(dim=-1, keepdim=True) / math.sqrt(x.shape[-1]) + config.rms_norm_epsilon)
+        else:
+            x = x / (x.square().mean(-1, keepdim=True) + (1e-8 if config.norm == "rmsnorm" else 1e-5)).sqrt()
         gain = weights[f"{name}.weight"].view(gain_shape) if config.norm != "non_parametric_layernorm" else 1
         return x * gain + (weights[f"{name}.bias"] if config.norm == "layernorm" and config.use_bias_in_norms else 0)
 
@@ -77,6 +81,8 @@ def written_out(model, ids):
         {"norm": "rmsnorm", "qk_norm": "full"},
         {"use_qk_layernorm": True},
         {"use_qk_layernorm": True, "norm": "rmsnorm"},
+        OLD_RMS_NORM | {"qk_norm": "full"},
+        OLD_RMS_NORM | {"use_qk_layernorm": True},
         {"gpt_j_residual": True, "gpt_j_tied": True},
     ],
     ids=str,
@@ -84,6 +90,12 @@ def written_out(model, ids):
 def test_a_block_follows_its_formula(keys):
     model, ids = build(**{"num_layers": 1, "pos_emb": "none"} | keys), tokens()
     assert relative_error(model(ids)[1], written_out(model, ids[1])) < 1e-5
+
+
+def test_rms_norm_with_epsilon_outside_has_a_gradient_at_zero():
+    norm, x = build(**OLD_RMS_NORM).head.norm, torch.zeros(1, 32, requires_grad=True)
+    norm(x).sum().backward()
+    assert torch.allclose(x.grad[0], norm.weight / 0.1)
 
 
 def test_alibi_slopes_between_powers_of_two():
