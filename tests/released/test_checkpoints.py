@@ -1,0 +1,43 @@
+"""Runs of release b3719cf, repeated and resumed by today's code. Every expected number is the release's own."""
+
+import shutil
+
+import pytest
+
+from tests.released import probes
+from tests.released.probes import RELEASE, SAVED_STEP
+
+
+@pytest.fixture(params=sorted(folder.name for folder in (RELEASE / "checkpoints").iterdir()))
+def run(request, release_folder):
+    if request.param == "registered":
+        probes.register_example_blocks()
+    return probes.stored(f"{request.param}.json")
+
+
+def assert_same_curve(log_dir, expected, first_step):
+    for name, values in probes.curve(log_dir).items():
+        assert values == pytest.approx(expected[name][first_step:], rel=1e-5 if "loss" in name else 1e-4), name
+
+
+def assert_same_weights(folder, expected, tolerance):
+    weights = probes.stored_weights(folder)
+    assert sorted(weights) == sorted(expected)
+    for name, weight in weights.items():
+        assert weight == expected[name] | {"values": pytest.approx(expected[name]["values"], abs=tolerance)}, name
+
+
+def test_its_checkpoint_loads_and_resumes_on_the_same_curve(run):
+    loaded = probes.loaded_model(run["keys"]["save"])
+    assert loaded["names"] == run["loaded"]["names"]
+    assert loaded["logits"] == pytest.approx(run["loaded"]["logits"], abs=1e-3)
+    assert_same_curve(probes.train(run["keys"]), run["curve"], first_step=SAVED_STEP)
+
+
+def test_its_seed_gives_the_same_initial_values_curve_and_stored_parameters(run):
+    save = run["keys"]["save"]
+    shutil.rmtree(save)
+    log_dir = probes.train(run["keys"])
+    assert_same_weights(f"{save}/global_step0", run["initial"], tolerance=1e-5)
+    assert_same_curve(log_dir, run["curve"], first_step=0)
+    assert_same_weights(f"{save}/global_step{SAVED_STEP}", run["saved"], tolerance=1e-3)
