@@ -69,18 +69,25 @@ class Cache:
 
         return self.fetch(kind, key, load, build, doing)
 
-    def about_files(self, files: Sequence[Path], compute: Callable[[], list[Any]], doing: str) -> list[Any]:
+    def about_files(self, files: Sequence[Path], compute: Callable[[], list[Any]], doing: str, *key: Any) -> list[Any]:
         """What `compute` finds by reading large files, remembered for as long as they are not touched."""
-        stats = [file.stat() for file in files]
-        if sum(stat.st_size for stat in stats) < _WORTH_REMEMBERING:
+        if (versions := _versions_if_large(files)) is None:
             return compute()
         return self.fetch(
             "survey",
-            [[str(file.resolve()) for file in files], [(s.st_size, s.st_mtime_ns, s.st_ctime_ns) for s in stats]],
+            [*versions, *key],
             lambda stem: json.loads(Path(f"{stem}.json").read_bytes()),
             lambda stem: write_text_atomically(Path(f"{stem}.json"), json.dumps(compute())),
             doing,
         )
+
+    def arrays_about_files(
+        self, files: Sequence[Path], count: int, compute: Callable[[], Sequence[np.ndarray]], doing: str, *key: Any
+    ) -> Sequence[np.ndarray]:
+        """The same for `count` arrays."""
+        if (versions := _versions_if_large(files)) is None:
+            return compute()
+        return self.arrays("documents", [*versions, *key], count, compute, doing)
 
     def _writable_folder(self) -> Path:
         for folder in self._folders:
@@ -96,6 +103,13 @@ class Cache:
             f"Data caches cannot be written to {' or '.join(map(str, self._folders))}. "
             "Set data_cache_dir to a folder that you can write."
         )
+
+
+def _versions_if_large(files: Sequence[Path]) -> list[Any] | None:
+    stats = [file.stat() for file in files]
+    if sum(stat.st_size for stat in stats) < _WORTH_REMEMBERING:
+        return None
+    return [[str(file.resolve()) for file in files], [(s.st_size, s.st_mtime_ns, s.st_ctime_ns) for s in stats]]
 
 
 def _try(load: Callable[[Path], Entry], stem: Path) -> Entry | None:

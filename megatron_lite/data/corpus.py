@@ -62,6 +62,13 @@ class Corpus:
             Samples(source, self._packing, self._seed, None).first_order_length() for source in self._sources["train"]
         )
 
+    def check_files(self) -> None:
+        """Refuse to go on if a token file has changed since it was opened. Costs one `stat` for each file."""
+        sources = [source for split in self._sources.values() for source in split]
+        token_files = [file for source in sources for file in (source.file, source.labels) if file is not None]
+        for file in dict.fromkeys(file for token_file in token_files for file in token_file.files):
+            file.check_name()
+
     def describe(self) -> dict[str, Any]:
         splits: dict[str, Any] = {
             split: [

@@ -89,7 +89,9 @@ def _tokenised(
 def _checked(
     name: str, file: TokenFile, cache: Cache, data: DataConfig, vocab_size: int, labels: bool = False
 ) -> Source:
-    survey = Survey(*cache.about_files(bin_and_idx(file.prefix), lambda: list(file.survey()), f"Checking {name}"))
+    paths = [each.path for each in file.files]
+    survey = Survey(*cache.about_files(paths, lambda: list(file.survey()), f"Checking {name}", Survey._fields))
+    file.expect(survey)
     check_ids(name, 0 if labels else survey.lowest_id, survey.highest_id, vocab_size)
     if data.mmap_warmup:
         with long_phase(f"Reading {name} into the page cache"):

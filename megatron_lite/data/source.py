@@ -27,7 +27,8 @@ class Source:
         """This source, narrowed to some of its tokens."""
         if file.span == self.file.span:
             return self
-        return replace(self, file=file, fingerprint=digest_of(self.fingerprint, file.span))
+        labels = None if self.labels is None else self.labels.narrowed_like(file)
+        return replace(self, file=file, labels=labels, fingerprint=digest_of(self.fingerprint, file.span))
 
     def with_labels(self, labels: "Source") -> Self:
         if not np.array_equal(labels.file.lengths, self.file.lengths):
