@@ -1,7 +1,14 @@
 """Errors that the user can mend."""
 
+from megatron_lite.redaction import redact
 
-class UserError(Exception):
+
+class _Explained(Exception):
+    def __str__(self) -> str:
+        return redact(super().__str__())
+
+
+class UserError(_Explained):
     """A mistake in what the user gave us. The message names the place and the fix; the command exits 2."""
 
 
@@ -17,5 +24,5 @@ class CheckpointError(UserError):
     """A checkpoint cannot be read, or must not be written."""
 
 
-class TrainingError(Exception):
+class TrainingError(_Explained):
     """The run cannot go on, for a reason that the message explains in full; the command exits 1."""

@@ -5,6 +5,8 @@ import sys
 
 from tqdm import tqdm
 
+from megatron_lite.redaction import redact
+
 _notices: list[str] = []
 
 
@@ -14,13 +16,13 @@ def is_first_rank() -> bool:
 
 def say(message: str) -> None:
     if is_first_rank():
-        tqdm.write(message, file=sys.stderr)  # keeps a progress bar intact
+        tqdm.write(redact(message), file=sys.stderr)  # keeps a progress bar intact
         sys.stderr.flush()
 
 
 def notice(message: str) -> None:
     """Tell the user, once, of something done differently from what they may expect."""
-    if message not in _notices:
+    if (message := redact(message)) not in _notices:
         _notices.append(message)
         say(f"notice: {message}")
 

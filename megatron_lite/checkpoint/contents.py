@@ -4,7 +4,10 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from megatron_lite.config.stored import storable_config, storable_texts
+
 if TYPE_CHECKING:
+    from megatron_lite.config import NeoXArgs
     from megatron_lite.data import Tokenizer
     from megatron_lite.parallel.sharding import Block, Shape
 
@@ -24,6 +27,10 @@ class Description(NamedTuple):
     """All that is not a tensor. The first rank's is the one stored."""
 
     config: dict[str, Any]  # the resolved flat keys
-    config_files: dict[str, str]  # the original texts, by name
+    config_files: dict[str, str]  # the files' texts, by name
     tokenizer: Tokenizer | None
     state: dict[str, Any]  # the trainer's; its "run_id" tells one run's checkpoints from another's
+
+    @classmethod
+    def of_run(cls, args: NeoXArgs, tokenizer: Tokenizer, state: dict[str, Any]) -> Description:
+        return cls(storable_config(args.resolved()), storable_texts(args.config_files), tokenizer, state)

@@ -4,8 +4,6 @@ An object store has no rename. So a step's manifest is removed before its other 
 after them, and a step without a manifest does not count.
 """
 
-import os
-import re
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,12 +12,10 @@ from typing import Any
 
 from megatron_lite.checkpoint.folder import LATEST, step_name, step_named
 from megatron_lite.checkpoint.manifest import MANIFEST, DamagedCheckpoint, Manifest, check_file, parse_manifest
-from megatron_lite.config.checkpoint import CREDENTIAL_NAME, CheckpointConfig
+from megatron_lite.config.checkpoint import CheckpointConfig
 from megatron_lite.errors import CheckpointError, UserError
 from megatron_lite.extras import import_extra
 from megatron_lite.files import flush_to_disk
-
-_CREDENTIAL_TEXT = re.compile(r"\?\S+=\S+|\b(Credential|Signature)=\S+|\bA[KS]IA[0-9A-Z]{16}\b|(?<=://)[^/\s]+@")
 
 
 class RemoteFailure(CheckpointError):
@@ -176,12 +172,5 @@ class Remote:
             yield
         except UserError:
             raise
-        except Exception as error:  # each back end has its own errors, which may quote a signed request
-            raise RemoteFailure(f"{self.url}: {without_credentials(f'{type(error).__name__}: {error}')}") from None
-
-
-def without_credentials(text: str) -> str:
-    secrets = [value for name, value in os.environ.items() if CREDENTIAL_NAME.search(name) and len(value) >= 6]
-    for secret in sorted(secrets, key=len, reverse=True):
-        text = text.replace(secret, "[hidden]")
-    return _CREDENTIAL_TEXT.sub("[hidden]", text)
+        except Exception as error:  # each back end has its own errors
+            raise RemoteFailure(f"{self.url}: {type(error).__name__}: {error}") from None

@@ -1,7 +1,6 @@
 """When checkpoints are written, where they are kept, and which one a run starts from."""
 
 import math
-import re
 from contextlib import suppress
 from typing import Annotated, Any, Literal, Self
 
@@ -9,11 +8,9 @@ from pydantic import AfterValidator, Field, model_validator
 
 from megatron_lite.config.schedule import check_period
 from megatron_lite.config.section import ONE_OR_MANY, Count, FilePath, KeyProblem, NonNegative, Positive, Section
+from megatron_lite.redaction import holds_credential
 
 MEBIBYTE = 1 << 20
-
-_CREDENTIAL_IN_URL = re.compile(r"://[^/]*:[^/]*@|\?")
-CREDENTIAL_NAME = re.compile(r"(^|_)key(_id)?$|secret|token|passw|credential|authorization|connection_string", re.I)
 
 
 def _number_or_period(value: float | str) -> float | str:
@@ -113,9 +110,9 @@ class CheckpointConfig(Section):
         if self.s3_path is not None and self.save is None:
             raise KeyProblem("s3_path keeps a copy of the save folder, which is not set. Set save", "s3_path", "save")
         for key, value in (("s3_path", self.s3_path), ("s3_options", self.s3_options)):
-            if _holds_credential(value):
+            if holds_credential(value):
                 raise KeyProblem(
-                    f"{key} seems to hold a credential, and configs are copied into logs and checkpoints. "
+                    f"{key} seems to hold a credential, and configs get shared. "
                     "Put it in the environment instead (for S3: AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY)",
                     key,
                 )
@@ -133,9 +130,3 @@ class CheckpointConfig(Section):
             return step % int(factor) == 0
         power = math.ceil(math.log(step, factor))  # its neighbours too, since the logarithm is rounded
         return any(int(factor**exponent) == step for exponent in (power - 1, power, power + 1))
-
-
-def _holds_credential(value: Any) -> bool:
-    if isinstance(value, dict):
-        return any(CREDENTIAL_NAME.search(str(key)) or _holds_credential(inner) for key, inner in value.items())
-    return isinstance(value, str) and _CREDENTIAL_IN_URL.search(value) is not None

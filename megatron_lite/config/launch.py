@@ -6,18 +6,14 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from megatron_lite.config.section import ONE_OR_MANY, Count, FilePath, KeyProblem, NonNegative, Positive, Section
+from megatron_lite.redaction import holds_credential
 
 HOST_NAME = r"[A-Za-z0-9_][A-Za-z0-9_.-]*"  # no leading dash, which ssh would read as an option
 
 _HOST_AND_SLOTS = rf"{HOST_NAME}(:[0-9]+(,[0-9]+)*)?"
 _SET_BY_THE_LAUNCHER = {"RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"}
-_CREDENTIAL_WORDS = {"KEY", "TOKEN", "SECRET", "PASSWORD", "PASSWD"}
 
 _Limit = Annotated[Positive | None, BeforeValidator(lambda value: None if value in (-1, "-1") else value)]
-
-
-def is_credential_name(variable: str) -> bool:
-    return bool(_CREDENTIAL_WORDS & set(variable.upper().split("_")))
 
 
 class LaunchConfig(Section):
@@ -32,7 +28,8 @@ class LaunchConfig(Section):
     `pdsh` with a hostfile. `--nproc` always runs on this machine."""
 
     launcher_args: Annotated[tuple[str, ...], ONE_OR_MANY] = ()
-    """More arguments for `srun`, `pdsh` or `mpirun`, one list item each."""
+    """More arguments for `srun`, `pdsh` or `mpirun`, one list item each. Checkpoints and logs keep only the options'
+    names."""
 
     deepspeed_slurm: bool = False
     """The same as `launcher: slurm`."""
@@ -80,8 +77,8 @@ class LaunchConfig(Section):
     """A SLURM comment, for `srun` and for the `sbatch` line that is printed outside a job."""
 
     env: dict[str, str] = Field(default_factory=dict)
-    """Environment variables for every rank, set before torch is loaded, as in `{NCCL_DEBUG: WARN}`. Credentials are
-    refused, because the config is stored in checkpoints and logs."""
+    """Environment variables for every rank, set before torch is loaded, as in `{NCCL_DEBUG: WARN}`. Checkpoints and
+    logs keep only their names. A plain credential, such as `HF_TOKEN`, is refused: export it in the shell."""
 
     max_restarts: Count = 0
     """How many times the launcher brings a crashed or hung job back from its last checkpoint. Needs `save`."""
@@ -140,10 +137,9 @@ class LaunchConfig(Section):
                 raise ValueError(f"{name!r} cannot be set as an environment variable")
             if name in _SET_BY_THE_LAUNCHER:
                 raise ValueError(f"the launcher sets {name}; remove it")
-            if is_credential_name(name):
+            if holds_credential({name: None}):
                 raise ValueError(
-                    f"{name} looks like a credential, and the config is stored in checkpoints and logs; "
-                    "export it in your shell instead"
+                    f"{name} looks like a credential, and configs get shared; export it in your shell instead"
                 )
         return env
 

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Self
 from pydantic import Field, field_validator, model_validator
 
 from megatron_lite.config.section import Count, FilePath, KeyProblem, NonNegative, Positive, Section
+from megatron_lite.redaction import holds_credential
 
 
 class LoggingConfig(Section):
@@ -34,7 +35,7 @@ class LoggingConfig(Section):
     """The name of the W&B run."""
 
     wandb_host: str | None = None
-    """The address of the W&B server."""
+    """The address of the W&B server. By default W&B chooses: `$WANDB_BASE_URL`, or that of `wandb login --host`."""
 
     wall_clock_breakdown: bool = False
     """Log the seconds of each part of a step as `timers/*`."""
@@ -105,6 +106,6 @@ class LoggingConfig(Section):
     @field_validator("wandb_host")
     @classmethod
     def _refuse_credentials(cls, host: str | None) -> str | None:
-        if host and re.search(r"[@?]", host):
-            raise ValueError("this seems to hold a credential, and configs are stored; use $WANDB_API_KEY instead")
+        if holds_credential(host):
+            raise ValueError("this seems to hold a credential, and configs get shared; use $WANDB_API_KEY instead")
         return host

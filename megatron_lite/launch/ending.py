@@ -1,11 +1,10 @@
 """How a job ended, and what follows from that."""
 
-import os
 import sys
 from dataclasses import dataclass
 from enum import IntEnum
 
-from megatron_lite.config.launch import is_credential_name
+from megatron_lite.redaction import redact
 
 WALL_TIME = "exit_duration_in_mins"
 
@@ -51,17 +50,9 @@ class Ending:
         if self.cause is Cause.ABANDONED:
             tell(f"Stopped by {self.text} before the first step; there was nothing to save.")
         elif self.exit_code and not self.is_report:
-            tell(f"error: {_without_credentials(self.text)}")
+            tell(f"error: {self.text}")
 
 
 def tell(message: str) -> None:
     """Speak for the whole job, whichever rank's environment this process has."""
-    print(message, file=sys.stderr, flush=True)
-
-
-def _without_credentials(text: str) -> str:
-    """Client libraries quote keys in their exceptions. Short values are flags, such as USE_TOKEN=1."""
-    for name, value in os.environ.items():
-        if is_credential_name(name) and len(value) >= 8:
-            text = text.replace(value, f"<{name}>")
-    return text
+    print(redact(message), file=sys.stderr, flush=True)

@@ -22,6 +22,7 @@ from megatron_lite.launch.link import Link, StopRequest
 from megatron_lite.launch.rules import Program
 from megatron_lite.notices import notice
 from megatron_lite.phases import current_phase
+from megatron_lite.redaction import redact
 
 if TYPE_CHECKING:
     from torch.distributed import Store
@@ -38,7 +39,8 @@ def live(link: Link, identity: Identity, work: Callable[[], Ending]) -> None:
         ending = Ending(Cause.TRAINING_ERROR, str(error))
     except BaseException as error:
         where = f"rank {identity.rank} ({socket.gethostname()}) failed in phase '{current_phase().name}'"
-        ending = Ending(Cause.CRASH, f"{where}:\n{''.join(traceback.format_exception(error)).rstrip()}")
+        stack = redact("".join(traceback.format_exception(error)).rstrip())  # here, where `env` is known
+        ending = Ending(Cause.CRASH, f"{where}:\n{stack}")
     link.report(ending)
 
     from megatron_lite.launch.process_group import leave_group

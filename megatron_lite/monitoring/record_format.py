@@ -32,6 +32,17 @@ class Event(BaseModel):
     step: int | None = None
 
 
+class Parent(BaseModel):
+    """The checkpoint from which a branch or a fine-tune began."""
+
+    run_id: str | None
+    """None for an imported model."""
+    checkpoint: str
+    step: int
+    finetune: bool
+    """If so the run counts its steps from 0; a branch counts on from `step`."""
+
+
 class Stage(BaseModel):
     """The starts of a run that share a `stage_name`. The sections describe the latest of them."""
 
@@ -52,6 +63,7 @@ class Record(BaseModel):
 
     version: Literal[1]
     run_id: str
+    parent: Parent | None = None
     status: str = "running"
     step: int = 0
     total_steps: int = 0

@@ -8,7 +8,6 @@ import pytest
 import torch
 
 from megatron_lite.checkpoint import mirror
-from megatron_lite.checkpoint.remote import without_credentials
 from megatron_lite.errors import CheckpointError
 from megatron_lite.notices import notices_so_far
 from tests.checkpoint import toy
@@ -183,11 +182,3 @@ def test_wrong_keys_are_refused_before_training_and_not_shown(on_s3, monkeypatch
 def test_an_unknown_protocol_is_refused(tmp_path):
     with pytest.raises(CheckpointError, match=r"s3_path cannot be used.*s4"):
         toy.train([], save=tmp_path, s3_path="s4://bucket")
-
-
-def test_credentials_are_taken_out_of_a_servers_message(monkeypatch):
-    monkeypatch.setenv("AWS_SESSION_TOKEN", "open-sesame")
-    message = f"open-sesame: AKIA{'X' * 16} at https://me:word@host/a?sig=abc with Signature=123 was refused"
-    assert (
-        without_credentials(message) == "[hidden]: [hidden] at https://[hidden]host/a[hidden] with [hidden] was refused"
-    )

@@ -66,7 +66,7 @@ def test_each_kind_of_accident_is_shown_once_and_restarted(workspace):
     assert workspace.outcome(1) == [12, None]
     crash, kill, freeze, hang, rest = workspace.output.split("Restarting from the last checkpoint")
     assert [report.count("error:") for report in (crash, kill, freeze, hang, rest)] == [1, 1, 1, 1, 0]
-    assert "rank 1" in crash and "'step 3'" in crash and "RuntimeError: planted crash <PROBE_TOKEN>" in crash
+    assert "rank 1" in crash and "'step 3'" in crash and "RuntimeError: planted crash <hidden>" in crash
     assert "rank 0 was ended by signal 9" in kill
     assert workspace.output.count("Traceback") == 1
     assert "job: rank 1" in freeze and "stopped answering" in freeze
