@@ -4,9 +4,19 @@ A section is a frozen group of flat NeoX keys. The docstring under a field is it
 """
 
 import os
+import re
 from typing import Annotated, Any, Literal, get_args, get_origin
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo, field_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
 from pydantic.fields import FieldInfo
 
 
@@ -27,23 +37,34 @@ class Section(BaseModel):
     def default_of(cls, key: str) -> Any:
         return cls.model_fields[key].get_default(call_default_factory=True)
 
+    @model_validator(mode="before")
+    @classmethod
+    def _read_short_forms(cls, given: Any) -> Any:
+        """`fp16: true` and `optimizer: adam` name a block by its main key. Inside a block, null leaves the default."""
+        if isinstance(given, bool) and "enabled" in cls.model_fields:
+            return {"enabled": given}
+        if isinstance(given, str) and "type" in cls.model_fields:
+            return {"type": given}
+        if not isinstance(given, dict):
+            return given
+        return {key: value for key, value in given.items() if not _leaves_default(cls.model_fields.get(key), value)}
+
     @field_validator("*", mode="before")
     @classmethod
     def _read_as_people_write(cls, value: Any, info: ValidationInfo) -> Any:
         assert info.field_name is not None
-        leaves = _leaf_types(cls.model_fields[info.field_name].annotation)
+        field = cls.model_fields[info.field_name]
+        leaves = _leaf_types(field.annotation)
+        if isinstance(value, list) and len(value) == 1 and str in leaves and tuple not in leaves:
+            (value,) = value
         if isinstance(value, str):
-            choices = {leaf.lower(): leaf for leaf in leaves if isinstance(leaf, str)}
-            if value.lower() in choices:
-                return choices[value.lower()]
-            if value == "None" and type(None) in leaves:
-                return None
-            if int in leaves and str not in leaves:
-                return _whole_number_in(value)
-        if isinstance(value, bool) and bool not in leaves:
-            raise ValueError("true or false is not valid here")
-        if str in leaves and int not in leaves and float not in leaves and isinstance(value, int):
+            return _read_text(value, leaves)
+        if isinstance(value, bool):
+            return _read_switch(value, field, leaves)
+        if isinstance(value, int) and str in leaves and int not in leaves and float not in leaves:
             return str(value)  # a run or folder named by a number
+        if isinstance(value, float) and int in leaves and value.is_integer():
+            return int(value)
         return value
 
 
@@ -64,8 +85,49 @@ def _leaf_types(annotation: Any) -> list[Any]:
     return [leaf for member in get_args(annotation) for leaf in _leaf_types(member)]
 
 
+def _leaves_default(field: FieldInfo | None, value: Any) -> bool:
+    """Whether `value` is a null for a key that has a default in its place."""
+    if field is None or field.is_required() or not (value is None or value == "None"):
+        return False
+    leaves = _leaf_types(field.annotation)
+    return type(None) not in leaves and (value is None or not {str, tuple, "none"} & set(leaves))
+
+
+def _read_text(text: str, leaves: list[Any]) -> Any:
+    word = text.strip().lower().replace("-", "_")
+    choices = {leaf.lower().replace("-", "_"): leaf for leaf in leaves if isinstance(leaf, str)}
+    if word in choices:
+        return choices[word]
+    is_text = bool({str, tuple} & set(leaves))
+    # Where a number has no default it is worked out, which DeepSpeed's configs ask for with "auto".
+    unset = ("none", "null", "auto") if int in leaves else ("none", "null")
+    if type(None) in leaves and (text == "None" or (word in unset and not is_text)):
+        return None
+    if is_text:
+        return text
+    if float in leaves and re.fullmatch(r"[-+]?[0-9]+,[0-9]+(e[-+]?[0-9]+)?", text.strip(), re.IGNORECASE):
+        raise ValueError(f"'{text}' has a comma; write a decimal point, and no separator of thousands")
+    if int in leaves:
+        return _whole_number_in(text.strip())
+    return text.strip() if bool in leaves else text
+
+
+def _read_switch(value: bool, field: FieldInfo, leaves: list[Any]) -> Any:
+    block = inner_section(field)
+    if any(leaf is bool or isinstance(leaf, bool) for leaf in leaves) or (block and "enabled" in block.model_fields):
+        return value
+    if not value and "none" in leaves:
+        return "none"
+    if not value and type(None) in leaves and (block or (int in leaves and str not in leaves)):
+        return None
+    advice = ". YAML also reads yes, no, on and off so; put such a name in quotes" if str in leaves else ""
+    raise ValueError(f"true or false is not valid here{advice}")
+
+
 def _whole_number_in(text: str) -> int | str:
-    """Read a quoted `5e8` as the integer that it is."""
+    """Read `143,000` or a quoted `5e8` as the integer that it is."""
+    if re.fullmatch(r"[1-9][0-9]{0,2}([,\s][0-9]{3})+", text):
+        text = re.sub(r"[,\s]", "", text)
     try:
         return int(text) if text.isdigit() else int(float(text)) if float(text).is_integer() else text
     except ValueError:
@@ -85,6 +147,7 @@ def _as_sequence(value: Any) -> Any:
 ONE_OR_MANY = BeforeValidator(_as_sequence)
 
 Positive = Annotated[int, Field(gt=0)]
+PositiveOrOff = Annotated[Positive | None, BeforeValidator(lambda value: None if value in (0, -1) else value)]
 Count = Annotated[int, Field(ge=0)]
 NonNegative = Annotated[float, Field(ge=0)]
 Fraction = Annotated[float, Field(ge=0, le=1)]
