@@ -12,14 +12,17 @@ _CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 _TORCH_PHRASES = ("can't allocate memory", "CUDA out of memory", "HIP out of memory", "std::bad_alloc")
 
 
-def host_memory(processes: int = 1) -> int:
-    """The bytes that each of so many processes can have at most, swap included. What needs more is sure to fail."""
+def host_memory(processes: int = 1, address_space: bool = True) -> int:
+    """The bytes that each of so many processes can have at most, swap included. What needs more is sure to fail.
+
+    Without `address_space`, this process's own `ulimit -v` does not count.
+    """
     total = psutil.virtual_memory().total
     with suppress(OSError, ValueError):  # no cgroup, or a limit of "max"
         total = min(total, int(_CONTAINER_LIMIT.read_text()))
     share = (total + psutil.swap_memory().total) // processes
-    address_space, _ = resource.getrlimit(resource.RLIMIT_AS)
-    return share if address_space == resource.RLIM_INFINITY else min(share, address_space)
+    own_limit, _ = resource.getrlimit(resource.RLIMIT_AS)
+    return min(share, own_limit) if address_space and own_limit != resource.RLIM_INFINITY else share
 
 
 def out_of_memory_message(error: BaseException) -> str | None:

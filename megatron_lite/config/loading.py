@@ -9,6 +9,7 @@ from typing import Any
 from megatron_lite.config.args import NeoXArgs
 from megatron_lite.config.neox_keys import canonical_key
 from megatron_lite.config.reader import Setting, parse_settings, parse_value, read_text
+from megatron_lite.config.stored import without_placeholders
 from megatron_lite.errors import ConfigError
 
 _SUFFIXES = ("", ".yml", ".yaml", ".json")
@@ -38,7 +39,7 @@ def load_config(paths: PathLike | Iterable[PathLike], overrides: Mapping[str, An
         _override(settings, key, value)
     if "log_dir" not in settings or settings["log_dir"].value in (None, "None"):
         settings["log_dir"] = Setting(f"logs/{files[0].stem if files else 'run'}", "the default")
-    return NeoXArgs(settings, texts)
+    return NeoXArgs(without_placeholders(settings), texts)
 
 
 def parse_override(assignment: str) -> tuple[str, Any]:
