@@ -65,15 +65,20 @@ class Shelf:
                     self._set_aside(path, later, "damaged" if path in self._damage else "superseded")
 
     def prune(self, spare: Collection[int] = ()) -> None:
-        """Delete what is neither among the newest, nor marked to be kept, nor in `spare`."""
+        """Delete what is neither among the newest, nor marked to be kept, nor in `spare`.
+
+        While the run is in a loss spike, the newest checkpoint from before the spike stays too.
+        """
         if (count := self._config.keep_last_n_checkpoints) is None:
             return
         with self.changing:
             steps = [(step, path) for step, path in folder.steps_in(self.path).items() if path not in self._damage]
             if len(steps) <= count or (newest := self._manifest_at(steps[-1][1])) is None:
                 return
+            last_good_step = newest.state.get("last_good_step", newest.step)
+            before_spike = max((step for step, _ in steps if step <= last_good_step), default=None)
             for step, path in steps[:-count]:
-                if step in spare or step in (self._config.extra_save_iters or ()):
+                if step in spare or step == before_spike or step in (self._config.extra_save_iters or ()):
                     continue
                 manifest = self._manifest_at(path)
                 if manifest is not None and not manifest.keep and manifest.run_id == newest.run_id:

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from megatron_lite.checkpoint.folder import LATEST, is_step_folder, latest_in, refuse_foreign, step_named, steps_in
-from megatron_lite.checkpoint.manifest import DamagedCheckpoint, Origin, read_manifest
+from megatron_lite.checkpoint.manifest import MANIFEST, DamagedCheckpoint, Origin, read_manifest
 from megatron_lite.checkpoint.reader import Checkpoint
 from megatron_lite.config.checkpoint import CheckpointConfig
 from megatron_lite.errors import CheckpointError
@@ -74,10 +74,15 @@ class Source(NamedTuple):
 
 def peek_start(config: CheckpointConfig) -> Start | None:
     """Where a run would start, judging by local manifests: no lock, no download, no check of the tensors."""
-    return None if config.load is None else decide(config, Damage()).start
+    return None if config.load is None and not config.finetune else decide(config, Damage()).start
 
 
 def decide(config: CheckpointConfig, damage: Damage) -> Decision:
+    if config.finetune and config.load is None:
+        raise CheckpointError(
+            "finetune takes its weights from load, which is not set, so the run would train from random weights. "
+            "Set load to the base model's checkpoint, or remove finetune"
+        )
     source = source_of(config)
     base = damage.newest_good(source.steps) if source else None
     origin = Origin(
@@ -184,3 +189,12 @@ def _stop_unless_fresh(config: CheckpointConfig, source: Source, damage: Damage)
     _newest_or_stop(source.folder, source.steps, damage)
     if config.finetune:
         raise CheckpointError(f"finetune takes its weights from load, but there is no checkpoint in {config.load}")
+    if config.save is not None and same_folder(source.folder, Path(config.save)):
+        return
+    if config.no_load_optim:
+        raise CheckpointError(
+            f"no_load_optim goes on from the weights in load, but there is no checkpoint in {config.load}"
+        )
+    is_above_save = config.save is not None and Path(config.save).resolve().is_relative_to(source.folder.resolve())
+    if not is_above_save and (inner := min(source.folder.glob(f"*/global_step*/{MANIFEST}"), default=None)):
+        raise CheckpointError(f"there is no checkpoint in {config.load} itself. Did you mean load: {inner.parents[1]}?")

@@ -1,6 +1,7 @@
 """A training job's checkpoints: where it starts, and saving as it goes."""
 
 import json
+import math
 import shutil
 import threading
 import time
@@ -80,16 +81,21 @@ class CheckpointStore:
         enter_phase("starting")
         return start
 
-    def newest(self) -> Checkpoint | None:
-        """The newest good checkpoint in `save`, verified, to roll back to."""
+    def newest(self, until: float = math.inf) -> Checkpoint | None:
+        """The newest good checkpoint in `save` up to a step, verified, to roll back to."""
         self._join_writer()
 
         def choose() -> Decision:
-            checkpoint = self._damage.newest_good(self._own_steps())
+            checkpoint = self._damage.newest_good({n: path for n, path in self._own_steps().items() if n <= until})
             return Decision(Start(checkpoint, weights_only=False) if checkpoint else None, self._origin)
 
         start = self._first_sound(choose).start
         return start.checkpoint if start else None
+
+    def go_back_to(self, step: int) -> None:
+        """The run takes another course after `step`. Later checkpoints are set aside at the next save."""
+        self._join_writer()
+        self._went_back_to = step if self._went_back_to is None else min(step, self._went_back_to)
 
     def save(self, step: int, pieces: Iterable[Piece], description: Description, keep: bool = False) -> None:
         """Save this rank's pieces. The caller may change them, and the description, once this returns.
@@ -182,7 +188,7 @@ class CheckpointStore:
 
     def _settle(self, start: Start | None) -> None:
         if start is None and self._config.load is not None:
-            notice(f"there is no checkpoint in {self._config.load} yet, so the run starts afresh")
+            notice(f"there is no checkpoint in {self._config.load} yet, so the run starts afresh, from random weights")
         if self._shelf is None:
             return
         folder, steps = self._shelf.path, steps_in(self._shelf.path)

@@ -1,8 +1,7 @@
 """How large a step is, how many there are, and the learning rate at each."""
 
-import math
 import re
-from typing import Annotated, Any, Literal, NamedTuple, Self
+from typing import Annotated, Any, Literal, NamedTuple, Self, cast
 
 from pydantic import AfterValidator, Field, model_validator
 
@@ -19,6 +18,18 @@ def check_period(period: int | str) -> int | str:
 
 
 Period = Annotated[int | str, AfterValidator(check_period)]
+Unit = Literal["steps", "samples", "tokens"]
+
+
+class Amount(NamedTuple):
+    value: float
+    unit: Unit
+
+
+def parse_period(period: int | str) -> tuple[float, Unit | Literal["%"]]:
+    parsed = _PERIOD.fullmatch(str(period))
+    assert parsed is not None
+    return float(parsed[1].replace("_", "")), cast(Unit | Literal["%"], (parsed[2] or "steps").lower())
 
 
 class BatchSizes(NamedTuple):
@@ -34,15 +45,6 @@ class BatchSizes(NamedTuple):
     @property
     def tokens(self) -> int:
         return self.samples * self.seq_length
-
-    def steps_in(self, period: int | str, total_steps: int) -> int:
-        """A `Period` in whole steps, rounded down."""
-        parsed = _PERIOD.fullmatch(str(period))
-        assert parsed is not None
-        amount, unit = float(parsed[1].replace("_", "")), (parsed[2] or "steps").lower()
-        if unit == "%":
-            return math.floor(amount * total_steps / 100)
-        return int(amount // {"steps": 1, "samples": self.samples, "tokens": self.tokens}[unit])
 
 
 class BatchConfig(Section):
@@ -105,7 +107,7 @@ class RunConfig(Section):
     """The length of the run in steps. Give this, or one of the next three."""
 
     train_tokens: Positive | None = None
-    """The length of the run in tokens, rounded down to whole steps."""
+    """The length of the run in tokens, rounded down to whole steps. It holds across a change of batch size."""
 
     train_epochs: Annotated[float, Field(gt=0)] | None = None
     """The length of the run in passes over the training data."""
@@ -181,7 +183,7 @@ class ScheduleConfig(Section):
     """On resuming, follow the config's schedule even though the checkpoint's differs."""
 
     use_checkpoint_lr_scheduler: bool = False
-    """On resuming, follow the checkpoint's schedule even though the config's differs."""
+    """On resuming, follow the checkpoint's schedule even though the config's differs, also with `no_load_optim`."""
 
     @model_validator(mode="after")
     def _check_keys_agree(self) -> Self:

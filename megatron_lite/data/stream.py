@@ -16,7 +16,7 @@ class SampleStream:
     """Endless, and safe to read from several threads. The indexes for the first `samples` are built at once."""
 
     def __init__(self, sources: Sequence[Source], packing: Packing, plan: Plan, samples: int) -> None:
-        self.consumed = plan.consumed
+        self.start, self.consumed = plan.start, plan.consumed
         self.samples = samples
         self._plan, self._packing = plan, packing
         remaining = max(0, samples - plan.start)

@@ -37,6 +37,12 @@ class Share(NamedTuple):
         return sum(len(documents[targets >= 0].unique()) for documents, targets in rows)
 
 
+def mask_targets(inputs: np.ndarray, targets: np.ndarray, loss: LossConfig, eod_id: int) -> None:
+    if loss.eod_mask_loss:
+        targets[inputs == eod_id] = IGNORED
+    targets[np.isin(targets, loss.masked_target_ids)] = IGNORED
+
+
 class Dealer:
     def __init__(
         self, stream: SampleStream, sizes: BatchSizes, loss: LossConfig, eod_id: int, replica: int, device: torch.device
@@ -75,9 +81,7 @@ class Dealer:
         rows = [self._stream.rows(start, micro) for start in starts]
         tokens, targets, documents = (np.stack(each) for each in zip(*rows, strict=True))
         tokens = np.ascontiguousarray(tokens[..., :-1])
-        if self._loss.eod_mask_loss:
-            targets[tokens == self._eod_id] = IGNORED
-        targets[np.isin(targets, self._loss.masked_target_ids)] = IGNORED
+        mask_targets(tokens, targets, self._loss, self._eod_id)
         tensors = [torch.from_numpy(each) for each in (tokens, targets, documents)]
         packings = tuple(map(Packing.of, tensors[2])) if self._loss.document_masking else ()
         if self._device.type == "cuda":

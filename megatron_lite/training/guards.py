@@ -7,11 +7,17 @@ from pydantic import BaseModel
 
 from megatron_lite.config.optimization import GuardConfig
 
+# A skipped step leaves the weights as they are, so when this many batches in a row fail, the weights are at fault.
+MAX_NOT_FINITE_IN_A_ROW = 10
+MAX_NOT_FINITE_AT_THE_END = 3
+MAX_SPIKES_IN_A_ROW = 50  # or `spike_window`, if that is more: a shift of the loss takes longer to become normal
+
 
 class SpikeHistory(BaseModel):
     losses: list[float] = []
     gradient_norms: list[float] = []
     in_a_row: int = 0
+    not_finite_in_a_row: int = 0
     rollbacks: int = 0
 
     def judge(self, loss: float, gradient_norm: float, config: GuardConfig) -> bool:
@@ -27,3 +33,7 @@ class SpikeHistory(BaseModel):
                 del history[: -config.spike_window]
         self.in_a_row = self.in_a_row + 1 if is_spike else 0
         return is_spike
+
+    def skipping_is_futile(self, config: GuardConfig) -> bool:
+        most = max(MAX_SPIKES_IN_A_ROW, config.spike_window)
+        return self.not_finite_in_a_row >= MAX_NOT_FINITE_IN_A_ROW or self.in_a_row >= most

@@ -2,38 +2,54 @@
 
 from dataclasses import dataclass
 from fnmatch import filter as matching
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 from megatron_lite.checkpoint import Start, peek_start
 from megatron_lite.config import NeoXArgs
 from megatron_lite.config.model import round_up
-from megatron_lite.config.schedule import BatchSizes
+from megatron_lite.config.schedule import Amount, BatchSizes
 from megatron_lite.config.section import KeyProblem
 from megatron_lite.data import Corpus, SampleStream, Tokenizer, load_tokenizer, open_corpus
-from megatron_lite.errors import DataError
+from megatron_lite.errors import ConfigError, DataError
 from megatron_lite.model import Build, LanguageModel
-from megatron_lite.notices import say
-from megatron_lite.training.resume import check_same_model, resumed_state
-from megatron_lite.training.schedules import build_schedule
-from megatron_lite.training.state import ReadingOrder, Stride, TrainState
+from megatron_lite.notices import notice, say
+from megatron_lite.training.batches import mask_targets
+from megatron_lite.training.progress import BatchHistory, Budget, Interval
+from megatron_lite.training.resume import check_same_model, point_out_held_out_data, resumed_state
+from megatron_lite.training.schedules import schedule_for
+from megatron_lite.training.state import ReadingOrder, TrainState
 
 TOKENS_PER_PARAMETER = 20
+_SAMPLES_SEARCHED_FOR_A_TARGET = 10_000
 
 
 @dataclass(frozen=True)
 class Job:
     args: NeoXArgs
-    """With `padded_vocab_size` filled in, and `checkpoint_factor` in steps."""
+    """With `padded_vocab_size` filled in."""
     tokenizer: Tokenizer
     corpus: Corpus
     sizes: BatchSizes
-    total_steps: int
-    eval_interval: int
+    budget: Budget
+    validations: Interval
     state: TrainState
     """Where the run stands as it starts."""
     train: SampleStream
     valid: SampleStream | None
     test: SampleStream | None
+
+    @property
+    def total_steps(self) -> int:
+        return self.budget.steps
+
+    def is_save_step(self, step: int) -> bool:
+        config = self.args.checkpoint
+        if not isinstance(config.checkpoint_factor, str):
+            return config.is_save_step(step)
+        saves = Interval(self.budget.resolve(config.checkpoint_factor), self.budget.batches)
+        return saves.is_due(step) or step in (config.extra_save_iters or ())
 
 
 def open_job(args: NeoXArgs, world_size: int, start: Start | None) -> Job:
@@ -42,37 +58,40 @@ def open_job(args: NeoXArgs, world_size: int, start: Start | None) -> Job:
     args = with_vocabulary(args, tokenizer)
     _check_names(args)
     if start is not None:
+        args = args.inheriting_from(start.checkpoint.config)
         check_same_model(args, tokenizer, start)
     sizes, run = args.batch_sizes(world_size), args.run
     corpus = open_corpus(
         args.data, tokenizer, seq_length=sizes.seq_length, vocab_size=args.model.vocab_size, seed=run.seed
     )
-    total_steps = run_length(args, sizes, corpus)
-    if isinstance(period := args.checkpoint.checkpoint_factor, str):
-        args = args.with_keys(checkpoint_factor=max(1, sizes.steps_in(period, total_steps)))
-    state = TrainState(
-        schedule=build_schedule(args, sizes, total_steps),
-        optimizer=args.optimization.choice.family,
-        world_size=world_size,
-        order=ReadingOrder(strides=[Stride(step=1, sample=0, batch_size=sizes.samples)]),
-    )
-    if start is not None and not start.weights_only:
-        state = resumed_state(args, start, state)
+    budget_under = partial(budget_of, args, corpus)
+    held_out = {split: corpus.describe()[split] for split in ("valid", "test")}
+    if start is None or start.weights_only:
+        order = ReadingOrder.from_the_start(sizes)
+        schedule, optimizer = schedule_for(args, budget_under(order.batches)), args.optimization.choice.family
+        state = TrainState(schedule=schedule, optimizer=optimizer, world_size=world_size, order=order)
+    else:
+        state = resumed_state(args, start, sizes, budget_under)
+        if run.eval_iters:
+            point_out_held_out_data(args, start, state, held_out)
+    state.world_size = world_size
+    if run.eval_iters or state.held_out is None:
+        state.held_out = held_out
+    budget = budget_under(state.order.batches)
+    _check_steps_are_left(args, start, state.step, budget)
 
-    eval_interval = max(1, sizes.steps_in(run.eval_interval, total_steps))
-    per_evaluation = run.eval_iters * sizes.samples
-    return Job(
-        args,
-        tokenizer,
-        corpus,
-        sizes,
-        total_steps,
-        eval_interval,
-        state,
-        train=training_stream(args, corpus, state.order.first_sample(max(total_steps, state.step) + 1), state.stream),
-        valid=corpus.stream("valid", (total_steps // eval_interval + 1) * per_evaluation) if run.eval_iters else None,
-        test=corpus.stream("test", per_evaluation) if run.eval_iters else None,
-    )
+    samples = state.order.first_sample(max(budget.steps, state.step) + 1)
+    train = training_stream(args, corpus, samples, state.stream)
+    if state.stream is not None and train.start != state.stream["start"]:
+        state.mark_change()
+    if state.step < budget.steps:
+        _check_some_target(args, train, samples, tokenizer.eod_id)
+
+    validations = Interval(budget.resolve(run.eval_interval), budget.batches)
+    validated = (validations.samples_before(budget.steps + 1) + sizes.samples) * run.eval_iters
+    valid = corpus.stream("valid", validated) if run.eval_iters else None
+    test = corpus.stream("test", run.eval_iters * sizes.samples) if run.eval_iters else None
+    return Job(args, tokenizer, corpus, sizes, budget, validations, state, train, valid, test)
 
 
 def prepare(args: NeoXArgs, world_size: int) -> None:
@@ -98,15 +117,69 @@ def with_vocabulary(args: NeoXArgs, tokenizer: Tokenizer) -> NeoXArgs:
 
 
 def run_length(args: NeoXArgs, sizes: BatchSizes, corpus: Corpus | None) -> int:
-    """In steps. Only a length in epochs needs the corpus."""
+    """In steps, if the batch size never changes."""
+    return budget_of(args, corpus, BatchHistory.constant(sizes)).steps
+
+
+def budget_of(args: NeoXArgs, corpus: Corpus | None, batches: BatchHistory) -> Budget:
+    """Only a length in epochs needs the corpus."""
     run = args.run
     if run.train_epochs is not None:
-        assert corpus is not None
-        return int(run.train_epochs * corpus.epoch_samples()) // sizes.samples
-    if run.chinchilla_multiple is not None:
+        assert corpus is not None and args.batch.seq_length is not None
+        amount = Amount(int(run.train_epochs * corpus.epoch_samples()), "samples")
+        if args.data.pack_impl in ("packed", "pack_until_overflow"):  # their samples depend on seq_length
+            amount = Amount(amount.value * args.batch.seq_length, "tokens")
+    elif run.chinchilla_multiple is not None:
         parameters = LanguageModel(Build(args.model)).parameter_count
-        return int(run.chinchilla_multiple * TOKENS_PER_PARAMETER * parameters) // sizes.tokens
-    return run.train_iters or (run.train_tokens or 0) // sizes.tokens
+        amount = Amount(int(run.chinchilla_multiple * TOKENS_PER_PARAMETER * parameters), "tokens")
+    else:
+        amount = Amount(run.train_tokens, "tokens") if run.train_tokens else Amount(run.train_iters or 0, "steps")
+    return Budget(int(batches.steps_for(amount)), amount.unit, batches)
+
+
+def _check_steps_are_left(args: NeoXArgs, start: Start | None, step: int, budget: Budget) -> None:
+    config, key = args.checkpoint, args.run.budget_keys[0]
+    if start is None and args.adaptation.freezes:
+        notice(f"the run trains only {args.adaptation.what_is_trained()}, of a model with RANDOM weights; see `load`")
+    if args.run.train_iters == 0:
+        if start is None and config.load is not None and config.load != config.save:
+            raise ConfigError(
+                f"train_iters is 0, and there is no checkpoint in {config.load} to evaluate. Check `load`."
+            )
+    elif budget.steps == 0:
+        size = budget.batches.sizes[0]
+        with args.explaining():
+            raise KeyProblem(
+                f"this is less than one step of {size.samples:,} samples ({size.tokens:,} tokens), so nothing would be "
+                "trained; raise it, or lower the batch size",
+                key,
+            )
+    elif start is not None and step >= budget.steps:
+        problem = f"{key} ends the run at step {budget.steps:,}, and {start.checkpoint.path} is at step {step:,}"
+        if (
+            step > budget.steps
+            and config.save
+            and Path(config.save).resolve() != start.checkpoint.path.parent.resolve()
+        ):
+            raise ConfigError(
+                f"{problem}, so nothing would be trained or saved. {key} counts from the run's first step: raise it, "
+                "or set finetune: true to begin at step 0."
+            )
+        notice(f"nothing is left to train: {problem}")
+
+
+def _check_some_target(args: NeoXArgs, train: SampleStream, samples: int, eod_id: int) -> None:
+    end = min(samples, train.start + _SAMPLES_SEARCHED_FOR_A_TARGET)
+    for sample in range(train.start, end):
+        rows = train.rows(sample, 1)
+        mask_targets(rows.tokens[:, :-1], rows.targets, args.loss, eod_id)
+        if (rows.targets >= 0).any():
+            return
+    raise DataError(
+        f"Every target is masked in the first {end - train.start:,} of the run's {train.describe()}, so nothing would "
+        "be learned. Check the data's labels, masked_target_ids and eod_mask_loss. If a long prompt fills each sample, "
+        "raise seq_length."
+    )
 
 
 def _check_names(args: NeoXArgs) -> None:

@@ -4,9 +4,9 @@ from megatron_lite.checkpoint import peek_start
 from megatron_lite.config import NeoXArgs
 from megatron_lite.data import Tokenizer, load_tokenizer, open_corpus
 from megatron_lite.errors import ConfigError, UserError
-from megatron_lite.training.job import run_length, training_stream, with_vocabulary
+from megatron_lite.training.job import budget_of, training_stream, with_vocabulary
 from megatron_lite.training.resume import stored_state
-from megatron_lite.training.state import ReadingOrder, Stride
+from megatron_lite.training.state import ReadingOrder
 
 ANY_TOKEN = 2**31  # rows are shown as they are, since this is how one looks for a bad id
 
@@ -21,14 +21,13 @@ def batch_of_step(args: NeoXArgs, step: int, world_size: int | None) -> tuple[li
     state = stored_state(start.checkpoint) if start and not start.weights_only else None
 
     sizes = args.batch_sizes(world_size or args.launch.global_num_gpus or (state.world_size if state else 1))
-    order = state.order if state else ReadingOrder(strides=[Stride(1, 0, sizes.samples)])
+    order = state.order if state else ReadingOrder.from_the_start(sizes)
     if state:
-        order.continue_with(state.step + 1, sizes.samples)
+        order.continue_with(state.step + 1, sizes)
 
     corpus = open_corpus(args.data, tokenizer, seq_length=sizes.seq_length, vocab_size=ANY_TOKEN, seed=args.run.seed)
-    total_steps = run_length(args, sizes, corpus)
-    if step > total_steps:
-        raise UserError(f"--step {step:,} lies beyond the run, which has {total_steps:,} steps.")
-    last_step = max(total_steps, state.step if state else 0)
+    last_step = max(budget_of(args, corpus, order.batches).steps, state.step if state else 0)
+    if step > last_step:
+        raise UserError(f"--step {step:,} lies beyond the run, which has {last_step:,} steps.")
     stream = training_stream(args, corpus, order.first_sample(last_step + 1), state.stream if state else None)
     return stream.rows(order.first_sample(step), order.stride_of(step).batch_size).tokens.tolist(), tokenizer

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 
 from megatron_lite.config import NeoXArgs
+from megatron_lite.notices import notice
 from megatron_lite.training.startup import open_trainer
 from megatron_lite.training.trainer import Trainer
 
@@ -27,14 +28,14 @@ def _run(trainer: Trainer) -> Outcome:
     job, run, checkpoint = trainer.job, trainer.args.run, trainer.args.checkpoint
 
     def validate_if_due(step: int) -> None:
-        is_due = step >= job.total_steps or (step % job.eval_interval == 0 if step else run.eval_at_start)
+        is_due = step >= job.total_steps or (job.validations.is_due(step) if step else run.eval_at_start)
         if job.valid is not None and is_due:
-            trainer.evaluate("validation", job.valid, max(0, step - 1) // job.eval_interval)
+            trainer.evaluate("validation", job.valid, job.validations.samples_before(step) * run.eval_iters)
         if is_due:
             trainer.tasks.evaluate(step)
 
     step = trainer.state.step
-    if checkpoint.save and step == 0 and checkpoint.is_save_step(0):
+    if checkpoint.save and step == 0 and job.is_save_step(0):
         trainer.save()
     validate_if_due(step)  # a resumed run repeats the one that may have been cut short
 
@@ -51,13 +52,15 @@ def _run(trainer: Trainer) -> Outcome:
         is_last = step == job.total_steps
         is_exit = bool(run.exit_interval) and step % (run.exit_interval or 1) == 0
         reason = None if is_last else trainer.stopped_by or ("exit_interval" if is_exit else None)
-        if checkpoint.save and (is_last or reason or checkpoint.is_save_step(step) or trainer.begins_annealing):
+        if checkpoint.save and (is_last or reason or job.is_save_step(step) or trainer.begins_annealing):
             trainer.save()
         if is_last or not trainer.stopped_by:
             validate_if_due(step)
         if reason:
             return Outcome(step, finished=False, stopped_by=reason)
 
+    if (state := trainer.state).last_good_step < state.step:
+        notice(f"the run ends with skipped steps: none after step {state.last_good_step:,} made an update")
     if job.test is not None:
         trainer.evaluate("test", job.test)
     return Outcome(trainer.state.step, finished=True, stopped_by=None)

@@ -1,7 +1,8 @@
 """Take over from a checkpoint: check that it fits the config, and read its state and tensors."""
 
-from dataclasses import asdict
+from collections.abc import Callable, Iterable, Mapping
 from fnmatch import fnmatchcase
+from typing import Any
 
 from pydantic import ValidationError
 
@@ -10,23 +11,39 @@ from megatron_lite.checkpoint.merging import adapter_rows, is_adapter, merged_we
 from megatron_lite.config import NeoXArgs
 from megatron_lite.config.adaptation import AdaptationConfig
 from megatron_lite.config.model import ModelConfig
+from megatron_lite.config.optimization import LossConfig
+from megatron_lite.config.schedule import BatchSizes, ScheduleConfig
 from megatron_lite.data import Tokenizer
 from megatron_lite.errors import CheckpointError, ConfigError
 from megatron_lite.model import LanguageModel
 from megatron_lite.notices import notice
 from megatron_lite.parallel.sharding import Block
 from megatron_lite.training.engine import StateSource
+from megatron_lite.training.progress import BatchHistory, Budget
+from megatron_lite.training.schedules import Schedule, schedule_for, unchecked_schedule
 from megatron_lite.training.state import TrainState
 
-_FREE_WHEN_FINETUNING = {"rotary_emb_base", "rope_scaling", "sliding_window_width", "padded_vocab_size"}
+_FREE_WHEN_FINETUNING = {
+    *("rotary_emb_base", "rope_scaling", "sliding_window_width", "padded_vocab_size", "rms_norm_epsilon_placement")
+}
+_SCHEDULE_FIELDS = ("style", "peak", "floor", "warmup", "length", "anneal", "cooldown", "plateau")
+_SCHEDULE_KEYS = {*ScheduleConfig.model_fields, "train_iters", "train_tokens", "train_epochs", "chinchilla_multiple"}
+_TRAINING_KEYS = (
+    *LossConfig.model_fields,
+    *("weight_decay", "no_weight_decay", "gradient_clipping", "hidden_dropout", "attention_dropout"),
+)
+
+
+def differences(before: Mapping[str, Any], now: Mapping[str, Any], keys: Iterable[str]) -> str:
+    changed = (key for key in keys if before.get(key) != now.get(key))
+    return "; ".join(f"{key} was {before.get(key)} and is now {now.get(key)}" for key in changed)
 
 
 def check_same_model(args: NeoXArgs, tokenizer: Tokenizer, start: Start) -> None:
     checkpoint = start.checkpoint
     before, now = ModelConfig.from_resolved(checkpoint.config).function(), args.model.function()
     free = _FREE_WHEN_FINETUNING if start.weights_only else set()
-    if changed := [key for key in before | now if before.get(key) != now.get(key) and key not in free]:
-        changes = "; ".join(f"{key} was {before.get(key)} and is now {now.get(key)}" for key in changed)
+    if changes := differences(before, now, (key for key in before | now if key not in free)):
         raise ConfigError(f"{checkpoint.path} holds another model: {changes}. Restore that, or remove `load`.")
     if args.model.vocab_size < before["padded_vocab_size"]:
         raise ConfigError(
@@ -40,13 +57,19 @@ def check_same_model(args: NeoXArgs, tokenizer: Tokenizer, start: Start) -> None
             f"{checkpoint.path} was trained with another tokenizer than the config's. Use the one in that folder, "
             "or with `finetune`, add embedding.weight and head.weight to `reinitialize`."
         )
+    # These two are no part of the function, but later checkpoints and exports carry them in place of the loaded ones.
+    for key in ("max_position_embeddings", "prepend_bos"):
+        if checkpoint.config.get(key) is not None:
+            before[key], now[key] = checkpoint.config[key], args.resolved()[key]
+    if changes := differences(before, now, before | now):
+        notice(f"the config changes the model in {checkpoint.path}: {changes}. To keep a value, set it in the config")
 
 
-def resumed_state(args: NeoXArgs, start: Start, fresh: TrainState) -> TrainState:
-    """The checkpoint's state, brought in line with the config, from which `fresh` was made."""
+def resumed_state(
+    args: NeoXArgs, start: Start, sizes: BatchSizes, budget_under: Callable[[BatchHistory], Budget]
+) -> TrainState:
+    """The checkpoint's state, brought in line with the config."""
     checkpoint = start.checkpoint
-    if "run_id" not in checkpoint.state:
-        raise ConfigError(f"{checkpoint.path} holds weights and no run. To train on from them, set finetune: true.")
     state = stored_state(checkpoint)
     trained, wanted = AdaptationConfig.from_resolved(checkpoint.config), args.adaptation
     if trained.what_is_trained() != wanted.what_is_trained():
@@ -55,43 +78,134 @@ def resumed_state(args: NeoXArgs, start: Start, fresh: TrainState) -> TrainState
             f"{wanted.what_is_trained()}. To begin a new stage from it, set finetune: true and another `save`."
         )
 
-    if args.checkpoint.no_load_optim and not start.restart:
-        state.optimizer_updates = state.schedule_updates = 0
-        state.optimizer, state.schedule = fresh.optimizer, fresh.schedule
-    elif checkpoint.kinds == {WEIGHT}:
-        notice(f"{checkpoint.path} was saved with no_save_optim, so the optimizer's moments start anew")
-        state.optimizer, state.optimizer_updates = fresh.optimizer, 0
-    if state.optimizer != fresh.optimizer:
+    new_optimizer, family = args.checkpoint.no_load_optim and not start.restart, args.optimization.choice.family
+    if new_optimizer or checkpoint.kinds == {WEIGHT}:
+        state.optimizer, state.optimizer_updates = family, 0
+        if not new_optimizer:
+            notice(f"{checkpoint.path} was saved with no_save_optim, so the optimizer's moments start anew")
+    if state.optimizer != family:
         raise ConfigError(
-            f"{checkpoint.path} was trained with {state.optimizer}, and the config asks for {fresh.optimizer}. "
+            f"{checkpoint.path} was trained with {state.optimizer}, and the config asks for {family}. "
             "To start that optimizer anew, set no_load_optim: true."
         )
 
-    if args.schedule.override_lr_scheduler:
-        state.schedule = fresh.schedule
-    elif state.schedule != fresh.schedule and not args.schedule.use_checkpoint_lr_scheduler:
-        before, now = asdict(state.schedule), asdict(fresh.schedule)
-        changes = "; ".join(
-            f"its {key} was {before[key]} and is now {now[key]}" for key in now if before[key] != now[key]
-        )
+    planned = budget_under(state.order.batches)
+    state.order.continue_with(state.step + 1, sizes)
+    budget = budget_under(state.order.batches)
+    if new_optimizer and not args.schedule.use_checkpoint_lr_scheduler:
+        _begin_schedule_anew(args, state, budget)
+    else:
+        state.schedule = _continued_schedule(args, checkpoint, state, planned, budget)
+    if budget.batches != planned.batches:
+        _point_out_new_batch(state.step, planned, budget)
+    if new_optimizer or budget.batches != planned.batches:
+        state.mark_change()
+    _point_out_training_keys(args, checkpoint)
+    return state
+
+
+def _begin_schedule_anew(args: NeoXArgs, state: TrainState, budget: Budget) -> None:
+    state.schedule_start, state.schedule_updates = state.step, 0
+    state.schedule, left = schedule_for(args, budget, state.step), budget.steps - state.step
+    unfinished = f"The run ends after {left:,} of its {state.schedule.length:,} steps; lr_decay_iters sets those. "
+    notice(
+        f"no_load_optim begins the learning-rate schedule anew after step {state.step:,}. "
+        f"{unfinished * (0 < left < state.schedule.length)}use_checkpoint_lr_scheduler would go on with the saved one"
+    )
+
+
+def _continued_schedule(
+    args: NeoXArgs, checkpoint: Checkpoint, state: TrainState, planned: Budget, budget: Budget
+) -> Schedule:
+    """`planned` is the config's budget at the checkpoint's batch size, so that a new batch size is no new schedule."""
+    config, stored, wanted = args.schedule, state.schedule, schedule_for(args, budget, state.schedule_start)
+    comparable = unchecked_schedule(args, planned, state.schedule_start)
+    if not (changes := differences(vars(stored), vars(comparable), _SCHEDULE_FIELDS)):
+        return wanted
+    if config.use_checkpoint_lr_scheduler:
+        notice(f"use_checkpoint_lr_scheduler keeps the checkpoint's schedule, though the config's differs: {changes}")
+        return stored.under(budget.batches.since(state.schedule_start))
+    # The same keys can give another length: an epoch depends on the data.
+    keys = _SCHEDULE_KEYS - {"override_lr_scheduler"}
+    has_same_keys = stored.peak == wanted.peak and not differences(checkpoint.config, args.resolved(), keys)
+    if not (config.override_lr_scheduler or has_same_keys):
         raise ConfigError(
             f"The learning-rate schedule differs from that of {checkpoint.path}: {changes}. "
             "Set override_lr_scheduler: true to follow the config, or use_checkpoint_lr_scheduler: true to keep it."
         )
+    notice(f"the learning-rate schedule changes after step {state.step:,}: {changes}")
+    return wanted
 
-    state.order.continue_with(state.step + 1, fresh.order.strides[-1].batch_size)
-    state.world_size = fresh.world_size
-    return state
+
+def _point_out_new_batch(step: int, planned: Budget, budget: Budget) -> None:
+    old, new = planned.batches.sizes[-1], budget.batches.sizes[-1]
+    if budget.unit == "steps":
+        before, now = (each.batches.amount(budget.steps, "tokens") for each in (planned, budget))
+        outcome = f"train_iters counts steps, so the run trains on {now:,.0f} tokens instead of {before:,.0f}"
+    else:
+        outcome = f"the run now ends at step {budget.steps:,} instead of {planned.steps:,}, and the schedule follows"
+    notice(
+        f"the global batch changes from {old.samples:,} to {new.samples:,} samples "
+        f"({old.tokens:,} to {new.tokens:,} tokens) at step {step + 1:,}; {outcome}"
+    )
+
+
+def _point_out_training_keys(args: NeoXArgs, checkpoint: Checkpoint) -> None:
+    before, now = (
+        config | {f"optimizer.params.{name}": value for name, value in config["optimizer"]["params"].items()}
+        for config in (checkpoint.config, args.resolved())
+    )
+    keys = (*_TRAINING_KEYS, *(f"optimizer.params.{name}" for name in ("betas", "eps", "momentum")))
+    if changes := differences(before, now, (key for key in keys if key in before)):
+        notice(f"the run goes on with other settings than {checkpoint.path} had: {changes}")
+
+
+def point_out_held_out_data(args: NeoXArgs, start: Start, stored: TrainState, held_out: dict[str, Any]) -> None:
+    """Losses on other data cannot be compared with the run's earlier ones."""
+    for split, name in (("valid", "validation"), ("test", "test")):
+        if stored.held_out is None:  # the first release kept only the paths
+            keys = (f"{split}_data_paths", f"{split}_data_weights", f"{split}_label_data_paths")
+            changes = differences(start.checkpoint.config, args.resolved(), keys)
+        else:
+            before, now = stored.held_out[split], held_out[split]
+            is_same = _identities(before) == _identities(now)
+            changes = "" if is_same else f"it was {_described(before)} and is now {_described(now)}"
+        if changes:
+            notice(f"the {name} data differs from the checkpoint's, so its losses do not compare: {changes}")
+
+
+def _identities(datasets: list[dict[str, Any]]) -> list[tuple[str, float]]:
+    return [(each["fingerprint"], round(each["weight"], 9)) for each in datasets]
+
+
+def _described(datasets: list[dict[str, Any]]) -> str:
+    each = "{path} ({documents:,} documents, {tokens:,} tokens, weight {weight:.3g})".format_map
+    return ", ".join(map(each, datasets)) or "none"
 
 
 def stored_state(checkpoint: Checkpoint) -> TrainState:
+    if "run_id" not in checkpoint.state:
+        raise ConfigError(f"{checkpoint.path} holds weights and no run. To train on from them, set finetune: true.")
     try:
-        return TrainState.model_validate(checkpoint.state)
+        state = TrainState.model_validate(checkpoint.state)
     except ValidationError as error:
         field = ".".join(map(str, error.errors()[0]["loc"]))
         raise CheckpointError(
             f"{checkpoint.path} holds a training state that this release cannot read ({field}). Upgrade megatron-lite."
         ) from None
+    if not state.order.strides[0].seq_length:
+        _complete_first_release_state(state, checkpoint)
+    return state
+
+
+def _complete_first_release_state(state: TrainState, checkpoint: Checkpoint) -> None:
+    """It holds neither the sequence lengths, nor where a spike began, nor when a resume last changed something."""
+    state.order.strides = [each._replace(seq_length=checkpoint.config["seq_length"]) for each in state.order.strides]
+    if spikes := state.spikes.in_a_row:
+        state.before_spike = state.snapshot()
+        state.before_spike.step, state.before_spike.spikes.in_a_row = state.step - spikes, 0
+    if not state.order.batches.is_constant or (state.stream or {}).get("start") or checkpoint.config["no_load_optim"]:
+        state.mark_change()
 
 
 def state_source(args: NeoXArgs, model: LanguageModel, start: Start | None, state: TrainState) -> StateSource:

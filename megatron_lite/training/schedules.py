@@ -1,15 +1,33 @@
 """The learning rate as a function of the number of updates applied so far."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 from megatron_lite.config import NeoXArgs
-from megatron_lite.config.schedule import BatchSizes
+from megatron_lite.config.schedule import Amount, BatchSizes, Unit, parse_period
 from megatron_lite.config.section import KeyProblem
+from megatron_lite.notices import notice
+from megatron_lite.training.progress import BatchHistory, Budget
+
+
+class Phases(NamedTuple):
+    """Their lengths in the units of the config."""
+
+    length: Amount
+    warmup: Amount | float  # or a fraction of `length`
+    cooldown: Amount
+    anneal: Amount
+
+    def unit_of(self, phase: str) -> Unit:
+        given = getattr(self, phase)
+        return given.unit if isinstance(given, Amount) else self.length.unit
 
 
 @dataclass(frozen=True)
 class Schedule:
+    """Its phases are counted in updates. One that was given in samples or tokens advances with those."""
+
     style: str
     peak: float
     floor: float
@@ -18,6 +36,24 @@ class Schedule:
     anneal: int = 0
     cooldown: int = 0
     plateau: float = 0.0
+    phases: Phases | None = field(default=None, compare=False)  # None in the first release's checkpoints
+    batches: BatchHistory | None = field(default=None, compare=False)
+
+    def under(self, batches: BatchHistory) -> "Schedule":
+        """The same schedule, in the updates that these batch sizes make of it."""
+        if (phases := self.phases) is None:
+            return self
+        length = max(1, math.floor(batches.steps_for(phases.length)))
+        if isinstance(phases.warmup, Amount):
+            warmup: float = math.floor(batches.steps_for(phases.warmup))
+        elif batches.is_constant:
+            warmup = phases.warmup * length
+        else:
+            unit = phases.length.unit
+            warmup = batches.steps_for(Amount(phases.warmup * batches.amount(length, unit), unit))
+        cooldown = math.floor(batches.steps_for(phases.cooldown, start=warmup))
+        anneal = math.floor(-batches.steps_for(Amount(-phases.anneal.value, phases.anneal.unit), start=length))
+        return replace(self, length=length, warmup=warmup, cooldown=cooldown, anneal=anneal, batches=batches)
 
     @property
     def anneal_start(self) -> int | None:
@@ -34,9 +70,10 @@ class Schedule:
 
     def rate(self, updates: int) -> float:
         if self.warmup > 0 and updates <= self.warmup:
-            return self.peak * min(1.0, max(1, updates) / self.warmup)
-        progress = (updates - self.warmup) / max(self.length - self.warmup, 1e-9)
-        annealed = _clamped((updates - self.length + self.anneal) / self.anneal) if self.anneal else 0.0
+            return self.peak * min(1.0, self._progress("warmup", max(1, updates), 0, self.warmup))
+        progress = self._progress("length", updates, self.warmup, self.length)
+        annealed = _clamped(self._progress("anneal", updates, self.length - self.anneal, self.length))
+        annealed *= self.anneal > 0
         match self.style:
             case "cosine":
                 return _cosine(self.peak, self.floor, progress)
@@ -45,41 +82,60 @@ class Schedule:
             case "exponential":
                 return max(self.floor, self.peak * math.exp(-0.693 * progress))
             case "inverse_sqrt":
-                return max(self.floor, self.peak * math.sqrt(max(1, self.warmup) / max(1, updates)))
+                ratio = self._progress("warmup", max(1, self.warmup), 0, max(1, updates))
+                return max(self.floor, self.peak * math.sqrt(ratio))
             case "wsd":
                 return self.peak + (self.floor - self.peak) * annealed
             case "infinite":
-                held = _cosine(self.peak, self.plateau, (updates - self.warmup) / max(1, self.cooldown))
-                return held * (self.floor / self.plateau) ** annealed
+                cooled = self._progress("cooldown", updates, self.warmup, self.warmup + max(1, self.cooldown))
+                return _cosine(self.peak, self.plateau, cooled) * (self.floor / self.plateau) ** annealed
         return self.peak
+
+    def _progress(self, phase: str, updates: float, begin: float, end: float) -> float:
+        """How far `updates` is on the way from `begin` to `end`, measured in the phase's unit."""
+        if self.phases and self.batches and not self.batches.is_constant:
+            unit = self.phases.unit_of(phase)
+            updates, begin, end = (self.batches.amount(each, unit) for each in (updates, begin, end))
+        return (updates - begin) / max(end - begin, 1e-9)
 
 
 def build_schedule(args: NeoXArgs, sizes: BatchSizes, total_steps: int) -> Schedule:
-    config = args.schedule
+    """For a run whose batch size never changes."""
+    return schedule_for(args, Budget(total_steps, "steps", BatchHistory.constant(sizes)))
 
-    def steps(period: int | str | None) -> int:
-        return sizes.steps_in(period or 0, total_steps)
 
-    length = max(1, steps(config.lr_decay_iters) or math.floor(total_steps * (config.lr_decay_fraction or 1)))
-    schedule = Schedule(
-        style=config.lr_decay_style,
-        peak=args.optimization.choice.params.lr,
-        floor=config.min_lr,
-        warmup=config.warmup * length if config.warmup_iters is None else steps(config.warmup_iters),
-        length=length,
-        anneal=steps(config.lr_anneal_iters),
-        cooldown=steps(config.lr_cooldown_iters),
-        plateau=config.lr_plateau or 0.0,
-    )
-    if schedule.anneal and schedule.warmup + schedule.cooldown + schedule.anneal > length:
+def schedule_for(args: NeoXArgs, budget: Budget, start: int = 0) -> Schedule:
+    """The config's schedule, begun after step `start`."""
+    schedule = unchecked_schedule(args, budget, start)
+    if schedule.anneal and schedule.warmup + schedule.cooldown + schedule.anneal > schedule.length:
         with args.explaining():
             raise KeyProblem(
-                f"the phases take more than the schedule's {length:,} steps; shorten them",
+                f"the phases take more than the schedule's {schedule.length:,} steps; shorten them",
                 "lr_anneal_iters",
                 "lr_cooldown_iters",
                 "warmup_iters",
             )
+    for key in ("warmup_iters", "lr_decay_iters", "lr_anneal_iters", "lr_cooldown_iters"):
+        period = getattr(args.schedule, key) or 0
+        if budget.steps and parse_period(period)[0] and budget.batches.steps_for(budget.resolve(period)) < 1:
+            notice(f"{key} is {period}, which is less than one step, so it has no effect")
     return schedule
+
+
+def unchecked_schedule(args: NeoXArgs, budget: Budget, start: int) -> Schedule:
+    config = args.schedule
+    length = budget.resolve(config.lr_decay_iters or 0)
+    if budget.batches.steps_for(length) < 1:
+        length = budget.share(lambda total: total * (config.lr_decay_fraction or 1))
+    phases = Phases(
+        length=length,
+        warmup=config.warmup if config.warmup_iters is None else budget.resolve(config.warmup_iters),
+        cooldown=budget.resolve(config.lr_cooldown_iters or 0),
+        anneal=budget.resolve(config.lr_anneal_iters or 0),
+    )
+    peak, plateau = args.optimization.choice.params.lr, config.lr_plateau or 0.0
+    shape = Schedule(config.lr_decay_style, peak, config.min_lr, warmup=0, length=1, plateau=plateau, phases=phases)
+    return shape.under(budget.batches.since(start))
 
 
 def _clamped(fraction: float) -> float:

@@ -8,24 +8,28 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from megatron_lite.checkpoint import CheckpointStore, Description, Start
+from megatron_lite.checkpoint import WEIGHT, CheckpointStore, Description, Start
 from megatron_lite.data import SampleStream
 from megatron_lite.errors import TrainingError
 from megatron_lite.kernels import tuning
 from megatron_lite.monitoring import Monitor
+from megatron_lite.notices import notice
 from megatron_lite.phases import enter_phase
 from megatron_lite.training.batches import Dealer, MicroBatch
 from megatron_lite.training.diagnosis import first_bad_layer
 from megatron_lite.training.engine import Engine
+from megatron_lite.training.guards import MAX_NOT_FINITE_AT_THE_END
 from megatron_lite.training.job import Job
 from megatron_lite.training.loss_scale import starting_scale
 from megatron_lite.training.optimizers import Update
 from megatron_lite.training.probes import Probes
-from megatron_lite.training.resume import resumed_state, state_source
-from megatron_lite.training.state import Stride, TrainState
+from megatron_lite.training.resume import state_source, stored_state
+from megatron_lite.training.state import TrainState
 from megatron_lite.training.tasks import TaskEvaluation
 from megatron_lite.training.totals import Totals, add_up, from_all_ranks
 from megatron_lite.training.validation import measure_loss
+
+_ROLLED_BACK = ("step", "schedule_updates", "optimizer_updates", "loss_scale", "spikes", "before_spike")
 
 
 class Trainer:
@@ -49,6 +53,7 @@ class Trainer:
         has_dropout = args.model.hidden_dropout or args.model.attention_dropout or args.adaptation.dropout
         self._dropout_seed = args.run.seed if has_dropout else None
         self.stopped_by: str | None = None
+        self._start_is_abandoned = False
         self._restore(start, job.state.model_copy(deep=True))
 
     def train_step(self) -> None:
@@ -69,6 +74,8 @@ class Trainer:
         totals = add_up(
             self.engine.grid, loss_sums, share.target_count, squared_norms=squares.values(), wants_to_stop=wants_to_stop
         )
+        if not totals.targets:
+            notice("a batch has every target masked. Such a step learns nothing, and its loss is logged as 0")
         divisor = scale * max(1.0, totals.targets) / sizes.tokens
         norm = totals.gradient_norm / divisor
         probed = self._probes.before_update(step, divisor)
@@ -90,8 +97,8 @@ class Trainer:
         if totals.stop_requests:
             self.stopped_by = next(reason for reason in from_all_ranks(self._stop_requested()) if reason)
 
-    def evaluate(self, name: str, stream: SampleStream, evaluation: int = 0) -> None:
-        measure_loss(self.job, self.engine, self._monitor, name, stream, self.state.step, evaluation)
+    def evaluate(self, name: str, stream: SampleStream, first_sample: int = 0) -> None:
+        measure_loss(self.job, self.engine, self._monitor, name, stream, self.state.step, first_sample)
 
     def save(self) -> None:
         state = self.state
@@ -120,24 +127,41 @@ class Trainer:
         return self.state.spikes.in_a_row >= (self.args.guards.rollback_after_spikes or math.inf)
 
     def roll_back(self) -> None:
-        """Return to the newest checkpoint, or to the start, and leave out the batches of the spike."""
+        """Return to the newest checkpoint from before the spike, or to the start, and leave out the spike's batches."""
         failed = self.state
-        first_bad = failed.step - failed.spikes.in_a_row + 1
+        assert failed.before_spike is not None
+        first_bad = failed.before_spike.step + 1
         if failed.spikes.rollbacks >= self.args.guards.max_rollbacks:
             raise TrainingError(
                 f"Steps {first_bad:,} to {failed.step:,} are spikes, and max_rollbacks is used up. "
                 "Look at their data with `megatron-lite batch`, or lower the learning rate."
             )
         enter_phase("rolling back")
-        start, state = self._start, self.job.state.model_copy(deep=True)
-        if (checkpoint := self._store.newest()) is not None and checkpoint.step > state.step:
-            start = Start(checkpoint, weights_only=False, restart=True)
-            state = resumed_state(self.args, start, state)
-        state.order, state.spikes.rollbacks, state.spikes.in_a_row = failed.order, failed.spikes.rollbacks + 1, 0
         bad_samples = [failed.order.first_sample(first_bad), failed.order.first_sample(failed.step + 1)]
-        state.order.begin_stride(Stride(max(first_bad, state.step + 1), bad_samples[1], self.job.sizes.samples))
-        self._restore(start, state)
+        state = failed.model_copy(update=dict(failed.before_spike) | {"before_spike": None})
+        # If there is nothing to return to, the tensors in memory are those from before the spike.
+        if target := self._rollback_target(failed.before_spike.step):
+            start, earlier = target
+            state = failed.model_copy(update={name: getattr(earlier, name) for name in _ROLLED_BACK})
+            self._restore(start, state)
+        state.spikes.rollbacks = failed.spikes.rollbacks + 1
+        state.order.jump(first_bad, bad_samples[1])
+        self.state = state
+        self._start_is_abandoned |= state.step < self.job.state.step
+        self._store.go_back_to(state.step)
         self._monitor.record_rollback(failed.step, state.step, bad_samples)
+
+    def _rollback_target(self, last_good_step: int) -> tuple[Start | None, TrainState] | None:
+        checkpoint, at_start, changed_at = self._store.newest(last_good_step), self.job.state, self.state.changed_at
+        can_restart = at_start.step <= last_good_step and not self._start_is_abandoned
+        if can_restart and (checkpoint is None or checkpoint.step <= at_start.step):
+            return self._start, at_start.model_copy(deep=True)
+        if checkpoint is None or (changed_at is not None and checkpoint.step <= changed_at):
+            return None
+        state = stored_state(checkpoint)
+        if checkpoint.kinds == {WEIGHT}:
+            state.optimizer_updates = 0
+        return Start(checkpoint, weights_only=False, restart=True), state
 
     def _restore(self, start: Start | None, state: TrainState) -> None:
         enter_phase("loading the weights")
@@ -152,27 +176,49 @@ class Trainer:
     ) -> bool:
         """Whether to apply this step's update. Raises if the run cannot go on."""
         state, guards, is_finite = self.state, self.args.guards, math.isfinite(loss + norm)
+        fp16, spikes = self.args.precision.fp16, state.spikes
+        is_guarded = guards.skip_spikes or guards.rollback_after_spikes
+        before_spike = state.before_spike or (state.snapshot() if is_guarded else None)
+
+        def culprit() -> str:
+            return first_bad_layer(self.engine, batch, squares)
+
+        if not is_finite and state.loss_scale is None and not is_guarded:
+            raise TrainingError(
+                f"At step {step:,} the {'gradient' if math.isfinite(loss) else 'loss'} is not finite: {culprit()}. "
+                "Nothing was updated or saved. Lower the learning rate, or set skip_spikes: true to skip such steps."
+            )
+        seeks_scale = state.loss_scale is not None and not fp16.loss_scale and math.isfinite(loss)
+        spikes.not_finite_in_a_row = 0 if is_finite or seeks_scale else spikes.not_finite_in_a_row + 1
+        ends_badly = step == self.job.total_steps and spikes.not_finite_in_a_row >= min(step, MAX_NOT_FINITE_AT_THE_END)
+
         if state.loss_scale is not None:
-            if not state.loss_scale.record(not is_finite, self.args.precision.fp16):
+            if not state.loss_scale.record(not is_finite, fp16) or ends_badly:
+                scaling = "loss_scale: 0 for a dynamic scale, " * bool(fp16.loss_scale)
                 raise TrainingError(
-                    f"Step {step:,} overflows fp16 at loss scale {state.loss_scale.scale:g}: "
-                    f"{first_bad_layer(self.engine, batch, squares)}. Use bfloat16, or a lower learning rate."
+                    f"Step {step:,} overflows fp16 at loss scale {state.loss_scale.scale:g}, which makes "
+                    f"{state.loss_scale.overflows_in_a_row} in a row: {culprit()}. "
+                    f"Use {scaling}bfloat16, or a lower learning rate."
                 )
             if not is_finite:
                 self._monitor.record_skip(step, "overflow", loss, norm)
                 return False
-        if guards.skip_spikes or guards.rollback_after_spikes:
-            if is_spike := state.spikes.judge(loss, norm, guards):
-                where = None if is_finite else first_bad_layer(self.engine, batch, squares)
-                self._monitor.record_skip(step, "spike", loss, norm, where)
-            return not is_spike
-        if not is_finite:
+        if not (is_guarded and spikes.judge(loss, norm, guards)):
+            state.before_spike, spikes.in_a_row = None, 0
+            return True
+
+        state.before_spike, where = before_spike, None if is_finite else culprit()
+        self._monitor.record_skip(step, "spike", loss, norm, where)
+        if not self.spike_lasts and (
+            ends_badly or (not guards.rollback_after_spikes and spikes.skipping_is_futile(guards))
+        ):
             raise TrainingError(
-                f"At step {step:,} the {'gradient' if math.isfinite(loss) else 'loss'} is not finite: "
-                f"{first_bad_layer(self.engine, batch, squares)}. Nothing was updated or saved. "
-                "Lower the learning rate, or set skip_spikes: true to pass over such steps."
+                f"Steps {state.last_good_step + 1:,} to {step:,} were all skipped as spikes"
+                f"{f', and the last is not finite: {where}' if where else ''}. Skipping does not end this. "
+                f"Go back to a checkpoint before step {state.last_good_step + 1:,} with `iteration`, and lower the "
+                "learning rate; or look at the data with `megatron-lite batch`."
             )
-        return True
+        return False
 
     def _metrics(self, totals: Totals, norm: float) -> dict[str, float]:
         state = self.state
@@ -180,6 +226,7 @@ class Trainer:
             "train/lm_loss": totals.loss,
             "train/learning_rate": state.schedule.rate(state.schedule_updates),
             "train/grad_norm": norm,
+            "train/tokens": int(self.job.budget.batches.amount(state.step, "tokens")),
             "runtime/peak_memory_bytes": int(totals.peak_memory_bytes),
         }
         if state.loss_scale:

@@ -4,6 +4,7 @@ import torch
 
 from megatron_lite.data import SampleStream
 from megatron_lite.monitoring import Monitor
+from megatron_lite.notices import notice
 from megatron_lite.phases import enter_phase
 from megatron_lite.training.batches import Dealer
 from megatron_lite.training.engine import Engine
@@ -13,9 +14,9 @@ from megatron_lite.training.totals import add_up
 
 
 def measure_loss(
-    job: Job, engine: Engine, monitor: Monitor, name: str, stream: SampleStream, step: int, evaluation: int
+    job: Job, engine: Engine, monitor: Monitor, name: str, stream: SampleStream, step: int, first_sample: int
 ) -> None:
-    """Collective. Reads the `evaluation`-th run of `eval_iters` batches of a stream, and records it under `name`."""
+    """Collective. Reads `eval_iters` batches of a stream, and records their loss under `name`."""
     args, grid, batch_size = job.args, engine.grid, job.sizes.samples
     sizes, batches = args.batch.eval_sizes(job.sizes), args.run.eval_iters
     dealer = Dealer(stream, sizes, args.loss, job.tokenizer.eod_id, grid.data.rank, engine.device)
@@ -25,7 +26,7 @@ def measure_loss(
     for index in range(batches):
         enter_phase(f"{name} after step {step}")
         monitor.show_activity(f"{name} {index + 1}/{batches}")
-        first = (evaluation * batches + index) * batch_size
+        first = first_sample + index * batch_size
         share = dealer.share(first, first + batch_size if index + 1 < batches else None)
         loss_sums += engine.forward(dealer.micro_batches(share))
         targets += share.target_count
@@ -34,6 +35,8 @@ def measure_loss(
             text.add(share.targets)
 
     totals = add_up(grid, loss_sums, targets, documents=documents)
+    if not totals.targets:
+        notice(f"every target of the {name} batches is masked, so their loss of 0 means nothing")
     metrics = {} if text is None else text.metrics(name, totals.cross_entropy, grid.data, engine.device)
     if args.data.pack_impl != "packed":  # whose samples cut documents apart
         metrics[f"{name}/loss_per_document"] = totals.cross_entropy / max(1.0, totals.documents)
