@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from megatron_lite.config.section import ONE_OR_MANY, Count, KeyProblem, NonNegative, Positive, Section
+from megatron_lite.config.section import ONE_OR_MANY, Count, KeyProblem, NonNegative, PositiveOrOff, Section
 
 Momentum = Annotated[float, Field(ge=0, lt=1)]
 ParameterKind = Literal["embedding", "head", "matrix", "norm", "bias", "state"]
@@ -48,7 +48,7 @@ class OptimizerParameters(Section):
 
 
 class OptimizerChoice(Section):
-    type: Literal["adam", "adamw", "cpu_adam", "cpu_torch_adam", "lion", "sgd"]
+    type: Literal["adam", "adamw", "cpu_adam", "cpu_torch_adam", "lion", "sgd"] = "adam"
     """The four Adams are all AdamW. Where it runs is set by `zero_optimization.offload_optimizer`."""
 
     params: OptimizerParameters = OptimizerParameters()
@@ -93,7 +93,7 @@ class GuardConfig(Section):
     skip_spikes: bool = False
     """Skip the update of a step that is a spike, or whose loss or gradient is not finite."""
 
-    rollback_after_spikes: Positive | None = None
+    rollback_after_spikes: PositiveOrOff = None
     """After this many spikes in a row, go back to the newest checkpoint and pass over their batches.
     It implies `skip_spikes`."""
 

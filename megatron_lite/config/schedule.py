@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, NamedTuple, Self, cast
 
 from pydantic import AfterValidator, Field, model_validator
 
-from megatron_lite.config.section import Count, Fraction, KeyProblem, NonNegative, Positive, Section
+from megatron_lite.config.section import Count, Fraction, KeyProblem, NonNegative, Positive, PositiveOrOff, Section
 
 _PERIOD = re.compile(r"([0-9][0-9_]*\.?[0-9]*(?:e\+?[0-9]{1,2})?) *(steps|samples|tokens|%)?", re.I)
 
@@ -45,6 +45,13 @@ class BatchSizes(NamedTuple):
     @property
     def tokens(self) -> int:
         return self.samples * self.seq_length
+
+    def steps_in(self, period: int | str, total_steps: int) -> int:
+        """A `Period` in whole steps of this size, rounded down."""
+        amount, unit = parse_period(period)
+        if unit == "%":
+            return int(amount * total_steps / 100)
+        return int(amount // {"steps": 1, "samples": self.samples, "tokens": self.tokens}[unit])
 
 
 class BatchConfig(Section):
@@ -95,6 +102,7 @@ class BatchConfig(Section):
     def eval_sizes(self, sizes: BatchSizes) -> BatchSizes:
         """The same global batch, in the micro-batches of a validation."""
         share, micro = sizes.micro * sizes.accumulation, self.eval_micro_batch_size or sizes.micro
+        micro = min(micro, share)
         if share % micro:
             raise KeyProblem(
                 f"it must divide the {share} samples that a replica has of a batch", "eval_micro_batch_size"
@@ -115,11 +123,12 @@ class RunConfig(Section):
     chinchilla_multiple: Annotated[float, Field(gt=0)] | None = None
     """The length of the run as a multiple of 20 tokens per parameter."""
 
-    exit_interval: Positive | None = None
+    exit_interval: PositiveOrOff = None
     """Save and leave at every multiple of this many steps."""
 
     eval_interval: Period = 1000
-    """Steps between validations. Like every period it may also be `N samples`, `N tokens` or `N%` of the run."""
+    """Steps between validations. Like every period it may also be `N samples`, `N tokens` or `N%` of the run.
+    With 0, only the last step is validated."""
 
     eval_iters: Count = 100
     """Global batches in one validation or test. 0 turns both off."""
@@ -127,13 +136,13 @@ class RunConfig(Section):
     eval_at_start: bool = False
     """Also validate before the first step. With `train_iters: 0` that is all the run does."""
 
-    seed: Annotated[int, Field(gt=0, lt=2**32)] = 1234
+    seed: Annotated[int, Field(ge=0, lt=2**32)] = 1234
     """Seeds the weights, the data order and dropout."""
 
     init_seed: Count | None = None
     """A separate seed for the weights."""
 
-    gc_interval: Positive | None = None
+    gc_interval: PositiveOrOff = None
     """Run Python's garbage collector only every so many steps, on all ranks at once, so that none waits for another."""
 
     @property
@@ -145,8 +154,6 @@ class RunConfig(Section):
     def _check_one_budget(self) -> Self:
         if len(self.budget_keys) > 1:
             raise KeyProblem("each of them sets the length of the run; keep one", *self.budget_keys)
-        if self.eval_interval == 0:
-            raise KeyProblem("it must be at least 1; to turn validation off, set eval_iters: 0", "eval_interval")
         return self
 
 
@@ -193,7 +200,8 @@ class ScheduleConfig(Section):
             ("warmup", "warmup_iters"),
         ]
         for keys in rivals:
-            if all(getattr(self, key) != self.default_of(key) for key in keys):
+            values = [getattr(self, key) for key in keys]
+            if values[0] != 0 and all(value != self.default_of(key) for key, value in zip(keys, values, strict=True)):
                 raise KeyProblem("they contradict each other; keep one", *keys)
         users: dict[str, Any] = {
             "lr_anneal_iters": ("wsd", "infinite"),

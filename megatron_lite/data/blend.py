@@ -11,6 +11,7 @@ from functools import lru_cache
 import numpy as np
 
 from megatron_lite.data.cache import Cache
+from megatron_lite.data.index_size import require_memory
 
 _STRIDE = 256
 _WORTH_COMPILING = 100_000  # positions
@@ -56,6 +57,8 @@ class Blend:
         return _choose(self._weights, self._counts[block].copy(), block * _STRIDE)
 
     def _compiled_counts(self, blocks: int) -> np.ndarray:
+        require_memory(8 * blocks * len(self._weights), f"The blend index of {blocks * _STRIDE:,} samples")
+
         import numba
 
         choose = numba.njit(_choose)

@@ -7,10 +7,12 @@ from typing import Any, Literal
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from megatron_lite.config.section import Count, Positive
+from megatron_lite.data.index_size import samples_to_plan
 from megatron_lite.data.samples import Packing
 from megatron_lite.data.source import Source
 from megatron_lite.errors import CheckpointError, DataError
 from megatron_lite.notices import notice
+from megatron_lite.redaction import redact
 
 _BLEND_MARGIN = 1.005  # NeoX plans this much more for each dataset of a list; it can change the number of passes
 
@@ -60,14 +62,21 @@ def read_plan(state: dict[str, Any]) -> Plan:
 def new_plan(sources: Sequence[Source], packing: Packing, seed: int, samples: int | None, blended: bool) -> Plan:
     """`samples` is how many will be read, or None for a run that is counted in passes."""
     margin = _BLEND_MARGIN if blended else 1
+
+    def planned(source: Source) -> int | None:
+        if samples is None:
+            return None
+        share = max(1, math.ceil(samples * source.weight * margin))
+        return samples_to_plan(source, packing.seq_length, packing.pack_impl, share)
+
     members = [
         Member(
-            name=source.name,
+            name=redact(source.name),
             fingerprint=source.fingerprint,
             documents=len(source.file),
             tokens=source.file.token_count,
             weight=source.weight,
-            planned=None if samples is None else max(1, math.ceil(samples * source.weight * margin)),
+            planned=planned(source),
             served=0,
         )
         for source in sources

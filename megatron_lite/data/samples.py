@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from megatron_lite.config.data import PackImpl
+from megatron_lite.data.index_size import MANY_PASSES, index_bytes, require_memory
 from megatron_lite.data.order import Order, one_document_order, packed_order, whole_documents_order
 from megatron_lite.data.source import Source, check_ids
 from megatron_lite.errors import DataError
@@ -51,10 +52,20 @@ class Samples:
         """The order that holds a position, and the number of the sample in it."""
         with self._lock:
             while (start := self._ends[-1] if self._ends else 0) <= position:
+                if len(self._ends) >= MANY_PASSES and self._packing.pack_impl != "pack_until_overflow":
+                    later, within = divmod(position - start, start - self._ends[-2])  # these passes are equally long
+                    order = self._order(len(self._ends) + later)
+                    return order, int(order.shuffle[within])
                 self._ends.append(start + len(self._order(len(self._ends)).shuffle))
             number = bisect_right(self._ends, position)
             order = self._order(number)
         return order, int(order.shuffle[position - (self._ends[number - 1] if number else 0)])
+
+    def prepare(self, position: int) -> None:
+        """Build the orders up to a position, so that training need not. Of very many, only the first."""
+        self.locate(0)
+        while self._ends[-1] <= position and len(self._ends) < MANY_PASSES:
+            self.locate(self._ends[-1])
 
     def first_order_length(self) -> int:
         return len(self.locate(0)[0].shuffle)
@@ -108,8 +119,10 @@ class Samples:
         return Order(*arrays)
 
     def _build_order(self, number: int, samples: int | None) -> Order:
-        random = np.random.RandomState([self._seed, number] if number else self._seed)
+        random = np.random.RandomState([self._seed, number % 2**32] if number else self._seed)
         seq_length, pack_impl = self._packing.seq_length, self._packing.pack_impl
+        size, _ = index_bytes(self.source, seq_length, pack_impl, samples)
+        require_memory(size, f"The sample index of {self.source.name}")
         lengths = np.array(self.source.file.lengths)  # an aligned copy in memory, for the random access below
         if pack_impl == "packed":
             return packed_order(lengths, seq_length, samples or 1, random)

@@ -27,7 +27,7 @@ class SampleStream:
         ]
         self.passes: list[float] = []  # over each dataset, by the end
         for dataset, member, more in zip(self._datasets, plan.members, self._blend.served(remaining), strict=True):
-            dataset.locate(max(0, member.served + more - 1))
+            dataset.prepare(member.served + more - 1)
             self.passes.append(dataset.passes(member.served + more))
 
     def rows(self, first: int, count: int) -> Rows:

@@ -8,6 +8,7 @@ from typing import Any
 
 from megatron_lite.checkpoint import Start, peek_start
 from megatron_lite.config import NeoXArgs
+from megatron_lite.config.limits import check_run_length
 from megatron_lite.config.model import round_up
 from megatron_lite.config.schedule import Amount, BatchSizes
 from megatron_lite.config.section import KeyProblem
@@ -15,6 +16,7 @@ from megatron_lite.data import Corpus, SampleStream, Tokenizer, load_tokenizer, 
 from megatron_lite.errors import ConfigError, DataError
 from megatron_lite.model import Build, LanguageModel
 from megatron_lite.notices import notice, say
+from megatron_lite.redaction import redact_data
 from megatron_lite.training.batches import mask_targets
 from megatron_lite.training.progress import BatchHistory, Budget, Interval
 from megatron_lite.training.resume import check_same_model, point_out_held_out_data, resumed_state
@@ -65,7 +67,7 @@ def open_job(args: NeoXArgs, world_size: int, start: Start | None) -> Job:
         args.data, tokenizer, seq_length=sizes.seq_length, vocab_size=args.model.vocab_size, seed=run.seed
     )
     budget_under = partial(budget_of, args, corpus)
-    held_out = {split: corpus.describe()[split] for split in ("valid", "test")}
+    held_out = {split: redact_data(corpus.describe()[split]) for split in ("valid", "test")}
     if start is None or start.weights_only:
         order = ReadingOrder.from_the_start(sizes)
         schedule, optimizer = schedule_for(args, budget_under(order.batches)), args.optimization.choice.family
@@ -78,6 +80,8 @@ def open_job(args: NeoXArgs, world_size: int, start: Start | None) -> Job:
     if run.eval_iters or state.held_out is None:
         state.held_out = held_out
     budget = budget_under(state.order.batches)
+    with args.explaining():
+        check_run_length(run, sizes, budget.steps)
     _check_steps_are_left(args, start, state.step, budget)
 
     samples = state.order.first_sample(max(budget.steps, state.step) + 1)
@@ -87,7 +91,7 @@ def open_job(args: NeoXArgs, world_size: int, start: Start | None) -> Job:
     if state.step < budget.steps:
         _check_some_target(args, train, samples, tokenizer.eod_id)
 
-    validations = Interval(budget.resolve(run.eval_interval), budget.batches)
+    validations = Interval(budget.resolve(run.eval_interval or "100%"), budget.batches)
     validated = (validations.samples_before(budget.steps + 1) + sizes.samples) * run.eval_iters
     valid = corpus.stream("valid", validated) if run.eval_iters else None
     test = corpus.stream("test", run.eval_iters * sizes.samples) if run.eval_iters else None

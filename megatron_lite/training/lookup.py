@@ -2,6 +2,7 @@
 
 from megatron_lite.checkpoint import peek_start
 from megatron_lite.config import NeoXArgs
+from megatron_lite.config.limits import check_run_length
 from megatron_lite.data import Tokenizer, load_tokenizer, open_corpus
 from megatron_lite.errors import ConfigError, UserError
 from megatron_lite.training.job import budget_of, training_stream, with_vocabulary
@@ -27,6 +28,8 @@ def batch_of_step(args: NeoXArgs, step: int, world_size: int | None) -> tuple[li
 
     corpus = open_corpus(args.data, tokenizer, seq_length=sizes.seq_length, vocab_size=ANY_TOKEN, seed=args.run.seed)
     last_step = max(budget_of(args, corpus, order.batches).steps, state.step if state else 0)
+    with args.explaining():
+        check_run_length(args.run, sizes, last_step)
     if step > last_step:
         raise UserError(f"--step {step:,} lies beyond the run, which has {last_step:,} steps.")
     stream = training_stream(args, corpus, order.first_sample(last_step + 1), state.stream if state else None)

@@ -50,7 +50,8 @@ def _run(trainer: Trainer) -> Outcome:
 
         step = trainer.state.step
         is_last = step == job.total_steps
-        is_exit = bool(run.exit_interval) and step % (run.exit_interval or 1) == 0
+        is_new = step > job.state.step  # a rollback can lead back over the exit that this launch followed
+        is_exit = is_new and run.exit_interval is not None and step % run.exit_interval == 0
         reason = None if is_last else trainer.stopped_by or ("exit_interval" if is_exit else None)
         if checkpoint.save and (is_last or reason or job.is_save_step(step) or trainer.begins_annealing):
             trainer.save()

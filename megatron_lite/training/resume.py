@@ -18,6 +18,7 @@ from megatron_lite.errors import CheckpointError, ConfigError
 from megatron_lite.model import LanguageModel
 from megatron_lite.notices import notice
 from megatron_lite.parallel.sharding import Block
+from megatron_lite.redaction import redact_data
 from megatron_lite.training.engine import StateSource
 from megatron_lite.training.progress import BatchHistory, Budget
 from megatron_lite.training.schedules import Schedule, schedule_for, unchecked_schedule
@@ -165,7 +166,7 @@ def point_out_held_out_data(args: NeoXArgs, start: Start, stored: TrainState, he
     for split, name in (("valid", "validation"), ("test", "test")):
         if stored.held_out is None:  # the first release kept only the paths
             keys = (f"{split}_data_paths", f"{split}_data_weights", f"{split}_label_data_paths")
-            changes = differences(start.checkpoint.config, args.resolved(), keys)
+            changes = differences(redact_data(start.checkpoint.config), redact_data(args.resolved()), keys)
         else:
             before, now = stored.held_out[split], held_out[split]
             is_same = _identities(before) == _identities(now)

@@ -8,6 +8,7 @@ from pydantic import BaseModel, Field, computed_field
 
 from megatron_lite.config.schedule import BatchSizes
 from megatron_lite.kernels.tuning import Setting
+from megatron_lite.monitoring.record_format import Parent
 from megatron_lite.training.guards import SpikeHistory
 from megatron_lite.training.loss_scale import ScaleState
 from megatron_lite.training.progress import BatchHistory, StepSize
@@ -83,6 +84,8 @@ class BeforeSpike(BaseModel):
 class TrainState(BaseModel):
     version: Literal[1] = 1
     run_id: str = Field(default_factory=lambda: uuid.uuid4().hex[:16])
+    parent: Parent | None = None
+    """What a branch or a fine-tune began from."""
     step: int = 0
     """Steps taken, skipped ones included."""
     schedule: Schedule

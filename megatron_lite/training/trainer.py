@@ -10,10 +10,10 @@ from torch import Tensor
 
 from megatron_lite.checkpoint import WEIGHT, CheckpointStore, Description, Start
 from megatron_lite.data import SampleStream
-from megatron_lite.errors import TrainingError
+from megatron_lite.errors import DataError, TrainingError
 from megatron_lite.kernels import tuning
 from megatron_lite.monitoring import Monitor
-from megatron_lite.notices import notice
+from megatron_lite.notices import is_first_rank, notice
 from megatron_lite.phases import enter_phase
 from megatron_lite.training.batches import Dealer, MicroBatch
 from megatron_lite.training.diagnosis import first_bad_layer
@@ -106,11 +106,15 @@ class Trainer:
         state.stream = self.job.train.state(state.order.first_sample(state.step + 1))
         state.kernel_settings = {key: each for rank in from_all_ranks(tuning.choices()) for key, each in rank.items()}
         self._monitor.flush()  # a checkpoint must never be ahead of the metrics
-        description = Description(
-            self.args.resolved(), self.args.config_files, self.job.tokenizer, state.model_dump(mode="json")
-        )
+        description = Description.of_run(self.args, self.job.tokenizer, state.model_dump(mode="json"))
         with self.tasks.saving(state.step):
             self._store.save(state.step, self.engine.pieces(), description, keep=self.begins_annealing)
+        try:
+            if is_first_rank():
+                self.job.corpus.check_files()
+        except DataError:
+            self._store.wait()  # every read was checked, so this checkpoint is sound
+            raise
 
     def conclude(self, stopped_by: str | None) -> None:
         enter_phase("finishing the last checkpoint")

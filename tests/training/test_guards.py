@@ -75,7 +75,7 @@ def test_a_run_that_stops_within_a_spike_goes_on_counting(tmp_path):
     keys = planted(tmp_path, [20, 21, 22]) | GUARD | {"rollback_after_spikes": 3, "exit_interval": 21}
     for _ in range(2):
         log_dir = train_here(tmp_path, **keys, save=tmp_path / "saved", load=tmp_path / "saved")
-    assert [(event["step"], event["back_to"]) for event in events(log_dir, "rollback")] == [(22, 21)]
+    assert [(event["step"], event["back_to"]) for event in events(log_dir, "rollback")] == [(22, 19)]
     assert max(series(log_dir)[21:]) < 1.5
 
 
