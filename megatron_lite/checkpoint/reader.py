@@ -109,7 +109,9 @@ class Checkpoint:
         for name in filter(None, (config.vocab_file, config.merge_file)):
             if (file := f"{TOKENIZER_FOLDER}/{name}") not in self.manifest.files:
                 raise DamagedCheckpoint(self.path, f"{file} is used but has no checksum")
-            self._checked(file)
+        for file in self.manifest.files:
+            if file.startswith(f"{TOKENIZER_FOLDER}/"):
+                self._checked(file)
         return load_tokenizer(config, root=self.path / TOKENIZER_FOLDER)
 
     def _pieces(self, name: str, kind: str) -> list[StoredPiece]:

@@ -1,6 +1,6 @@
 """Continue prompts token by token. A prompt takes one pass, and each new token then reads the blocks' state."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from random import Random
 
@@ -26,7 +26,7 @@ class Prompt:
 class Continuation:
     tokens: list[int] = field(default_factory=list)
     finished: bool = False
-    """The model ended the document. That token is not among `tokens`."""
+    """The model gave a stop token. That token is not among `tokens`."""
     logits: list[Tensor] = field(default_factory=list)
 
 
@@ -34,7 +34,7 @@ class Continuation:
 class Decoder:
     predictor: Predictor
     sampling: Sampling = field(default_factory=Sampling)
-    eod_id: int | None = None
+    stop_ids: Collection[int] = ()
     recompute: bool = False
     keep_logits: bool = False
 
@@ -78,7 +78,7 @@ class Decoder:
 
     def _extend(self, prompt: Prompt, result: Continuation, token: int, logits: Tensor) -> bool:
         """Returns whether the sample goes on."""
-        if token == self.eod_id:
+        if token in self.stop_ids:
             result.finished = True
             return False
         result.tokens.append(token)

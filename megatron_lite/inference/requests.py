@@ -33,16 +33,17 @@ class Server:
         return score(self.predictor, items) if method == "score" else self._generate(items)
 
     def _generate(self, requests: Sequence[Request]) -> list[str]:
-        texts = [""] * len(requests)
+        texts, special = [""] * len(requests), set(self.codec.tokenizer.special_tokens.values())
         for sampling in dict.fromkeys(request.sampling for request in requests):
             alike = {index: request for index, request in enumerate(requests) if request.sampling == sampling}
             prompts = [
                 Prompt(request.tokens, request.max_tokens, seed=index, is_enough=partial(self._has_ended, request))
                 for index, request in alike.items()
             ]
-            results = Decoder(self.predictor, sampling, self.codec.tokenizer.eod_id)(prompts)
+            results = Decoder(self.predictor, sampling, self.codec.tokenizer.stop_ids)(prompts)
             for (index, request), result in zip(alike.items(), results, strict=True):
-                text = self.codec.decode_after(request.tokens, result.tokens)
+                # The harness's own back ends stop at a special token that `until` names, and show none.
+                text = self.codec.decode_after(request.tokens, [id_ for id_ in result.tokens if id_ not in special])
                 texts[index] = text[: min((text.index(end) for end in request.until if end in text), default=None)]
         return texts
 

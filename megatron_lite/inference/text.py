@@ -25,14 +25,18 @@ class Codec:
     tokenizer: Tokenizer
     prepend_bos: bool | None = None
 
+    @property
+    def bos_id(self) -> int | None:
+        """If a text begins with one."""
+        return self.tokenizer.bos_id if self.tokenizer.begins_with_bos(self.prepend_bos) else None
+
     def encode(self, text: str) -> list[int]:
         try:
             text.encode()
         except UnicodeEncodeError:
             raise UserError(f"the text {text[:40]!a} is not valid UTF-8. Convert it") from None
-        tokens, bos = self.tokenizer.encode(text), self.tokenizer.bos_id
-        wanted = self.tokenizer.adds_bos if self.prepend_bos is None else self.prepend_bos
-        return [bos, *tokens] if wanted and bos is not None and tokens[:1] != [bos] else tokens
+        tokens, bos = self.tokenizer.encode_prompt(text), self.bos_id
+        return [bos, *tokens] if bos is not None and tokens[:1] != [bos] else tokens
 
     def decode_after(self, prompt: Sequence[int], tokens: Sequence[int]) -> str:
         """The text that `tokens` add. Decoded alone, they could lose a leading space."""
@@ -81,7 +85,7 @@ def complete(
         prompts.append(Prompt(tokens, min(room, config.maximum_tokens), derived_seed(seed, number), watch))
 
     sampling = Sampling(config.temperature, config.top_k, config.top_p)
-    results = Decoder(predictor, sampling, codec.tokenizer.eod_id, config.recompute, config.return_logits)(prompts)
+    results = Decoder(predictor, sampling, codec.tokenizer.stop_ids, config.recompute, config.return_logits)(prompts)
     if show:
         show_more(prompts[0].tokens, results[0].tokens, is_last=True)
 

@@ -10,6 +10,7 @@ import tokenizers
 
 from megatron_lite.config.data import TokenizerConfig
 from megatron_lite.data import load_tokenizer
+from megatron_lite.data.tokenizers import UnencodableText
 from megatron_lite.errors import DataError
 
 TEXT = "It's the object,  encoded\n\nas 12345 strings: 日本語 🙂"
@@ -86,6 +87,51 @@ def test_a_file_of_ranks():
     tokenizer = load(tokenizer_type="TiktokenTokenizer", vocab_file="tokenizer.model")
     assert tokenizer.encode("the the1234") == [257, 258, 260, ord("4")]  # digits go in threes
     assert tokenizer.eod_id not in tokenizer.encode("<|end_of_text|>")
+
+
+def test_llama_3s_tokenizer_model_is_known_by_its_content():
+    write_ranks("tokenizer.model")
+    first = len(RANKS)
+    for tokenizer in (load(vocab_file="."), load_tokenizer(load(vocab_file="tokenizer.model").save("s"), root="s")):
+        assert tokenizer.encode_prompt("<|start_header_id|>the<|eot_id|>") == [first + 6, 257, first + 9]
+        assert tokenizer.stop_ids == (first + 1, first + 8, first + 9)
+    for name in ("<|eot_id|>", "<|reserved_special_token_7|>"):
+        tokenizer = load(vocab_file=".", eod_token=name)
+        assert (tokenizer.eod_id, tokenizer.eod_token) == (first + 9, "<|eot_id|>")
+    with pytest.raises(DataError, match="Set tokenizer_type: TiktokenTokenizer"):
+        load(vocab_file=".", tokenizer_type="SPMTokenizer")
+
+
+def test_the_fingerprints_of_the_first_release_hold_whatever_lies_beside_the_file():
+    """Checkpoints and token caches are matched by them."""
+    write_ranks("tokenizer.model")
+    Path("vocab.json").write_text(json.dumps({"<|endoftext|>": 0, "a": 1, "aa": 2, "[END]": 3}))
+    Path("merges.txt").write_text("a a\n")
+    Path("tokenizer_config.json").write_text(json.dumps({"eos_token": "[END]", "add_bos_token": True}))
+    Path("generation_config.json").write_text(json.dumps({"eos_token_id": [3, 2]}))
+    assert load(vocab_file="tokenizer.model").fingerprint == "6a55b56050ad8519b307dcecbc5f1fbf"
+    assert load(vocab_file="vocab.json").fingerprint == "356ae9d41444c9faacc2da37dc0e5bca"
+    assert load(vocab_file="vocab.json").stop_ids == (3, 2, 0)
+
+
+def test_a_million_spaces_are_encoded_like_a_few(capfd):
+    write_ranks("a.tiktoken", [*RANKS, b"  "])
+    tokenizer, pair = load(vocab_file="a.tiktoken"), len(RANKS)
+    for count in (3, 500_001):
+        assert tokenizer.encode("a" + "  " * count + " the") == [ord("a"), *[pair] * count, 258]
+    assert "panic" not in capfd.readouterr().err
+
+
+def test_a_failure_of_the_library_says_which_text():
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"<|endoftext|>": 0, "a": 1}, unk_token="absent"))
+    words.save("words.json")
+    ranks = {base64.b64encode(token).decode(): n for n, token in enumerate(RANKS)}
+    saved = {"version": 1, "pattern": "a|(b|bb)+(?=c)", "special_tokens": {"<|endoftext|>": 300}, "ranks": ranks}
+    Path("tiktoken.json").write_text(json.dumps(saved))  # its backtracking gives up, which is a panic
+    for keys in ({"vocab_file": "words.json"}, {"vocab_file": ".", "tokenizer_type": "TiktokenTokenizer"}):
+        with pytest.raises(UnencodableText, match="fails on the text 'bbb") as caught:
+            load(**keys).encode_batch(["a", "b" * 60, "a"])
+        assert pickle.loads(pickle.dumps(caught.value)).index == 1
 
 
 def test_a_saved_tiktoken_encoding_of_version_1():

@@ -1,19 +1,21 @@
 """Finding a tokenizer's files, and choosing the class that reads them."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Collection
 from pathlib import Path
 
 from megatron_lite.config.data import TokenizerConfig
-from megatron_lite.data.tokenizers.base import Tokenizer
+from megatron_lite.data.tokenizers.base import Tokenizer, UnencodableText
 from megatron_lite.data.tokenizers.byte_level import ByteTokenizer
 from megatron_lite.data.tokenizers.hugging_face import HuggingFaceTokenizer, read_gpt2_files, read_tokenizer_json
 from megatron_lite.data.tokenizers.sentence_piece import SentencePieceTokenizer
-from megatron_lite.data.tokenizers.tiktoken_ranks import TiktokenTokenizer
+from megatron_lite.data.tokenizers.settings import GENERATION_FILE, SETTINGS_FILE, TEMPLATE_FILE, Finder, Settings
+from megatron_lite.data.tokenizers.succession import continue_tokenizer
+from megatron_lite.data.tokenizers.tiktoken_ranks import LLAMA_3_RANKS, TiktokenTokenizer, holds_ranks
 from megatron_lite.errors import DataError, UserError
 from megatron_lite.notices import notice
 
-__all__ = ["Tokenizer", "load_tokenizer"]
+__all__ = ["Tokenizer", "UnencodableText", "continue_tokenizer", "load_tokenizer"]
 
 _HUB_NAME = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
 _FILE_SUFFIXES = (".json", ".model", ".tiktoken", ".txt", ".bpe")
@@ -23,12 +25,18 @@ _NAMES_IN_A_FOLDER = {
     "SPMTokenizer": ["tokenizer.model", "spiece.model"],
     "TiktokenTokenizer": ["tiktoken.json", "tokenizer.model"],
 }
-
-Finder = Callable[[str], Path | None]
+_STANDARD_NAMES = {"tokenizer.json", *(name for names in _NAMES_IN_A_FOLDER.values() for name in names)}
 
 
 def load_tokenizer(config: TokenizerConfig, *, demo: bool = False, root: str | Path | None = None) -> Tokenizer:
     """Relative paths start at `root`. With `demo`, no tokenizer keys at all mean `CharLevelTokenizer`."""
+    tokenizer = read_tokenizer(config, demo=demo, root=root)
+    _name_unused_settings(config, tokenizer)
+    return tokenizer
+
+
+def read_tokenizer(config: TokenizerConfig, *, demo: bool = False, root: str | Path | None = None) -> Tokenizer:
+    """The same, for a caller that applies the model's other settings itself."""
     if config.tokenizer_type == "CharLevelTokenizer" or (demo and not config.is_set):
         return ByteTokenizer(config)
     name = config.vocab_file or ("gpt2" if config.tokenizer_type == "HFGPT2Tokenizer" else None)
@@ -50,6 +58,24 @@ def load_tokenizer(config: TokenizerConfig, *, demo: bool = False, root: str | P
         ) from error
 
 
+def _name_unused_settings(config: TokenizerConfig, tokenizer: Tokenizer) -> None:
+    """As in GPT-NeoX, the tokenizer's own file decides the ids of a corpus, whatever lies beside it."""
+    settings, said = tokenizer.settings, f"the tokenizer_config.json of {config.vocab_file}"
+    eos = settings.named.get("eos_token")
+    if config.eod_token is None and eos and tokenizer.token_id(eos) not in (None, tokenizer.eod_id):
+        notice(
+            f"documents end with {tokenizer.eod_token}, though {said} names {eos}. "
+            "To choose, set eod_token (--eod-token on the command line)"
+        )
+    if lacking := [token for token in settings.added_tokens if tokenizer.token_id(token) is None]:
+        notice(
+            f"{said} adds {len(lacking):,} token(s), such as {lacking[0]}, which are not used here. To have them, "
+            "name a tokenizer.json that `import` or transformers' save_pretrained has written"
+        )
+    if settings.adds_bos and not tokenizer.adds_bos:
+        notice(f"add_bos_token in {said} is not read. A document begins with BOS only if prepend_bos is true")
+
+
 def _load(config: TokenizerConfig, name: str, root: Path) -> Tokenizer:
     place, kind = root / name, config.tokenizer_type
     if place.is_file():
@@ -59,9 +85,11 @@ def _load(config: TokenizerConfig, name: str, root: Path) -> Tokenizer:
     elif not _HUB_NAME.fullmatch(name) or name.endswith(_FILE_SUFFIXES):
         raise DataError(f"vocab_file {place} does not exist. Give a file, a folder or a Hugging Face model name.")
     elif kind == "TiktokenTokenizer":
-        return TiktokenTokenizer(config, name)
+        return TiktokenTokenizer(config, name, Settings())
     else:
-        find = _on_hub(name)
+        find = _on_hub(
+            name, optional={GENERATION_FILE, TEMPLATE_FILE, *([SETTINGS_FILE] if kind == "SPMTokenizer" else [])}
+        )
     wanted = _NAMES_IN_A_FOLDER.get(
         kind or "", ["tokenizer.json", "vocab.json"] + ([] if kind else ["tokenizer.model"])
     )
@@ -73,12 +101,19 @@ def _load(config: TokenizerConfig, name: str, root: Path) -> Tokenizer:
 
 def _load_file(config: TokenizerConfig, file: Path, find_beside: Finder, root: Path) -> Tokenizer:
     kind = config.tokenizer_type or ("GPT2BPETokenizer" if config.merge_file else _TYPE_BY_SUFFIX.get(file.suffix))
-    if kind == "SPMTokenizer":
-        return SentencePieceTokenizer(config, file)
-    if kind == "TiktokenTokenizer":
-        return TiktokenTokenizer(config, file)
     # Only a file with its standard name belongs with the other standard files around it.
-    settings = find_beside("tokenizer_config.json") if file.name in ("tokenizer.json", "vocab.json") else None
+    settings = Settings.read(find_beside) if file.name in _STANDARD_NAMES else Settings()
+    if kind == "SPMTokenizer" and holds_ranks(file):
+        if config.tokenizer_type:
+            raise DataError(f"{file} holds tiktoken ranks, as Llama 3's does. Set tokenizer_type: TiktokenTokenizer.")
+        tokenizer = TiktokenTokenizer(config, file, settings)
+        if len(tokenizer.ranks) != LLAMA_3_RANKS:
+            notice(f"{file} is not Llama 3's, but is read with that one's splitting pattern and special tokens")
+        return tokenizer
+    if kind == "SPMTokenizer":
+        return SentencePieceTokenizer(config, file, settings)
+    if kind == "TiktokenTokenizer":
+        return TiktokenTokenizer(config, file, settings)
     if kind != "GPT2BPETokenizer" and file.name != "vocab.json":
         return HuggingFaceTokenizer(config, read_tokenizer_json(file), settings)
     merges = root / config.merge_file if config.merge_file else file.name == "vocab.json" and find_beside("merges.txt")
@@ -91,14 +126,21 @@ def _in_folder(folder: Path) -> Finder:
     return lambda name: folder / name if (folder / name).is_file() else None
 
 
-def _on_hub(model: str) -> Finder:
+def _on_hub(model: str, optional: Collection[str]) -> Finder:
+    """The `optional` files decide no id of a corpus, and are fetched only along with another."""
     import huggingface_hub as hub
 
+    is_online = False
+
     def find(name: str) -> Path | None:
+        nonlocal is_online
         # An earlier copy is used as it is: compute nodes often have no network, and a run must keep its tokenizer.
         if (known := hub.try_to_load_from_cache(model, name)) is not None:
             return Path(known) if isinstance(known, str) else None
+        if not is_online and name in optional:
+            return None
         try:
+            is_online = True
             return Path(hub.hf_hub_download(model, name))
         except (hub.errors.LocalEntryNotFoundError, hub.errors.RepositoryNotFoundError) as error:
             raise DataError(

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from megatron_lite.config.data import TokenizerConfig
-from megatron_lite.data.tokenizers.base import END_OF_TEXT, Tokenizer
+from megatron_lite.data.tokenizers.base import END_OF_TEXT, Tokenizer, byte_level_spelling
 
 _SPELLINGS = [END_OF_TEXT.encode(), *(bytes([byte]) for byte in range(1, 256)), *["\ufffd".encode()] * 256]
 
@@ -16,11 +16,17 @@ class ByteTokenizer(Tokenizer):
     def __init__(self, config: TokenizerConfig) -> None:
         self._choose_markers(config, ends=[END_OF_TEXT], begins=[])
 
-    def encode_batch(self, texts: Sequence[str]) -> list[list[int]]:
+    def _encode_batch(self, texts: Sequence[str]) -> list[list[int]]:
         return [list(text.encode()) for text in texts]
 
     def token_id(self, token: str) -> int | None:
         return _SPELLINGS.index(token.encode()) if token.encode() in _SPELLINGS[:256] else None
+
+    def spellings(self) -> dict[int, str]:
+        return {id_: byte_level_spelling(token) for id_, token in enumerate(_SPELLINGS[:256])}
+
+    def _own_special_tokens(self) -> list[str]:
+        return [END_OF_TEXT]
 
     def _decode(self, ids: list[int]) -> str:
         return b"".join(_SPELLINGS[id_] for id_ in ids).decode(errors="replace")

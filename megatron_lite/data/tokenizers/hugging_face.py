@@ -2,39 +2,64 @@
 
 import json
 from collections.abc import Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import tokenizers
 
 from megatron_lite.config.data import TokenizerConfig
-from megatron_lite.data.tokenizers.base import END_OF_TEXT, Tokenizer
+from megatron_lite.data.tokenizers.base import END_OF_TEXT, Tokenizer, UnencodableText
+from megatron_lite.data.tokenizers.settings import Settings
 
 
 class HuggingFaceTokenizer(Tokenizer):
     saved_type = "HFTokenizer"
     saved_file = "tokenizer.json"
 
-    def __init__(self, config: TokenizerConfig, backend: Any, settings: Path | None = None) -> None:
-        """`settings` is the model's `tokenizer_config.json`, which names its special tokens."""
+    def __init__(self, config: TokenizerConfig, backend: Any, settings: Settings | None = None) -> None:
         backend.no_truncation()  # a tokenizer.json can ask for both, and would cut documents short
         backend.no_padding()
         if config.tokenizer_type == "HFGPT2Tokenizer":
             backend.add_special_tokens(["<|padding|>"])
-        self.backend = backend
+        self.backend, self.settings = backend, settings or Settings()
         self.vocab_size = max(backend.get_vocab().values()) + 1
 
-        named = json.loads(settings.read_bytes()) if settings else {}
+        named = self.settings.named
         probe = backend.encode("a")
         leading = probe.tokens[0] if probe.special_tokens_mask[:1] == [1] else None
         self._choose_markers(
             config,
-            ends=[END_OF_TEXT, _spelling(named.get("eos_token")), "<|end_of_text|>", "</s>", "<eos>"],
-            begins=[leading, _spelling(named.get("bos_token")), "<|begin_of_text|>", "<s>", "<bos>"],
+            ends=[END_OF_TEXT, named.get("eos_token"), "<|end_of_text|>", "</s>", "<eos>"],
+            begins=[leading, named.get("bos_token"), "<|begin_of_text|>", "<s>", "<bos>"],
         )
         self.adds_bos = leading is not None
+        last_of_text = max((n for n, is_added in enumerate(probe.special_tokens_mask) if not is_added), default=0)
+        self.appended_ids = probe.ids[last_of_text + 1 :]
 
-    def encode_batch(self, texts: Sequence[str]) -> list[list[int]]:
+    def encode_prompt(self, text: str) -> list[int]:
+        try:
+            return self.with_special_tokens.encode(text, add_special_tokens=False).ids
+        except Exception as error:  # the library has no class of its own
+            raise UnencodableText(f"the tokenizer fails on the text {text[:40]!a} ({error})", 0) from None
+
+    @cached_property
+    def with_special_tokens(self) -> Any:
+        """The backend, knowing also those special tokens that its file has only as ordinary ones."""
+        added = {token.content for token in self.backend.get_added_tokens_decoder().values()}
+        if not (missing := [token for token in self.special_tokens if token not in added]):
+            return self.backend
+        backend = tokenizers.Tokenizer.from_str(self.backend.to_str())
+        backend.add_special_tokens(missing)
+        return backend
+
+    def spellings(self) -> dict[int, str]:
+        return {id_: token for token, id_ in self.backend.get_vocab().items()}
+
+    def _own_special_tokens(self) -> list[str]:
+        return [token.content for token in self.backend.get_added_tokens_decoder().values() if token.special]
+
+    def _encode_batch(self, texts: Sequence[str]) -> list[list[int]]:
         return [encoding.ids for encoding in self.backend.encode_batch_fast(list(texts), add_special_tokens=False)]
 
     def token_id(self, token: str) -> int | None:
@@ -63,7 +88,3 @@ def read_gpt2_files(vocabulary: Path, merges: Path) -> Any:
     backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
     backend.decoder = tokenizers.decoders.ByteLevel()
     return backend
-
-
-def _spelling(token: str | dict[str, Any] | None) -> str | None:
-    return token["content"] if isinstance(token, dict) else token

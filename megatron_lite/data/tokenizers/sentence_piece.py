@@ -5,6 +5,7 @@ from pathlib import Path
 
 from megatron_lite.config.data import TokenizerConfig
 from megatron_lite.data.tokenizers.base import END_OF_TEXT, Tokenizer
+from megatron_lite.data.tokenizers.settings import Settings
 from megatron_lite.extras import import_extra
 
 
@@ -12,9 +13,9 @@ class SentencePieceTokenizer(Tokenizer):
     saved_type = "SPMTokenizer"
     saved_file = "tokenizer.model"
 
-    def __init__(self, config: TokenizerConfig, file: Path) -> None:
+    def __init__(self, config: TokenizerConfig, file: Path, settings: Settings) -> None:
         sentencepiece = import_extra("sentencepiece", extra="sentencepiece", needed_for="SPMTokenizer")
-        self._model = file.read_bytes()
+        self._model, self.settings = file.read_bytes(), settings
         self.backend = sentencepiece.SentencePieceProcessor()
         self.backend.LoadFromSerializedProto(self._model)
         self.vocab_size = self.backend.get_piece_size()
@@ -24,12 +25,19 @@ class SentencePieceTokenizer(Tokenizer):
         )
         self._choose_markers(config, ends=[END_OF_TEXT, own_end], begins=[own_begin])
 
-    def encode_batch(self, texts: Sequence[str]) -> list[list[int]]:
+    def _encode_batch(self, texts: Sequence[str]) -> list[list[int]]:
         return self.backend.encode(list(texts))
 
     def token_id(self, token: str) -> int | None:
         id_ = self.backend.piece_to_id(token)  # the unknown token's, for a piece that is not there
         return id_ if self.backend.id_to_piece(id_) == token else None
+
+    def spellings(self) -> dict[int, str]:
+        return dict(enumerate(self.backend.id_to_piece(list(range(self.vocab_size)))))
+
+    def _own_special_tokens(self) -> list[str]:
+        model = self.backend
+        return [piece for id_, piece in self.spellings().items() if model.is_control(id_) or model.is_unknown(id_)]
 
     def _decode(self, ids: list[int]) -> str:
         text, start = "", 0
