@@ -12,6 +12,7 @@ from megatron_lite.interop.settings import (
     Inexpressible,
     Keys,
     Mixer,
+    RmsEpsilon,
     Rotary,
     Rule,
     Same,
@@ -53,15 +54,17 @@ _TRANSFORMER = (
 _LLAMA = (
     *_TRANSFORMER,
     Fixed(norm="rmsnorm", gpt_j_residual=False),
-    Same("rms_norm_epsilon", "rms_norm_eps"),
+    RmsEpsilon("rms_norm_eps"),
     Heads(free=True),
     Rotary(partial=False),
-    Activation(silu="swiglu", swish="swiglu", gelu="geglu", relu="reglu", sigmoid="glu", linear="bilinear"),
+    Activation(
+        silu="swiglu", swish="swiglu", gelu="geglu", gelu_python="geglu", relu="reglu", sigmoid="glu", linear="bilinear"
+    ),
 )
 _MAMBA = (
     *_SIZES,
     Fixed(norm="rmsnorm"),
-    Same("rms_norm_epsilon", "layer_norm_epsilon"),
+    RmsEpsilon("layer_norm_epsilon"),
     Same("mamba_conv_width", "conv_kernel"),
     Same("mamba_use_bias_in_conv", "use_conv_bias"),
     Same("mamba_use_bias_in_linears", "use_bias"),
@@ -115,6 +118,7 @@ GPT_NEOX = Architecture(
         Heads(free=False),
         Rotary(partial=True),
         Activation(gelu="gelu", gelu_pytorch_tanh="gelu_tanh", gelu_new="gelu_tanh", gelu_fast="gelu_tanh",
+                   gelu_python="gelu", gelu_python_tanh="gelu_tanh", gelu_accurate="gelu_tanh",
                    relu="relu", silu="silu", swish="swish", mish="mish"),
     ),
 )  # fmt: skip

@@ -24,19 +24,22 @@ def import_transformers(needed_for: str) -> Any:
     return transformers
 
 
-def compare_logits(config: ModelConfig, weights: Weights, folder: Path) -> None:
+def compare_logits(config: ModelConfig, weights: Weights, folder: Path, their_config: Any = None) -> None:
     """Run both models in fp32, one after the other, on random tokens that reach beyond any sliding window."""
     length = COMPARED_TOKENS + (config.sliding_window_width or 0)
     length = min(length, config.max_position_embeddings) if config.has_attention else length
     tokens = torch.randint(config.vocab_size, (1, length), generator=torch.Generator().manual_seed(0))
-    ours, theirs = _our_logits(config, weights, tokens), _their_logits(folder, tokens)
+    ours, theirs = _our_logits(config, weights, tokens), _their_logits(folder, their_config, tokens)
 
     # Against the logits' spread, since an offset that they all share means nothing.
     error = float((ours - theirs).norm() / (theirs - theirs.mean(-1, keepdim=True)).norm().clamp(min=1e-30))
     if not error <= TOLERANCE:
+        cause = "It may have a setting that the conversion does not know"
+        if config.rms_norm_epsilon_placement == "outside":
+            cause = "transformers cannot put RMSNorm's epsilon outside the root. To accept that error, add --no-check"
         raise CheckpointError(
             f"the converted model's logits differ from transformers' (relative error {error:.1e}, allowed "
-            f"{TOLERANCE:.0e}), so nothing was written. It may have a setting that the conversion does not know"
+            f"{TOLERANCE:.0e}), so nothing was written. {cause}"
         )
     say(f"The logits agree with transformers' in fp32: relative error {error:.1e} on {length} tokens.")
 
@@ -49,10 +52,15 @@ def _our_logits(config: ModelConfig, weights: Weights, tokens: Tensor) -> Tensor
 
 
 @torch.no_grad()
-def _their_logits(folder: Path, tokens: Tensor) -> Tensor:
+def _their_logits(folder: Path, config: Any, tokens: Tensor) -> Tensor:
     transformers = import_transformers("comparing the logits (--no-check skips that)")
     model, report = transformers.AutoModelForCausalLM.from_pretrained(
-        folder, dtype=torch.float32, trust_remote_code=False, output_loading_info=True
+        folder,
+        config=config,
+        generation_config=transformers.GenerationConfig(),
+        dtype=torch.float32,
+        trust_remote_code=False,
+        output_loading_info=True,
     )
     if missing := sorted(report["missing_keys"]):
         raise CheckpointError(f"transformers finds no {missing[0]} in the model, so nothing was written")

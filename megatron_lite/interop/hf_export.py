@@ -7,11 +7,13 @@ from torch import Tensor
 
 from megatron_lite.checkpoint import Checkpoint
 from megatron_lite.checkpoint.model import stored_model
+from megatron_lite.data.tokenizers.settings import GENERATION_FILE
 from megatron_lite.errors import CheckpointError, ConfigError
 from megatron_lite.interop.architectures import architecture_of
-from megatron_lite.interop.comparison import compare_logits
+from megatron_lite.interop.comparison import compare_logits, import_transformers
 from megatron_lite.interop.hf_folder import write_json, write_shards
-from megatron_lite.interop.hf_tokenizer import compare_tokenizers, write_tokenizer
+from megatron_lite.interop.hf_tokenizer import token_ids, write_tokenizer
+from megatron_lite.interop.hf_tokenizer_check import compare_tokenizers
 from megatron_lite.interop.names import links
 from megatron_lite.interop.output import new_folder
 from megatron_lite.interop.settings import Inexpressible
@@ -41,23 +43,28 @@ def export_model(
             raise CheckpointError(f"{name} has values beyond the range of fp16. Export it as bfloat16 or fp32")
         return values
 
-    tokenizer = checkpoint.load_tokenizer()
+    tokenizer, prepend_bos = checkpoint.load_tokenizer(), checkpoint.config.get("prepend_bos")
+    stored_dtype = str(weights("head.norm.weight").dtype).removeprefix("torch.")
     keys |= {
-        "dtype": str(weights("head.norm.weight").dtype).removeprefix("torch."),
-        "bos_token_id": tokenizer and tokenizer.bos_id,
-        "eos_token_id": tokenizer and tokenizer.eod_id,
-        "pad_token_id": None,
-    }
+        "dtype": stored_dtype,
+        "torch_dtype": stored_dtype,
+        **token_ids(tokenizer),
+    }  # the second is transformers 4's
     with new_folder(out) as scratch:
         write_json(scratch / "config.json", keys)
         if tokenizer is None:
             notice(f"{checkpoint.path} holds no tokenizer, so the export has none")
         else:
-            write_tokenizer(tokenizer, scratch)
+            write_tokenizer(tokenizer, scratch, prepend_bos)
+            write_json(scratch / GENERATION_FILE, token_ids(tokenizer))
         converted = (link.to_theirs(weights(link.ours)) for link in links(architecture.tensors, config))
         write_shards(scratch, (each for tensors in converted for each in tensors.items()), shard_bytes)
         if check:
             compare_logits(config, weights, scratch)
             if tokenizer is not None:
-                compare_tokenizers(tokenizer, scratch)
+                theirs = import_transformers("the check").AutoTokenizer.from_pretrained(
+                    scratch, trust_remote_code=False
+                )
+                advice = "Export with --no-check, and tokenise with the original"
+                compare_tokenizers(tokenizer, theirs, config.vocab_size, advice, prepend_bos)
     return architecture.class_name

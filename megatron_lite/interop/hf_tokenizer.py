@@ -1,6 +1,8 @@
-"""Any of our tokenizers as files that `AutoTokenizer` loads."""
+"""Any of our tokenizers as files that `AutoTokenizer` loads, in transformers 4 and 5."""
 
-from collections.abc import Mapping
+import json
+import tempfile
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -8,59 +10,101 @@ import tokenizers
 from tokenizers import pre_tokenizers
 
 from megatron_lite.data import Tokenizer
-from megatron_lite.data.tokenizers.byte_level import ByteTokenizer
+from megatron_lite.data.tokenizers.base import byte_level_spelling
+from megatron_lite.data.tokenizers.hugging_face import HuggingFaceTokenizer
+from megatron_lite.data.tokenizers.sentence_piece import SentencePieceTokenizer
+from megatron_lite.data.tokenizers.settings import SETTINGS_FILE
 from megatron_lite.data.tokenizers.tiktoken_ranks import TiktokenTokenizer
-from megatron_lite.errors import CheckpointError
 from megatron_lite.interop.comparison import import_transformers
 from megatron_lite.interop.hf_folder import write_json
 
-_PROBE = "It's 1984:  the naïve\tfox (狐) jumps.\n\n    return x"
 
-
-def write_tokenizer(tokenizer: Tokenizer, folder: Path) -> None:
-    if isinstance(tokenizer, ByteTokenizer):
-        ranks = {bytes([byte]): byte for byte in range(1, 256)}
-        _byte_pairs(ranks, {"<|endoftext|>": 0}, pattern=None).save(str(folder / "tokenizer.json"))
-    elif isinstance(tokenizer, TiktokenTokenizer):
-        encoding = tokenizer.backend
-        backend = _byte_pairs(encoding._mergeable_ranks, encoding._special_tokens, encoding._pat_str)
-        backend.save(str(folder / "tokenizer.json"))
-    else:
+def write_tokenizer(tokenizer: Tokenizer, folder: Path, prepend_bos: bool | None = None) -> None:
+    """`prepend_bos` is the run's: the export begins a text as training did."""
+    parts = json.loads(as_backend(tokenizer, tokenizer.begins_with_bos(prepend_bos)).to_str())
+    merges = parts["model"].get("merges", [])
+    if merges and not any(" " in token for pair in merges for token in pair):
+        parts["model"]["merges"] = list(map(" ".join, merges))  # tokenizers before 0.20 reads no other form
+    folder.mkdir(exist_ok=True)
+    (folder / "tokenizer.json").write_text(json.dumps(parts, ensure_ascii=False), encoding="utf-8")
+    if isinstance(tokenizer, SentencePieceTokenizer):  # for readers other than transformers
         tokenizer.save(folder)
-    kind = "PreTrainedTokenizerFast"  # takes the file as it is, where a model's own class would alter it
-    settings = {"tokenizer_class": kind, "bos_token": tokenizer.bos_token, "eos_token": tokenizer.eod_token}
-    write_json(folder / "tokenizer_config.json", settings | {"clean_up_tokenization_spaces": False})
+    settings = {
+        "tokenizer_class": "PreTrainedTokenizerFast",  # a model's own class would alter the file
+        "model_input_names": ["input_ids", "attention_mask"],  # transformers 4 would add one that `generate` refuses
+        "clean_up_tokenization_spaces": False,
+    }
+    write_json(folder / SETTINGS_FILE, {**settings, **tokenizer.named_tokens, **tokenizer.settings.carried})
 
 
-def compare_tokenizers(tokenizer: Tokenizer, folder: Path) -> None:
-    theirs = import_transformers("the check").AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-    if theirs.encode(_PROBE, add_special_tokens=False) != tokenizer.encode(_PROBE):
-        raise CheckpointError(
-            f"transformers reads this {tokenizer.saved_type} differently, so nothing was written. "
-            "Export with --no-check, and tokenise with the original"
+def token_ids(tokenizer: Tokenizer | None) -> dict[str, Any]:
+    """For `config.json` and `generation_config.json`. Left out, they would default to some other model's."""
+    if tokenizer is None:
+        return dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id"))
+    stop_ids, pad = tokenizer.stop_ids, tokenizer.named_tokens.get("pad_token")
+    return {
+        "bos_token_id": tokenizer.bos_id,
+        "eos_token_id": list(stop_ids) if len(stop_ids) > 1 else stop_ids[0],
+        "pad_token_id": pad and tokenizer.token_id(pad),
+    }
+
+
+def as_backend(tokenizer: Tokenizer, adds_bos: bool) -> Any:
+    """A new `tokenizers.Tokenizer` that gives the ids of `encode_prompt`."""
+    if isinstance(tokenizer, HuggingFaceTokenizer):
+        backend = tokenizers.Tokenizer.from_str(tokenizer.with_special_tokens.to_str())
+    else:
+        backend = (
+            _from_sentencepiece(tokenizer) if isinstance(tokenizer, SentencePieceTokenizer) else _from_ranks(tokenizer)
         )
+        backend.add_special_tokens(list(tokenizer.special_tokens))
+    if adds_bos == tokenizer.adds_bos:
+        return backend
+    before = [tokenizer.bos_id] if adds_bos and tokenizer.bos_id is not None else []
+    parts = json.loads(backend.to_str())
+    parts["post_processor"] = _template(before, tokenizer.appended_ids, backend.id_to_token)
+    return tokenizers.Tokenizer.from_str(json.dumps(parts))
 
 
-def _byte_pairs(ranks: Mapping[bytes, int], special: Mapping[str, int], pattern: str | None) -> Any:
+def _template(before: Sequence[int], after: Sequence[int], spell: Callable[[int], str]) -> dict[str, Any]:
+    """As JSON, since the library's own notation cannot spell every token."""
+
+    def frame(text: str, type_id: int) -> list[Any]:
+        first, last = (
+            [{"SpecialToken": {"id": spell(id_), "type_id": type_id}} for id_ in ids] for ids in (before, after)
+        )
+        return [*first, {"Sequence": {"id": text, "type_id": type_id}}, *last]
+
+    return {
+        "type": "TemplateProcessing",
+        "single": frame("A", 0),
+        "pair": frame("A", 0) + frame("B", 1),
+        "special_tokens": {
+            spell(id_): {"id": spell(id_), "ids": [id_], "tokens": [spell(id_)]} for id_ in (*before, *after)
+        },
+    }
+
+
+def _from_sentencepiece(tokenizer: SentencePieceTokenizer) -> Any:
+    transformers = import_transformers("converting a SentencePiece model")
+    with tempfile.TemporaryDirectory() as folder:
+        (Path(folder) / "tokenizer.model").write_bytes(tokenizer.backend.serialized_model_proto())
+        return transformers.PreTrainedTokenizerFast.from_pretrained(folder).backend_tokenizer
+
+
+def _from_ranks(tokenizer: Tokenizer) -> Any:
     """Byte-level BPE in which, as in tiktoken, two neighbours merge in the order of their result's rank."""
-    printable = [*range(33, 127), *range(161, 173), *range(174, 256)]
-    letters = {byte: 256 + number for number, byte in enumerate(sorted(set(range(256)) - set(printable)))}
-
-    def spell(token: bytes) -> str:
-        return token.decode("latin-1").translate(letters)
-
+    ranks = tokenizer.ranks if isinstance(tokenizer, TiktokenTokenizer) else {}
     merges = [
-        (spell(token[:cut]), spell(token[cut:]))
+        (byte_level_spelling(token[:cut]), byte_level_spelling(token[cut:]))
         for token in sorted(ranks, key=ranks.__getitem__)
         for cut in range(1, len(token))
         if token[:cut] in ranks and token[cut:] in ranks
     ]
-    vocabulary = {spell(token): rank for token, rank in ranks.items()} | dict(special)
+    vocabulary = {spelling: id_ for id_, spelling in tokenizer.spellings().items()}
     backend = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, merges, ignore_merges=True))
-    split = [pre_tokenizers.Split(tokenizers.Regex(pattern), "isolated")] if pattern else []
-    backend.pre_tokenizer = pre_tokenizers.Sequence(
-        [*split, pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)]
-    )
-    backend.decoder = tokenizers.decoders.ByteLevel()
-    backend.add_special_tokens(list(special))
+    steps: list[Any] = [pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)]
+    if isinstance(tokenizer, TiktokenTokenizer):
+        steps.insert(0, pre_tokenizers.Split(tokenizers.Regex(tokenizer.backend._pat_str), "isolated"))
+    backend.pre_tokenizer, backend.decoder = pre_tokenizers.Sequence(steps), tokenizers.decoders.ByteLevel()
     return backend

@@ -6,6 +6,7 @@ from typing import Any, Protocol
 
 from megatron_lite.config.model import ModelConfig
 from megatron_lite.errors import ConfigError
+from megatron_lite.notices import notice
 
 Keys = dict[str, Any]
 
@@ -56,6 +57,25 @@ class Fixed:
         return {}
 
 
+@dataclass(frozen=True)
+class RmsEpsilon:
+    """Theirs is always inside the root. For one outside it, the square is nearest: they agree at 0 and far off."""
+
+    theirs: str
+
+    def to_ours(self, theirs: Keys) -> Keys:
+        return {"rms_norm_epsilon": theirs[self.theirs]}
+
+    def to_theirs(self, config: ModelConfig) -> Keys:
+        if config.rms_norm_epsilon_placement == "inside":
+            return {self.theirs: config.rms_norm_epsilon}
+        notice(
+            "transformers has no rms_norm_epsilon_placement: outside, so the export is an approximation, "
+            f"with {self.theirs} set to the square of rms_norm_epsilon"
+        )
+        return {self.theirs: config.rms_norm_epsilon**2}
+
+
 class Tying:
     def to_ours(self, theirs: Keys) -> Keys:
         return {"no_weight_tying": not theirs["tie_word_embeddings"]}
@@ -88,7 +108,9 @@ class Rotary:
 
     def to_ours(self, theirs: Keys) -> Keys:
         rope = theirs["rope_parameters"]
-        kind, share = rope["rope_type"], rope.get("partial_rotary_factor", 1.0)
+        kind, share = rope["rope_type"] or "default", rope.get("partial_rotary_factor", 1.0)
+        if kind in ("dynamic", "yarn") and rope.get("factor") == 1 and rope.get("attention_factor") in (None, 1):
+            kind = "default"
         if kind != "default" and kind not in _SCALING_KEYS:
             raise Inexpressible("rope_scaling's rope_type", kind, "linear and llama3")
         if share != 1 and not self.partial:
@@ -101,7 +123,9 @@ class Rotary:
             raise Inexpressible("rotary_pct", config.rotary_pct, 1)
         scaling = None
         if (ours := config.rope_scaling) is not None:
-            scaling = {"rope_type": ours.type} | {key: getattr(ours, key) for key in _SCALING_KEYS[ours.type]}
+            # Releases before 4.43 take `type` and `factor`, and no other key.
+            scaling = {"type" if ours.type == "linear" else "rope_type": ours.type}
+            scaling |= {key: getattr(ours, key) for key in _SCALING_KEYS[ours.type]}
         # The spelling from before transformers 5, which every release and every other reader understands.
         if self.partial:
             return {"rotary_emb_base": config.rotary_emb_base, "rotary_pct": config.rotary_pct, "rope_scaling": scaling}
@@ -118,6 +142,11 @@ class Window:
     """Their width counts the query itself, and ours only the keys before it."""
 
     def to_ours(self, theirs: Keys) -> Keys:
+        kinds = set(theirs.get("layer_types") or ["sliding_attention"])
+        if kinds == {"full_attention"}:
+            return {"sliding_window_width": None}
+        if kinds != {"sliding_attention"} and theirs["sliding_window"] is not None:
+            raise Inexpressible("layer_types", sorted(kinds), "layers of one kind")
         return {"sliding_window_width": theirs["sliding_window"] and theirs["sliding_window"] - 1}
 
     def to_theirs(self, config: ModelConfig) -> Keys:
@@ -157,9 +186,11 @@ class Mixer:
             raise Inexpressible("hidden_act", theirs["hidden_act"], "silu")
         if self.block == "mamba" and theirs["time_step_rank"] != math.ceil(theirs["hidden_size"] / 16):
             raise Inexpressible("time_step_rank", theirs["time_step_rank"], "hidden_size / 16, rounded up,")
-        if self.block == "mamba2" and tuple(theirs["time_step_limit"]) != (0, math.inf):
+        if self.block == "mamba2" and not _is_unlimited(*theirs["time_step_limit"]):
             raise Inexpressible("time_step_limit", theirs["time_step_limit"], "no limit")
-        inner = theirs.get("intermediate_size") or theirs["expand"] * theirs["hidden_size"]
+        inner = theirs["expand"] * theirs["hidden_size"]
+        if self.block == "mamba":  # their Mamba-2 does not read this key
+            inner = theirs.get("intermediate_size") or inner
         return {"intermediate_size": inner, "pos_emb": "none"}
 
     def to_theirs(self, config: ModelConfig) -> Keys:
@@ -170,3 +201,8 @@ class Mixer:
             raise Inexpressible("intermediate_size", config.mamba_width, "a multiple of hidden_size")
         keys = {"expand": expand, "residual_in_fp32": False}
         return keys | ({"num_heads": config.mamba2_heads} if self.block == "mamba2" else {})
+
+
+def _is_unlimited(lowest: float, highest: float) -> bool:
+    """A time step is positive, and some writers of JSON put a huge number for infinity."""
+    return lowest <= 0 and highest >= 1e30

@@ -1,0 +1,132 @@
+"""A Hugging Face model's tokenizer as transformers uses it, which several files decide together."""
+
+import json
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import tokenizers
+
+from megatron_lite.config.data import TokenizerConfig
+from megatron_lite.data import Tokenizer
+from megatron_lite.data.tokenizers import read_tokenizer
+from megatron_lite.data.tokenizers.hugging_face import HuggingFaceTokenizer
+from megatron_lite.data.tokenizers.settings import GENERATION_FILE, ROLES, SETTINGS_FILE, Settings, as_ids
+from megatron_lite.data.tokenizers.tiktoken_ranks import TiktokenTokenizer
+from megatron_lite.errors import DataError
+from megatron_lite.interop.comparison import import_transformers
+from megatron_lite.interop.hf_folder import download, is_hub_name, read_json
+from megatron_lite.interop.hf_tokenizer import as_backend
+from megatron_lite.interop.hf_tokenizer_check import PLAIN_TEXTS, first_difference
+from megatron_lite.notices import notice
+
+_VOCABULARY_FILES = ("tokenizer.json", "vocab.json", "tokenizer.model")
+_SETTINGS_FILES = (SETTINGS_FILE, "special_tokens_map.json", "added_tokens.json")
+
+
+class Imported(NamedTuple):
+    tokenizer: Tokenizer | None
+    theirs: Any = None
+    """transformers' own, unless the tokenizer is a bare file."""
+
+
+def import_tokenizer(model: Path, rows: int, name: str | None = None) -> Imported:
+    """`name` is a file, folder or hub name to use in place of the model's own. `rows` are those of its embedding."""
+    if name is None and not any((model / file).exists() for file in _VOCABULARY_FILES):
+        return Imported(None)
+    place = model if name is None else download(name, None, weights=False) if _is_on_hub(name) else Path(name)
+    ids = read_json(model / "config.json")
+    if (model / GENERATION_FILE).exists():
+        ids |= {key: value for key, value in read_json(model / GENERATION_FILE).items() if value is not None}
+    stop_ids = as_ids(ids.get("eos_token_id"))
+
+    theirs = _transformers_reading(place)
+    if theirs is None:
+        tokenizer = _bare_file(str(name or place), as_ids(ids.get("bos_token_id")), stop_ids)
+    else:
+        tokenizer = _like_theirs(theirs, place, rows, stop_ids)
+    tokenizer.settings = replace(tokenizer.settings, stop_ids=stop_ids or tokenizer.settings.stop_ids)
+    return Imported(tokenizer, theirs)
+
+
+def _is_on_hub(name: str) -> bool:
+    return "/" in name and is_hub_name(name) and Path(name).suffix not in (".json", ".model", ".tiktoken")
+
+
+def _transformers_reading(folder: Path) -> Any:
+    """None without files of settings: transformers would then guess them from the model's architecture."""
+    if not any((folder / name).exists() for name in _SETTINGS_FILES):
+        return None
+    transformers = import_transformers("importing a Hugging Face model")
+    # A model's class rebuilds the tokenizer in its own way, which garbles one of another kind.
+    readings, failure = [], None
+    for reader in (transformers.AutoTokenizer, transformers.PreTrainedTokenizerFast):
+        try:
+            theirs = reader.from_pretrained(folder, trust_remote_code=False)
+            text = theirs.backend_tokenizer.decode(theirs.encode("the cat sat", add_special_tokens=False))
+        except Exception as error:  # it raises anything
+            failure = failure or error
+            continue
+        if text.strip() == "the cat sat":
+            return theirs
+        readings.append(theirs)
+    if not readings:
+        cause = " ".join(str(failure).split())[:200]
+        notice(f"transformers cannot load the tokenizer in {folder} ({cause}), so its ids are not compared")
+    return readings[0] if readings else None
+
+
+def _like_theirs(theirs: Any, folder: Path, rows: int, stop_ids: tuple[int, ...]) -> Tokenizer:
+    named = {role: str(token) for role in ROLES if (token := getattr(theirs, role, None))}
+    named = {role: token for role, token in named.items() if theirs.convert_tokens_to_ids(token) < rows}
+    keys = named | {"chat_template": _chat_template(theirs), "padding_side": theirs.padding_side}
+    settings = Settings.from_keys(keys, None)
+    eod = named.get("eos_token") or next(map(theirs.backend_tokenizer.id_to_token, stop_ids), None)
+    config = TokenizerConfig(vocab_file=str(folder), eod_token=eod, bos_token=named.get("bos_token"))
+
+    # The file itself is kept if it gives the same ids, so that a config which names it shares the token cache.
+    try:
+        own = read_tokenizer(config)
+    except DataError:  # such as for an EOS that only the settings add
+        own = None
+    if own is not None:
+        own.settings = settings
+        if own.vocab_size <= rows and first_difference(own, theirs, own.encode, rows) is None:
+            return own
+    tokenizer = HuggingFaceTokenizer(config, _within(theirs.backend_tokenizer, rows), settings)
+    if own is not None and own.encode_batch(PLAIN_TEXTS) != tokenizer.encode_batch(PLAIN_TEXTS):
+        notice(
+            f"transformers cuts some texts differently than the tokenizer's file in {folder} does, and the import "
+            "follows transformers. To follow the file, name it with --tokenizer"
+        )
+    return tokenizer
+
+
+def _chat_template(theirs: Any) -> Any:
+    """Several are a dict in memory, and a list in the file."""
+    templates = theirs.chat_template
+    if isinstance(templates, dict):
+        return [{"name": name, "template": template} for name, template in templates.items()]
+    return templates
+
+
+def _within(backend: Any, rows: int) -> Any:
+    """A copy without added tokens that the model has no row for, as a padding token often is."""
+    parts = json.loads(backend.to_str())
+    if beyond := [token["content"] for token in parts["added_tokens"] if token["id"] >= rows]:
+        notice(f"the model has no row for {len(beyond):,} added token(s), such as {beyond[0]}, so they are left out")
+    parts["added_tokens"] = [token for token in parts["added_tokens"] if token["id"] < rows]
+    return tokenizers.Tokenizer.from_str(json.dumps(parts))
+
+
+def _bare_file(name: str, bos_ids: tuple[int, ...], stop_ids: tuple[int, ...]) -> Tokenizer:
+    """The model's config names its end token, if by that id the tokenizer has a special one."""
+    tokenizer = read_tokenizer(TokenizerConfig(vocab_file=name))
+    special = {id_: token for token, id_ in tokenizer.special_tokens.items()}
+    ends = [special[id_] for id_ in stop_ids if id_ in special]
+    eod = tokenizer.eod_token if tokenizer.eod_id in stop_ids or not ends else ends[0]
+    named = tokenizer.settings.named.get("eos_token")
+    config = TokenizerConfig(vocab_file=name, eod_token=named if named in tokenizer.special_tokens else eod)
+    if isinstance(tokenizer, TiktokenTokenizer) and tokenizer.bos_id in bos_ids:  # Llama 3's texts begin with it
+        return HuggingFaceTokenizer(config, as_backend(tokenizer, adds_bos=True), tokenizer.settings)
+    return tokenizer if config.eod_token == tokenizer.eod_token else read_tokenizer(config)
