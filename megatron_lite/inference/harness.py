@@ -13,6 +13,13 @@ from megatron_lite.inference.sampling import Sampling
 from megatron_lite.inference.scoring import Question, Score
 
 _GENERATION_KEYS = {"until", "max_gen_toks", "do_sample", "temperature", "top_k", "top_p"}
+# Options of transformers and vLLM, with the value that switches each off.
+_SWITCHED_OFF = {
+    "num_beams": 1, "num_beam_groups": 1, "num_return_sequences": 1, "n": 1, "best_of": 1, "repetition_penalty": 1,
+    "presence_penalty": 0, "frequency_penalty": 0, "no_repeat_ngram_size": 0, "min_p": 0, "typical_p": 1,
+    "min_length": 0, "min_new_tokens": 0, "min_tokens": 0, "top_k": -1, "skip_special_tokens": True,
+}  # fmt: skip
+_WITHOUT_EFFECT = {"use_cache", "pad_token_id", "length_penalty", "early_stopping"}  # the last two are for beams
 
 
 class HarnessModel(TemplateLM):
@@ -33,7 +40,8 @@ class HarnessModel(TemplateLM):
         return self.eot_token_id if bos is None else bos
 
     def tok_encode(self, string: str, add_special_tokens: bool | None = None, **options: Any) -> list[int]:
-        return self._codec.tokenizer.encode(string) if add_special_tokens is False else self._codec.encode(string)
+        codec = self._codec
+        return codec.tokenizer.encode_prompt(string) if add_special_tokens is False else codec.encode(string)
 
     def _loglikelihood_tokens(self, requests: Sequence[Any], **options: Any) -> list[Score]:
         questions = []
@@ -73,9 +81,15 @@ class HarnessModel(TemplateLM):
 
 
 def generation_options(given: dict[str, Any], context_length: int) -> dict[str, Any]:
-    options = normalize_gen_kwargs(given)
-    if unknown := sorted(set(options) - _GENERATION_KEYS):
-        raise ConfigError(f"a task's generation_kwargs has {unknown[0]}, which is not supported. Remove it")
+    options = normalize_gen_kwargs(
+        {key: value for key, value in given.items() if value not in (None, _SWITCHED_OFF.get(key))}
+    )
+    if unknown := sorted(set(options) - _GENERATION_KEYS - _WITHOUT_EFFECT):
+        key = unknown[0]
+        raise ConfigError(
+            f"a task's generation_kwargs has {key}: {options[key]}, which is not supported. "
+            f"Set it to {_SWITCHED_OFF.get(key, 'null')} in eval_task_options"
+        )
     if not 0 < options["max_gen_toks"] < context_length:
         raise ConfigError(
             f"a task asks for {options['max_gen_toks']} new tokens, and the model's context holds "

@@ -16,7 +16,7 @@ _ORDER = "evaluation.json"
 
 def write_order(folder: Path, args: NeoXArgs, output: Path) -> None:
     """`folder` is a private copy of a checkpoint."""
-    keys = args.evaluation.model_dump(mode="json")
+    keys = args.evaluation.model_dump(mode="json", exclude={"eval_sbatch_options"})  # those may hold a secret
     if keys["eval_launcher"] == "process":  # beside a rank, it must not compete for the GPU's memory
         keys["device"] = "cpu"
     else:

@@ -30,7 +30,7 @@ def load(args: NeoXArgs) -> Loaded:
     checkpoint = _open(args)
     config, weights = stored_model(checkpoint)
     if args.has_model:
-        _check_same_model(args.model, config, checkpoint)
+        _check_same_model(args.inheriting_from(checkpoint.config).model, config, checkpoint)
     tokenizer = checkpoint.load_tokenizer() or (load_tokenizer(args.tokenizer) if args.tokenizer.is_set else None)
     if tokenizer is None:
         raise CheckpointError(f"{checkpoint.path} holds no tokenizer. Import the model again, with --tokenizer")
