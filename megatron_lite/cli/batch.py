@@ -3,7 +3,7 @@
 import argparse
 import json
 
-from megatron_lite.cli.options import add_config_arguments, config_from, positive_integer
+from megatron_lite.cli.options import add_config_arguments, config_from, positive_integer, world_size
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -11,14 +11,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--step", type=positive_integer, required=True, metavar="N", help="the first step is 1")
     parser.add_argument("--text", action="store_true", help="decode each row")
     parser.add_argument(
-        "--world-size", type=positive_integer, metavar="N", help="the job's ranks, if its batch size depends on them"
+        "--world-size", type=world_size, metavar="N", help="the job's ranks, if its batch size depends on them"
     )
 
 
 def run(arguments: argparse.Namespace) -> None:
     args = config_from(arguments)
 
+    from megatron_lite.planning.refusal import require_room_for_batch
     from megatron_lite.training.lookup import batch_of_step
 
+    samples = args.batch.train_batch_size or (
+        (args.batch.train_micro_batch_size_per_gpu or 1) * (args.batch.gradient_accumulation_steps or 1)
+    )
+    require_room_for_batch(args, samples)
     rows, tokenizer = batch_of_step(args, arguments.step, arguments.world_size)
     print(json.dumps([tokenizer.decode(row) for row in rows] if arguments.text else rows, ensure_ascii=False))

@@ -1,13 +1,11 @@
 """GPT-NeoX's command line: deepy.py SCRIPT CONFIG... Each flag sets the config key of the same name."""
 
-import argparse
 import importlib
+import os
+import sys
 from collections.abc import Sequence
-from pathlib import Path
 
-from megatron_lite.cli import exit_code_of, train
-from megatron_lite.cli.options import config_from
-from megatron_lite.errors import UserError
+from megatron_lite.cli.exits import exit_code_of
 
 # Scripts other than train.py, each with the module whose `run_with_config(args)` does its work.
 _OTHER_SCRIPTS = {"generate.py": "megatron_lite.cli.generate", "eval.py": "megatron_lite.cli.eval"}
@@ -25,19 +23,26 @@ _KEY_FLAGS = (
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(prog="deepy.py", description=__doc__)
+    return exit_code_of(lambda: _run(sys.argv[1:] if argv is None else argv))
+
+
+def _run(argv: Sequence[str]) -> int | None:
+    import argparse
+
+    from megatron_lite.cli import train  # here, where Ctrl-C is handled
+    from megatron_lite.cli.options import config_from
+    from megatron_lite.cli.parser import Parser
+    from megatron_lite.errors import UserError
+
+    parser = Parser(prog="deepy.py", description=__doc__)
     parser.add_argument("script", metavar="SCRIPT", help=", ".join(["train.py", *_OTHER_SCRIPTS]))
     train.add_arguments(parser)
     flags = [parser.add_argument(*names) for names in _KEY_FLAGS]
     flags.append(parser.add_argument("--eval_tasks", nargs="+"))
     flags.append(parser.add_argument("--autotuning", help=argparse.SUPPRESS))  # so that it is refused by name
-    arguments = parser.parse_intermixed_args(argv)
+    arguments = parser.read(argv)
     keys = {flag.dest: getattr(arguments, flag.dest) for flag in flags}
-    return exit_code_of(lambda: _run(arguments, keys))
-
-
-def _run(arguments: argparse.Namespace, keys: dict[str, object]) -> int | None:
-    script = Path(arguments.script).name.removesuffix(".py") + ".py"
+    script = os.path.basename(arguments.script).removesuffix(".py") + ".py"
     if script == "train.py":
         return train.start(arguments, lambda: config_from(arguments, **keys))
     if script not in _OTHER_SCRIPTS:

@@ -5,7 +5,9 @@ import os
 from typing import Any
 
 from megatron_lite.config import NeoXArgs, load_config
+from megatron_lite.config.limits import RANKS, Limit
 from megatron_lite.config.loading import parse_override
+from megatron_lite.config.section import whole_number_in
 
 
 def add_config_arguments(parser: argparse.ArgumentParser) -> None:
@@ -24,11 +26,21 @@ def add_config_arguments(parser: argparse.ArgumentParser) -> None:
 def config_from(arguments: argparse.Namespace, **flags: Any) -> NeoXArgs:
     """The merged config. `flags` are keys that a verb has options for; those that are not None override the files."""
     paths = [os.path.join(arguments.conf_dir or "", name) for name in arguments.configs]
-    overrides = dict(map(parse_override, arguments.overrides))
+    overrides: dict[str, Any] = {}
+    for key, value in map(parse_override, arguments.overrides):
+        overrides.pop(key, None)  # so that it also comes after a block that was set in between
+        overrides[key] = value
     return load_config(paths, overrides | {key: value for key, value in flags.items() if value is not None})
 
 
-def positive_integer(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"expected a whole number from 1 up, not '{text}'")
-    return int(text)
+def positive_integer(text: str, limit: Limit | None = None) -> int:
+    number = whole_number_in(text.strip())
+    if isinstance(number, str) or number < 1:
+        raise argparse.ArgumentTypeError(f"expected a whole number from 1 up, not '{text[:60]}'")
+    if limit is not None and number > limit.most:
+        raise argparse.ArgumentTypeError(limit.excess(number))
+    return number
+
+
+def world_size(text: str) -> int:
+    return positive_integer(text, RANKS)

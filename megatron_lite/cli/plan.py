@@ -5,18 +5,15 @@ With --gpu or --memory it also estimates the time, and ranks the layouts that fi
 
 import argparse
 import json
-import math
 
 import yaml
 
-from megatron_lite.cli.options import add_config_arguments, config_from, positive_integer
+from megatron_lite.cli.options import add_config_arguments, config_from, world_size
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_config_arguments(parser)
-    parser.add_argument(
-        "--world-size", type=positive_integer, metavar="N", help="ranks; by default those of one replica"
-    )
+    parser.add_argument("--world-size", type=world_size, metavar="N", help="ranks; by default those of one replica")
     parser.add_argument("--gpu", metavar="NAME", help="plan for this GPU, such as H100, and not for this machine")
     parser.add_argument("--memory", type=_gibibytes, metavar="GIB", help="the memory of each GPU, such as 80")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
@@ -42,6 +39,6 @@ def _gibibytes(text: str) -> float:
         size = float(text.upper().removesuffix("B").removesuffix("I").removesuffix("G"))
     except ValueError:
         size = 0
-    if not 0 < size < math.inf:
+    if not 0 < size < 1e9:
         raise argparse.ArgumentTypeError(f"expected a size in gigabytes, such as 80 or 80GB, not '{text}'")
     return size

@@ -7,19 +7,21 @@ of a hostfile. Started by srun, torchrun or mpirun, the command becomes one rank
 import argparse
 from collections.abc import Callable
 
-from megatron_lite.cli.options import add_config_arguments, config_from, positive_integer
+from megatron_lite.cli.options import add_config_arguments, config_from, world_size
 from megatron_lite.config import NeoXArgs
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_config_arguments(parser)
-    parser.add_argument("--nproc", type=positive_integer, metavar="N", help="run N ranks on this machine")
+    parser.add_argument("--nproc", type=world_size, metavar="N", help="run N ranks on this machine")
     parser.add_argument(
         "--prepare-only", action="store_true", help="build the data caches for such a job, and do not train"
     )
     parser.add_argument(
         "--default-save", metavar="DIR", help="if the config sets no save folder, save to DIR and resume from it"
     )
+    # DeepSpeed's launcher and torch.distributed.launch pass this, and also set $LOCAL_RANK.
+    parser.add_argument("--local_rank", "--local-rank", help=argparse.SUPPRESS)
 
 
 def run(arguments: argparse.Namespace) -> int:

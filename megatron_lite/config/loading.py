@@ -1,16 +1,19 @@
 """Find config files and merge them, with the command line's overrides, into one `NeoXArgs`."""
 
 import os
+import re
 from collections.abc import Iterable, Mapping
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
 from megatron_lite.config.args import NeoXArgs
+from megatron_lite.config.implied import with_implied_keys
 from megatron_lite.config.neox_keys import canonical_key
 from megatron_lite.config.reader import Setting, parse_settings, parse_value, read_text
 from megatron_lite.config.stored import without_placeholders
 from megatron_lite.errors import ConfigError
+from megatron_lite.notices import notice
 
 _SUFFIXES = ("", ".yml", ".yaml", ".json")
 
@@ -39,7 +42,10 @@ def load_config(paths: PathLike | Iterable[PathLike], overrides: Mapping[str, An
         _override(settings, key, value)
     if "log_dir" not in settings or settings["log_dir"].value in (None, "None"):
         settings["log_dir"] = Setting(f"logs/{files[0].stem if files else 'run'}", "the default")
-    return NeoXArgs(without_placeholders(settings), texts)
+    for key, (value, origin) in settings.items():
+        if isinstance(value, str) and re.match(r"\$\{?[A-Za-z_]\w*\}?(/|$)", value):
+            notice(f"{key} ({origin}) is taken as it is written, {value}: variables in a config are not expanded")
+    return NeoXArgs(with_implied_keys(without_placeholders(settings)), texts)
 
 
 def parse_override(assignment: str) -> tuple[str, Any]:
@@ -61,8 +67,12 @@ def find_config(name: PathLike) -> Path:
         if os.path.exists(name + suffix) and not os.path.isdir(name + suffix):
             return Path(name + suffix)
     shipped = shipped_configs()
-    if found := shipped.get(name.removesuffix(".yml")):
+    if found := shipped.get(name.removesuffix(".yml").removesuffix(".yaml")):
         return found
+    if os.path.isdir(name):
+        raise ConfigError(f"{name} is a folder. Name the config files in it.")
+    if re.match(r"[\w.-]+=", name):
+        raise ConfigError(f"{name}: there is no such config file. To set a key, put --set before each KEY=VALUE.")
     nearest = get_close_matches(Path(name).stem, shipped, n=1)
     hint = f"Did you mean the shipped '{nearest[0]}'?" if nearest else f"The shipped ones: {', '.join(shipped)}."
     raise ConfigError(f"{name}: there is no such config file. {hint}")

@@ -1,25 +1,21 @@
 """Read one config file, as people really save it, into plain values that remember their lines."""
 
-import codecs
+import json
 import re
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import yaml
 
+from megatron_lite.config.syntax import MAX_DEPTH, TAG, Loader, compose, likely_cause, place, without_wrapping
 from megatron_lite.errors import ConfigError
 
 MAX_BYTES = 1 << 20
-MAX_DEPTH = 32
-MAX_VALUES = 200_000  # counted after aliases are expanded
+MAX_KEYS = 2000  # at the top level
+MAX_VALUES = 200_000  # this and the next are counted after aliases are expanded
+MAX_CHARACTERS = 20_000_000
+MAX_DIGITS = 100
 
-_BYTE_ORDER_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),  # before UTF-16, whose mark it begins with
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
-_TAG = "tag:yaml.org,2002:"
 _PLAIN_TAGS: dict[type[yaml.Node], set[str]] = {
     yaml.MappingNode: {"map"},
     yaml.SequenceNode: {"seq"},
@@ -33,15 +29,6 @@ class Setting(NamedTuple):
     """Where it was set, such as `model.yml, line 12`."""
 
 
-class _Loader(yaml.SafeLoader):
-    """YAML 1.1, in which `6e-4` would be a string."""
-
-
-_Loader.add_implicit_resolver(
-    _TAG + "float", re.compile(r"^[-+]?([0-9][0-9_]*\.?[0-9_]*|\.[0-9][0-9_]*)[eE][-+]?[0-9]+$"), list("-+0123456789.")
-)
-
-
 def read_text(path: Path) -> str:
     try:
         with path.open("rb") as file:
@@ -49,12 +36,9 @@ def read_text(path: Path) -> str:
     except OSError as error:
         raise ConfigError(f"{path}: cannot be read ({error.strerror}). Check the path and its permissions.") from None
     if len(raw) > MAX_BYTES:
-        raise ConfigError(f"{path}: a config may hold at most {MAX_BYTES:,} bytes. Is this a data file?")
-    encoding = next((name for mark, name in _BYTE_ORDER_MARKS if raw.startswith(mark)), None)
-    if encoding is None and b"\0" in raw[:2]:  # UTF-16 without its mark
-        encoding = "utf-16-be" if raw[0] == 0 else "utf-16-le"
+        raise ConfigError(f"{path}: such a file may hold at most {MAX_BYTES:,} bytes. Is this a data file?")
     try:
-        text = raw.decode(encoding or "utf-8-sig")
+        text = raw.decode(json.detect_encoding(raw))
     except UnicodeDecodeError as error:
         line = raw.count(b"\n", 0, error.start) + 1
         raise ConfigError(f"{path}, line {line}: this is not UTF-8 or UTF-16 text. Save the file as UTF-8.") from None
@@ -63,50 +47,28 @@ def read_text(path: Path) -> str:
 
 def parse_settings(text: str, source: str) -> list[tuple[str, Setting]]:
     """The top-level keys of a file, in order."""
-    if source.endswith(".json"):
-        text = text.replace("\t", " ")  # JSON may be indented with tabs, and has no raw tab inside a string
-    root = _compose(text, source)
+    text = without_wrapping(text)
+    root = compose(text, source)
     if root is None:
         raise ConfigError(f"{source}: the file holds no settings. Write `key: value` lines, or leave the file out.")
     if not isinstance(root, yaml.MappingNode):
-        raise ConfigError(f"{_place(source, root)}: expected `key: value` lines, with a space after each colon.")
+        cause = likely_cause(text[root.start_mark.index :].partition("\n")[0])
+        raise ConfigError(f"{place(source, root)}: {cause or 'expected `key: value` lines.'}")
+    if len(root.value) > MAX_KEYS:
+        raise ConfigError(f"{source}: a config may hold at most {MAX_KEYS:,} keys. Is this a data file?")
     builder = _ValueBuilder(source)
     return [
-        (key, Setting(builder.build(value, depth=1), _place(source, key_node)))
+        (key, Setting(builder.build(value, depth=1), place(source, key_node)))
         for key, (key_node, value) in builder.entries(root, depth=0).items()
     ]
 
 
 def parse_value(text: str, source: str) -> Any:
-    node = _compose(text, source)
+    """A value from the command line. There a # begins no comment, and a pattern such as *.mlp.* needs no quotes."""
+    if re.match(r"\s*([*@%#]|[^\s\"'\[{].*\s#)", text):
+        return text.strip()
+    node = compose(text, source)
     return None if node is None else _ValueBuilder(source).build(node, depth=0)
-
-
-def _place(source: str, located: yaml.Node | yaml.Event) -> str:
-    assert located.start_mark is not None
-    return f"{source}, line {located.start_mark.line + 1}"
-
-
-def _compose(text: str, source: str) -> yaml.Node | None:
-    try:
-        depth = 0
-        for event in yaml.parse(text, _Loader):  # composing recurses, so the depth is checked first
-            depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
-            if depth > MAX_DEPTH:
-                raise ConfigError(f"{_place(source, event)}: nested deeper than {MAX_DEPTH} levels. Flatten it.")
-        return yaml.compose(text, _Loader)
-    except yaml.MarkedYAMLError as error:
-        line = error.problem_mark.line + 1 if error.problem_mark else 1
-        problem = error.problem or "not valid YAML"
-        if "'\\t'" in problem:
-            raise ConfigError(f"{source}, line {line}: YAML allows no tab here. Replace it with spaces.") from None
-        advice = "Is a comma missing on the line before?" if "expected ','" in problem else "Mend the YAML there."
-        raise ConfigError(f"{source}, line {line}: {error.context or 'not valid YAML'}: {problem}. {advice}") from None
-    except yaml.reader.ReaderError as error:
-        line = text.count("\n", 0, error.position) + 1
-        raise ConfigError(f"{source}, line {line}: holds a control character. Remove it.") from None
-    except (ValueError, OverflowError) as error:  # an escape that names no character
-        raise ConfigError(f"{source}: not valid YAML ({error}). Put backslashes in 'single quotes'.") from None
 
 
 class _ValueBuilder:
@@ -114,8 +76,8 @@ class _ValueBuilder:
 
     def __init__(self, source: str) -> None:
         self._source = source
-        self._scalars = _Loader("")
-        self._visited = 0
+        self._scalars = Loader("")
+        self._visited = self._characters = 0
 
     def build(self, node: yaml.Node, depth: int) -> Any:
         if isinstance(node, yaml.MappingNode):
@@ -123,6 +85,7 @@ class _ValueBuilder:
         self._visit(node, depth)
         if isinstance(node, yaml.SequenceNode):
             return [self.build(item, depth + 1) for item in node.value]
+        assert isinstance(node, yaml.ScalarNode)
         return self._scalar(node)
 
     def entries(self, node: yaml.Node, depth: int) -> dict[str, tuple[yaml.Node, yaml.Node]]:
@@ -133,24 +96,39 @@ class _ValueBuilder:
         own: dict[str, tuple[yaml.Node, yaml.Node]] = {}
         for key, value in node.value:
             self._visit(key, depth)
-            if key.tag == _TAG + "merge":
+            if key.tag == TAG + "merge":
                 for base in value.value if isinstance(value, yaml.SequenceNode) else [value]:
                     inherited = self.entries(base, depth + 1) | inherited
             elif not isinstance(key, yaml.ScalarNode):
                 raise self._error(key, "a key must be a name. Check the brackets.")
-            elif key.value in own:
-                first = own[key.value][0].start_mark.line + 1
-                raise self._error(key, f"'{key.value}' is given twice, first on line {first}. Keep one.")
             else:
-                own[key.value] = (key, value)
+                self._check_key(key, value, is_in_braces=bool(node.flow_style))
+                first, earlier = own.setdefault(key.value, (key, value))
+                if earlier is not value and self.build(earlier, depth + 1) != self.build(value, depth + 1):
+                    line = first.start_mark.line + 1
+                    raise self._error(
+                        key, f"'{key.value}' is given twice, with another value on line {line}. Keep one."
+                    )
         return inherited | own
 
-    def _scalar(self, node: yaml.Node) -> Any:
-        kind = node.tag.removeprefix(_TAG)
+    def _check_key(self, key: yaml.ScalarNode, value: yaml.Node, is_in_braces: bool) -> None:
+        if key.tag != TAG + "str" and not key.value[:1].isdigit():
+            self._scalar(key)  # refuses a tag that does not fit
+        if key.style is not None:
+            return
+        if odd := re.search("[\u200b-\u200f\u2060\ufeff\u00ad\u2010-\u2015\u2018-\u201e]", key.value):
+            raise self._error(key, f"the key holds the character U+{ord(odd[0]):04X}, as pasted text can. Retype it.")
+        if is_in_braces and key.value[:1].isdigit() and value.value == "":
+            raise self._error(key, f"inside braces the comma before {key.value[:40]} ends the value. Put it in quotes.")
+        if key.value.startswith("//"):
+            raise self._error(key, "a comment in YAML begins with #.")
+
+    def _scalar(self, node: yaml.ScalarNode) -> Any:
+        kind = node.tag.removeprefix(TAG)
         if kind in ("str", "timestamp", "value") or (kind in ("int", "float") and ":" in node.value):
-            if re.search("[\ud800-\udfff]", node.value):
-                raise self._error(node, "an escape gives half a character. Write the character itself.")
-            return node.value  # YAML 1.1 would read 12:30 as 750
+            return self._text(node)  # YAML 1.1 would read 12:30 as 750
+        if kind == "int" and len(node.value) > MAX_DIGITS:
+            raise self._error(node, f"a whole number may have at most {MAX_DIGITS} digits. If it is a name, quote it.")
         if kind == "int" and re.fullmatch(r"[-+]?0[0-9_]+", node.value):
             raise self._error(node, f"YAML reads {node.value} as octal. Drop the leading zero, or put it in quotes.")
         try:
@@ -158,14 +136,25 @@ class _ValueBuilder:
         except (yaml.YAMLError, ValueError, LookupError):
             raise self._error(node, f"'{node.value[:40]}' is not a valid {kind}. Mend it, or quote it.") from None
 
+    def _text(self, node: yaml.ScalarNode) -> str:
+        if node.style is None and re.fullmatch("[\u2018\u201c\u201e].*[\u2019\u201c\u201d]", node.value):
+            raise self._error(node, "the value is in typographic quotes. Use plain ones.")
+        try:  # JSON writes a character beyond U+FFFF as two escapes
+            return str(node.value).encode("utf-16", "surrogatepass").decode("utf-16")
+        except UnicodeDecodeError:
+            raise self._error(node, "an escape gives half a character. Write the character itself.") from None
+
     def _visit(self, node: yaml.Node, depth: int) -> None:
         self._visited += 1
         if depth > MAX_DEPTH or self._visited > MAX_VALUES:
             raise self._error(
                 node, f"expands beyond {MAX_VALUES:,} values or {MAX_DEPTH} levels. Write it without nested aliases."
             )
-        if node.tag.removeprefix(_TAG) not in _PLAIN_TAGS[type(node)]:
+        self._characters += len(node.value) if isinstance(node, yaml.ScalarNode) else 0
+        if self._characters > MAX_CHARACTERS:
+            raise self._error(node, f"aliases of this expand the file beyond {MAX_CHARACTERS:,} characters. Use fewer.")
+        if node.tag.removeprefix(TAG) not in _PLAIN_TAGS[type(node)]:
             raise self._error(node, f"the tag {node.tag} is not allowed in a config. Write a plain value.")
 
     def _error(self, node: yaml.Node, message: str) -> ConfigError:
-        return ConfigError(f"{_place(self._source, node)}: {message}")
+        return ConfigError(f"{place(self._source, node)}: {message}")

@@ -55,8 +55,8 @@ class Section(BaseModel):
         assert info.field_name is not None
         field = cls.model_fields[info.field_name]
         leaves = _leaf_types(field.annotation)
-        if isinstance(value, list) and len(value) == 1 and str in leaves and tuple not in leaves:
-            (value,) = value
+        if isinstance(value, list) and len(value) == 1 and info.field_name.endswith(("_path", "_file")):
+            value = value if tuple in leaves else value[0]
         if isinstance(value, str):
             return _read_text(value, leaves)
         if isinstance(value, bool):
@@ -65,6 +65,8 @@ class Section(BaseModel):
             return str(value)  # a run or folder named by a number
         if isinstance(value, float) and int in leaves and value.is_integer():
             return int(value)
+        if isinstance(value, float) and str in leaves and not {int, float} & set(leaves):
+            raise ValueError(f"YAML reads this as the number {value}, which loses its spelling; put it in quotes")
         return value
 
 
@@ -108,7 +110,7 @@ def _read_text(text: str, leaves: list[Any]) -> Any:
     if float in leaves and re.fullmatch(r"[-+]?[0-9]+,[0-9]+(e[-+]?[0-9]+)?", text.strip(), re.IGNORECASE):
         raise ValueError(f"'{text}' has a comma; write a decimal point, and no separator of thousands")
     if int in leaves:
-        return _whole_number_in(text.strip())
+        return whole_number_in(text.strip())
     return text.strip() if bool in leaves else text
 
 
@@ -124,7 +126,7 @@ def _read_switch(value: bool, field: FieldInfo, leaves: list[Any]) -> Any:
     raise ValueError(f"true or false is not valid here{advice}")
 
 
-def _whole_number_in(text: str) -> int | str:
+def whole_number_in(text: str) -> int | str:
     """Read `143,000` or a quoted `5e8` as the integer that it is."""
     if re.fullmatch(r"[1-9][0-9]{0,2}([,\s][0-9]{3})+", text):
         text = re.sub(r"[,\s]", "", text)

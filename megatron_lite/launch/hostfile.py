@@ -1,11 +1,13 @@
 """Hostfiles, and the keys that choose among their hosts and slots."""
 
-import codecs
 import os
 import re
 from pathlib import Path
 
 from megatron_lite.config.launch import HOST_NAME, LaunchConfig
+from megatron_lite.config.limits import RANKS
+from megatron_lite.config.reader import read_text
+from megatron_lite.config.syntax import without_wrapping
 from megatron_lite.errors import ConfigError
 from megatron_lite.notices import notice
 
@@ -13,7 +15,9 @@ Slots = dict[str, list[int]]
 """The GPU numbers to use on each host, in the order of the ranks."""
 
 _DEFAULT_HOSTFILE = Path("/job/hostfile")
-_LINE = re.compile(rf"({HOST_NAME})\s+slots\s*=\s*([0-9]{{1,4}})", re.IGNORECASE)
+_LINE = re.compile(
+    rf"({HOST_NAME})(?:(?:\s+slots\s*=\s*|:)([0-9]{{1,4}})(?:\s+max[-_]slots\s*=\s*[0-9]+)?)?", re.IGNORECASE
+)
 
 
 def find_hostfile(config: LaunchConfig) -> Path | None:
@@ -27,27 +31,36 @@ def find_hostfile(config: LaunchConfig) -> Path | None:
 
 
 def read_hostfile(path: Path) -> Slots:
-    try:
-        data = path.read_bytes()
-        text = data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
-    except (OSError, UnicodeDecodeError) as error:
-        raise ConfigError(f"{path}: cannot read this hostfile as UTF-8 text: {error}") from error
-    slots: Slots = {}
-    for number, line in enumerate(text.splitlines(), start=1):
-        if not (entry := line.partition("#")[0].strip()):
-            continue
-        match = _LINE.fullmatch(entry)
-        if match is None or int(match[2]) == 0:
-            raise ConfigError(f"{path}, line {number}: write HOST slots=N, with N at least 1, not {entry[:80]!r}")
-        if match[1] in slots:
-            raise ConfigError(f"{path}, line {number}: {match[1]} is listed twice; keep one line")
-        slots[match[1]] = list(range(int(match[2])))
-    if not slots:
+    """A file of bare host names, as `scontrol show hostnames` and PBS write, gives each no slots."""
+    entries = [line.partition("#")[0].strip() for line in without_wrapping(read_text(path)).split("\n")]
+    lines = [(number, entry, _LINE.fullmatch(entry)) for number, entry in enumerate(entries, start=1) if entry]
+    has_counts = any(match and match[2] for _, _, match in lines)
+    counts: dict[str, int] = {}
+    for number, entry, match in lines:
+        if match is None or (has_counts and int(match[2] or 0) == 0):
+            advice = ". Give each host of a range its own line" if "[" in entry else ""
+            raise ConfigError(
+                f"{path}, line {number}: write HOST slots=N, with N at least 1 and below 10,000, "
+                f"not {entry[:80]!r}{advice}"
+            )
+        host, count = match[1], int(match[2] or 0)
+        if counts.get(host, count) != count:
+            raise ConfigError(f"{path}, line {number}: {host} is listed twice, with other slots; keep one line")
+        if host in counts and has_counts:
+            notice(f"{path}, line {number}: {host} is listed twice, and is used once")
+        counts[host] = count
+    if not counts:
         raise ConfigError(f"{path} lists no host; add lines such as: node1 slots=8")
-    return slots
+    if sum(counts.values()) > RANKS.most:
+        raise ConfigError(f"{path}: the sum of the slots, {RANKS.excess(sum(counts.values()))}")
+    return {host: list(range(count)) for host, count in counts.items()}
 
 
 def select_slots(config: LaunchConfig, available: Slots) -> Slots:
+    if not any(available.values()):
+        if config.num_gpus is None:
+            raise ConfigError("the hostfile names only hosts. Write HOST slots=N on each line, or set num_gpus")
+        available = {host: list(range(config.num_gpus)) for host in available}
     if config.include:
         named = _parse_selection("include", config.include, available)
         return {host: named[host] for host in available if host in named}

@@ -1,5 +1,6 @@
 """Say before the first step that a run is not going to fit. Only a rank knows its device, so this runs in one."""
 
+import math
 import os
 from collections.abc import Callable
 from contextlib import suppress
@@ -17,6 +18,7 @@ from megatron_lite.notices import notice
 from megatron_lite.planning.fitting import keys_that_fit
 from megatron_lite.planning.hardware import GIBIBYTE, USABLE_SHARE
 from megatron_lite.planning.memory import peak_memory
+from megatron_lite.planning.refusal import capacity_of_a_rank, refusal_for, require_room_for_batch
 from megatron_lite.planning.text import remedy_in_words, sizes_in_words
 from megatron_lite.planning.workload import Census, Workload
 from megatron_lite.training.job import with_vocabulary
@@ -30,11 +32,16 @@ _LARGEST_VOCABULARY = 1 << 18
 def train(args: NeoXArgs, device: torch.device, stop_requested: Callable[[], str | None]) -> Outcome:
     """What the `train` verb runs on each rank."""
     if dist.get_rank() == 0:
-        warn_unless_it_fits(args, device, dist.get_world_size(), _memory_of_a_rank(device))
+        sizes, capacity = args.batch_sizes(dist.get_world_size()), capacity_of_a_rank(args, device)
+        require_room_for_batch(args, sizes.micro * sizes.accumulation)
+        warn_unless_it_fits(args, device, dist.get_world_size(), min(capacity, _memory_of_a_rank(device)), capacity)
     return training.train(args, device, stop_requested)
 
 
-def warn_unless_it_fits(args: NeoXArgs, device: torch.device, world_size: int, available: int) -> None:
+def warn_unless_it_fits(
+    args: NeoXArgs, device: torch.device, world_size: int, available: int, capacity: float = math.inf
+) -> None:
+    """A run that is sure to need more than `capacity` is refused."""
     if _far_too_high_a_guess(args, world_size) < available:
         return
     try:
@@ -49,6 +56,8 @@ def warn_unless_it_fits(args: NeoXArgs, device: torch.device, world_size: int, a
     except Exception as error:  # a block whose shapes depend on values cannot be traced, and may yet train
         notice(f"the run's memory could not be planned ({type(error).__name__}: {str(error).partition(chr(10))[0]})")
         return
+    if refusal := refusal_for(args, memory, capacity):
+        raise UserError(f"{refusal}. By the plan, {remedy_in_words(keys)}")
     search = f"megatron-lite plan CONFIG --world-size {world_size} --memory {available / USABLE_SHARE / GIBIBYTE:.3g}"
     notice(
         f"THIS RUN MAY NOT FIT: a rank is planned to need {format_bytes(memory.total)} "

@@ -1,9 +1,11 @@
 """Files as people really save them give the same config; what is ambiguous is refused with its file and line."""
 
 import codecs
+import itertools
 import json
 
 import pytest
+import yaml
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -11,6 +13,7 @@ from megatron_lite.config import NeoXArgs, load_config
 from megatron_lite.config.args import KEYS
 from megatron_lite.config.loading import parse_override
 from megatron_lite.errors import ConfigError
+from megatron_lite.notices import notices_so_far
 
 CLEAN = """\
 # Größe: a small model
@@ -29,6 +32,7 @@ train_micro_batch_size_per_gpu: 2
 gradient_accumulation_steps: 3
 log_dir: logs/x
 """
+AS_JSON = json.dumps(yaml.safe_load(CLEAN), indent="\t")
 
 
 def read(tmp_path, content, name="model.yml", **overrides):
@@ -63,18 +67,38 @@ def refusal(tmp_path, content, **overrides):
         CLEAN + "num_kv_heads: None\nsave: null\nweight_decay: ~\nuse_mup: false\namp: {enabled: false}\n",
         CLEAN + "lr: 6e-4\nzero_stage: 0\noptimizer_type: Adam\n",
         CLEAN.replace("    lr: 0.0006", "    <<: {lr: 0.0006}"),
+        CLEAN.encode("utf-16-be"),
+        CLEAN.encode("utf-32"),
+        CLEAN.replace(" ", "\u00a0"),
+        CLEAN.replace("num_layers: 2", "num_layers\u00a0:\u202f2\u3000"),
+        CLEAN.replace(": ", ":\t").replace("\n", "\t# why\n\t\n"),
+        CLEAN.replace("norm:", "\ufeffnorm:"),
+        f"```yaml\n{CLEAN}```\n",
+        f"---\n{CLEAN}---\n",
+        "// a small model\n" + AS_JSON.replace("{\n", "{\n\t// why\n").replace('"logs/x"', '"logs/x",'),
+        CLEAN + "num_layers: 2\nzero_optimization: {reduce_bucket_size: 5e8}\n",
+        CLEAN.replace("  type: adam", "  type: adam\n  type: 'adam'"),
+        CLEAN.replace("1000", "1,000").replace("500000000", "500 000 000").replace("rmsnorm", "' rmsnorm '"),
     ],
-    ids=range(29),
+    ids=itertools.count(),
 )
 def test_spellings_give_the_same_config(tmp_path, content):
     assert read(tmp_path, content).resolved() == read(tmp_path, CLEAN).resolved()
 
 
 def test_json_indented_with_tabs(tmp_path):
-    import yaml
+    assert read(tmp_path, AS_JSON, "model.json").resolved() == read(tmp_path, CLEAN).resolved()
 
-    text = json.dumps(yaml.safe_load(CLEAN), indent="\t")
-    assert read(tmp_path, text, "model.json").resolved() == read(tmp_path, CLEAN).resolved()
+
+@pytest.mark.parametrize("quote", [str, repr, json.dumps])
+def test_a_value_keeps_its_own_characters(tmp_path, quote):
+    name = "a b\U0001f680" if quote is repr else "a\u00a0b\tc\U0001f680"
+    assert read(tmp_path, CLEAN + f"wandb_group: {quote(name)}\n").logging.wandb_group == name
+
+
+def test_a_variable_is_kept_as_written_and_that_is_said(tmp_path):
+    assert read(tmp_path, CLEAN + "save: $SCRATCH/run\n").checkpoint.save == "$SCRATCH/run"
+    assert "line 16" in notices_so_far()[0] and "not expanded" in notices_so_far()[0]
 
 
 def test_a_tilde_is_the_home_folder(tmp_path, monkeypatch):
@@ -88,15 +112,15 @@ BOMB = "a0: &a0 [x, x, x, x, x, x]\n" + "".join(f"a{n}: &a{n} [{f'*a{n - 1}, ' *
 @pytest.mark.parametrize(
     ("content", "words"),
     [
-        (CLEAN + "num_layers: 2\n", ["line 16", "twice", "line 2"]),
+        (CLEAN + "num_layers: 3\n", ["line 16", "twice", "line 2"]),
         (CLEAN + "num-layers: 3\n", ["line 16", "line 2", "num_layers"]),
         (CLEAN.replace("  type: adam", "  type: adam\n  type: sgd"), ["line 10", "'type' is given twice"]),
         (CLEAN.replace("  type", "\ttype"), ["line 9", "tab"]),
-        ('{\n"a": 1\n"b": 2\n}', ["line 3", "comma"]),
+        ('{\n"a": 1\n"b": 2\n}', ["line 3", "comma missing at the end of line 2"]),
         (CLEAN.encode("latin-1"), ["line 1", "UTF-8"]),
         (CLEAN + "seed: 0123\n", ["line 16", "octal"]),
         (CLEAN + "seed: !!python/object/apply:os.getpid []\n", ["line 16", "tag"]),
-        (CLEAN + "---\nseed: 1\n", ["line 16", "single document"]),
+        (CLEAN + "---\nseed: 1\n", ["line 17", "single document"]),
         ("", ["no settings"]),
         ("- 1\n", ["line 1", "key: value"]),
         ("a: " + "[" * 5000, ["deeper than 32"]),
@@ -111,8 +135,29 @@ BOMB = "a0: &a0 [x, x, x, x, x, x]\n" + "".join(f"a{n}: &a{n} [{f'*a{n - 1}, ' *
         (CLEAN + "train_iters: true\n", ["train_iters", "true or false"]),
         (CLEAN + "min_lr: .nan\n", ["min_lr", "finite"]),
         (CLEAN + "activation: gleu\n", ["activation", "'gelu'"]),
+        (CLEAN.replace("norm: ", "norm:"), ["line 6:", "space after the colon"]),
+        (CLEAN.replace("num_layers: ", "num_layers:"), ["line 2:", "space after the colon"]),
+        (CLEAN.replace("    lr: ", "    eps:1e-8\n    lr: "), ["line 11:", "space after the colon"]),
+        (CLEAN.replace("norm: ", "norm = "), ["line 6:", "not `key = value`"]),
+        (CLEAN.replace("norm: ", "norm "), ["line 6:", "no colon"]),
+        (CLEAN.replace("norm: ", "norm\uff1a"), ["line 6:", "full-width colon"]),
+        (CLEAN.replace("norm: ", "// why\nnorm: "), ["line 6:", "begins with #"]),
+        (CLEAN.replace("norm: ", "<<<<<<< HEAD\nnorm: "), ["line 6:", "merge conflict"]),
+        (CLEAN.replace("rmsnorm", '"rmsnorm'), ["line 6:", "quote is opened"]),
+        (CLEAN.replace("rmsnorm", '"rmsnorm').replace("true", '"true"'), ["line 6:", "quote is opened"]),
+        (CLEAN.replace("rmsnorm", "\u201crmsnorm\u201d"), ["line 6:", "typographic quotes"]),
+        (CLEAN.replace("norm:", "norm\u200b:"), ["line 6:", "U+200B"]),
+        (CLEAN.replace("500000000}", "500000000"), ["line 12:", "bracket is opened"]),
+        (CLEAN.replace("0.0006", "0,0006"), ["optimizer.params.lr", "decimal point"]),
+        (AS_JSON.removesuffix("}"), ["line 1:", "bracket is opened"]),
+        (AS_JSON.replace("16,", "16, // why"), ["line 5:", "begins with #"]),
+        ("{seed: 1,\n split: 98,1,1}", ["line 2:", "comma before 1", "quotes"]),
+        (CLEAN + 'save: "C:\\data"\n', ["line 16:", "single quotes"]),
+        (CLEAN + "reinitialize: *.mlp.*\n", ["line 16:", "begins with * in quotes"]),
+        (CLEAN + "wandb_group: 1.10\n", ["line 16", "in quotes"]),
+        (CLEAN + "wandb_group: no\n", ["line 16", "in quotes"]),
     ],
-    ids=range(23),
+    ids=itertools.count(),
 )
 def test_what_is_wrong_is_refused_with_its_place(tmp_path, content, words):
     message = refusal(tmp_path, content)
@@ -140,6 +185,8 @@ def test_overrides_are_yaml_with_dotted_keys(tmp_path):
     params = args.optimization.choice.params
     assert (params.lr, params.betas, args.precision.format) == (6e-4, (0.5, 0.6), "fp16")
     assert (args.batch_sizes(1).accumulation, args.model.norm, args.logging.wandb_group) == (5, "layernorm", "a=b")
+    texts = ["try #2", "*.mlp.*", "@all", "5%"]
+    assert [parse_override(f"comment={text}")[1] for text in texts] == texts
     assert "no keys" in refusal(tmp_path, CLEAN, **{"norm.kind": 1})
     with pytest.raises(ConfigError, match="key=value"):
         parse_override("train_iters")
@@ -170,8 +217,6 @@ values = st.recursive(
     [b"[", b"{", b"*a", b"&a ", b"!!int ", b": ", b"? ", b'"\\U', b"<<: ", b"- ", b"\n", b"0x", b"_"]
 )), min_size=1, max_size=3))  # fmt: skip
 def test_a_damaged_file_gives_our_error_or_what_pyyaml_reads(tmp_path_factory, edits):
-    import yaml
-
     content = bytearray(CLEAN.encode())
     for position, removed, inserted in edits:
         content[position : position + removed] = inserted
