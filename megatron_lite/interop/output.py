@@ -51,6 +51,7 @@ def write_base_model(
     keys: Mapping[str, Any],
     weights: Weights,
     tokenizer: Tokenizer | None,
+    prepend_bos: bool | None = None,
 ) -> Checkpoint:
     """Write weights without a run into `scratch`, with a config.yml that will be right once it has become `out`.
 
@@ -62,7 +63,8 @@ def write_base_model(
             shape = spec.sharding.shape
             yield Piece(name, WEIGHT, shape, Block((0,) * len(shape), weights(name)))
 
-    description = Description(config.model_dump(mode="json"), {}, tokenizer, state={})
+    stored = config.model_dump(mode="json") | ({} if prepend_bos is None else {"prepend_bos": prepend_bos})
+    description = Description(stored, {}, tokenizer, state={})
     checkpoint = Checkpoint.open(write_checkpoint(scratch, 0, pieces(), description))
 
     given = {key: value for key, value in keys.items() if value != ModelConfig.default_of(key)}

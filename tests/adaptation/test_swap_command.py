@@ -1,6 +1,8 @@
 """`swap-tokenizer` on whole checkpoints, and the two recipes that follow it."""
 
 import json
+import math
+import re
 from itertools import pairwise
 
 import pytest
@@ -26,8 +28,37 @@ def test_swapping_a_tokenizer_for_itself_changes_no_logit(mistral, trained_token
     assert torch.equal(logits(tmp_path), logits(mistral))
 
 
+def test_the_swap_prints_bits_per_byte_as_transformers_counts_them(mistral, trained_tokenizers, run, tmp_path, capsys):
+    import transformers
+
+    (tmp_path / "text.txt").write_text(text := "der Hund läuft über dem Tisch")
+    flags = (
+        "--tokenizer",
+        trained_tokenizers["sentencepiece"],
+        "--method",
+        "heuristic",
+        "--text",
+        tmp_path / "text.txt",
+    )
+    run("swap-tokenizer", mistral, tmp_path / "swapped", *flags)
+    printed = re.search(r"31 bytes: (\S+) before, (\S+) after", capsys.readouterr().out).groups()
+    for figure, folder in zip(printed, (mistral, tmp_path / "swapped"), strict=True):
+        run("export", folder, out := tmp_path / f"{folder.name}-hf", "--no-check")
+        tokenizer = transformers.AutoTokenizer.from_pretrained(out)
+        ids = torch.tensor([[tokenizer.eos_token_id, *tokenizer.encode(text)]])
+        nats = transformers.AutoModelForCausalLM.from_pretrained(out)(ids, labels=ids).loss.item() * (ids.numel() - 1)
+        assert float(figure) == pytest.approx(nats / math.log(2) / 31, abs=1e-3)
+
+
 def test_a_tied_hybrid_with_adapters_gets_a_tokenizer_and_a_config(trained_tokenizers, run, tmp_path):
-    train_here(tmp_path, train_iters=2, save=tmp_path / "old", lora={"rank": 2, "targets": "mamba"})
+    train_here(
+        tmp_path,
+        train_iters=2,
+        prepend_bos=True,
+        bos_token="<|endoftext|>",
+        save=tmp_path / "old",
+        lora={"rank": 2, "targets": "mamba"},
+    )
     for name, seed in (("new", 1), ("same", 1), ("other", 2)):
         flags = ("--tokenizer", trained_tokenizers["sentencepiece"], "--method", "heuristic", "--seed", seed)
         run("swap-tokenizer", tmp_path / "old", tmp_path / name, *flags)
@@ -39,6 +70,7 @@ def test_a_tied_hybrid_with_adapters_gets_a_tokenizer_and_a_config(trained_token
     tokenizer, embedding = new.load_tokenizer(), new.read("embedding.weight")
     for token, byte in (("e", ord("e")), ("▁", ord(" ")), ("<0xC3>", 0xC3), ("<s>", 0), ("</s>", 0)):
         assert torch.equal(embedding[tokenizer.token_id(token)], old("embedding.weight")[byte])
+    assert new.config["prepend_bos"] and not tokenizer.adds_bos  # the model still expects one
     assert load_config(tmp_path / "new/config.yml").model.vocab_size == len(embedding) == 384
 
 

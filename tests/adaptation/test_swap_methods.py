@@ -14,6 +14,7 @@ from megatron_lite.data.tokenizers.hugging_face import HuggingFaceTokenizer
 from megatron_lite.errors import UserError
 from megatron_lite.interop.tokenizer_swap import rows as rows_module
 from megatron_lite.interop.tokenizer_swap.alignment import read_dictionary
+from megatron_lite.interop.tokenizer_swap.hidden import find_hidden
 from megatron_lite.interop.tokenizer_swap.methods import METHODS, sparsemax
 from megatron_lite.interop.tokenizer_swap.options import SwapOptions
 from megatron_lite.interop.tokenizer_swap.overlap import find_overlap
@@ -82,6 +83,43 @@ def test_every_kind_of_tokenizer_spells_out_the_text(trained_tokenizers, tmp_pat
         tokens = Vocabulary.of(tokenizer).tokens
         assert b"".join(tokens[id_].content for id_ in tokenizer.encode(text)).decode().lstrip(" ") == text
         assert tokens[tokenizer.eod_id].kind == Kind.SPECIAL
+
+
+def with_merges(merges, added=(), special=("<|endoftext|>",), **keys):
+    """Byte-level BPE. The special tokens come first, then three letters, the merged tokens and the added ones."""
+    spellings = [*special, "Ċ", "Ġ", "a", *map("".join, merges)]
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE({each: n for n, each in enumerate(spellings)}, merges))
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.add_special_tokens(list(special))
+    backend.add_tokens(list(added))
+    return Vocabulary.of(HuggingFaceTokenizer(TokenizerConfig(**keys), backend))
+
+
+@pytest.mark.parametrize("method", ["focus", "heuristic", "zipf"])
+def test_rows_that_added_tokens_hid_are_made_from_the_tokens_that_were_given(method):
+    merges = [("Ġ", "Ġ"), ("Ċ", "ĠĠ"), ("Ġ", "a")]
+    old, new, eye = with_merges(merges, added=["  "]), with_merges(merges), torch.eye(8)  # as Pythia's and SmolLM2's
+    rows = made(old, new, eye.clone(), method)
+    assert torch.equal(rows.values, torch.stack([*eye[:4], eye[7], (eye[1] + eye[7]) / 2, eye[6]]))
+    assert (rows.counts["copied"], rows.counts["combined"]) == (6, 1)
+    assert torch.equal(made(old, old, eye.clone(), method).values, eye)
+
+
+def test_only_what_no_text_gives_counts_as_hidden(trained_tokenizers):
+    assert not find_hidden(
+        Vocabulary.of(load_tokenizer(TokenizerConfig(vocab_file=str(trained_tokenizers["byte-level"]))))
+    )
+    pieces = Vocabulary.of(load_tokenizer(TokenizerConfig(vocab_file=str(trained_tokenizers["sentencepiece"]))))
+    hidden = find_hidden(pieces)
+    assert {pieces.tokens[id_].kind for id_ in hidden} == {Kind.FALLBACK}
+    assert hidden[pieces.tokenizer.token_id("<0x65>")] == [pieces.tokenizer.token_id("e")]
+
+
+def test_a_chat_models_two_end_tokens_keep_their_own_rows():
+    special = ("<|endoftext|>", "<|im_end|>")
+    chat, base = with_merges([], special=special, eod_token="<|im_end|>"), with_merges([], special=special)
+    assert find_overlap(chat, base, match=()) == {0: 0, 1: 1}
+    assert find_overlap(chat, with_merges([]), match=()) == {0: 1}
 
 
 def test_the_sampling_methods_have_their_distributions():

@@ -26,9 +26,11 @@ def find_overlap(old: Vocabulary, new: Vocabulary, match: Collection[str]) -> di
 
     # The marks around a document go by their role, since every family spells them differently.
     before, after = old.tokenizer, new.tokenizer
-    if after.bos_id is not None:
+    if after.bos_id is not None and after.bos_id != after.eod_id:
         overlap[after.bos_id] = before.eod_id if before.bos_id is None else before.bos_id
-    overlap[after.eod_id] = before.eod_id
+    # A chat model and its base have both end tokens, and each keeps its own row.
+    if after.eod_id not in overlap or before.eod_token not in after.special_tokens:
+        overlap[after.eod_id] = before.eod_id
     return overlap
 
 

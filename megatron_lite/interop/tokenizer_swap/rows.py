@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from megatron_lite.interop.tokenizer_swap.hidden import find_hidden
 from megatron_lite.interop.tokenizer_swap.vocabulary import Vocabulary
 
 SIMILARITIES_AT_ONCE = 1 << 23
@@ -30,6 +31,11 @@ class Rows:
 
     def __init__(self, old: Vocabulary, new: Vocabulary, old_values: Tensor, row_count: int, seed: int) -> None:
         self.old, self.new, self.old_values = old, new, old_values
+        # An untrained row is of no use to any method, so it is overwritten with the mean of its stand-ins.
+        self._instead, self._hidden_in_new = find_hidden(old), find_hidden(new)
+        self._untrained = {id_: old_values[id_].clone() for id_ in self._instead}
+        for id_, parts in self._instead.items():
+            old_values[id_] = old_values[parts].mean(0)
         self.values = old_values.new_empty(row_count, old_values.shape[1])
         self.unset = set(new.tokens)
         self.counts = Counter({"copied": 0, "combined": 0, "sampled": 0})
@@ -42,6 +48,11 @@ class Rows:
 
     def copy(self, old_id_of: Mapping[int, int]) -> None:
         self._set(list(old_id_of), self.old_values[list(old_id_of.values())], "copied")
+        for id_, old_id in old_id_of.items():
+            if old_id in self._instead and id_ in self._hidden_in_new:  # it has learnt never to be predicted
+                self.values[id_] = self._untrained[old_id]
+            elif len(self._instead.get(old_id, ())) > 1:
+                self.counts.update(copied=-1, combined=1)
 
     def sample(self, ids: Iterable[int], mean: Tensor | float, deviation: Tensor | float) -> None:
         ids = sorted(ids)

@@ -16,6 +16,7 @@ from megatron_lite.interop.tokenizer_swap.options import SwapOptions
 from megatron_lite.interop.tokenizer_swap.rows import Rows
 from megatron_lite.interop.tokenizer_swap.vocabulary import Vocabulary
 from megatron_lite.model.adaptation import EMBEDDINGS
+from megatron_lite.notices import notice
 
 
 def swap_tokenizer(checkpoint: Checkpoint, out: Path, tokenizer: Tokenizer, options: SwapOptions) -> Counter[str]:
@@ -41,5 +42,20 @@ def swap_tokenizer(checkpoint: Checkpoint, out: Path, tokenizer: Tokenizer, opti
 
         config = config.model_copy(update={"padded_vocab_size": row_count, "reinitialize": ()})
         keys = config.model_dump(mode="json", exclude={"reinitialize"})
-        write_base_model(scratch, out, config, keys, weights, tokenizer)
+        write_base_model(
+            scratch, out, config, keys, weights, tokenizer, _prepend_bos(checkpoint, old_tokenizer, tokenizer)
+        )
     return rows.counts
+
+
+def _prepend_bos(checkpoint: Checkpoint, old: Tokenizer, new: Tokenizer) -> bool | None:
+    """The model expects a text to begin as it did in training, whatever the new tokenizer's own habit is."""
+    wanted = old.begins_with_bos(checkpoint.config.get("prepend_bos"))
+    if wanted == new.adds_bos:
+        return None
+    if new.bos_id is None:
+        notice("the model's texts began with BOS, and the new tokenizer has none")
+        return None
+    habit, value = ("with", "true") if wanted else ("without", "false")
+    notice(f"the model's texts began {habit} BOS. To keep that in training, set prepend_bos: {value}")
+    return wanted

@@ -7,18 +7,13 @@ from enum import IntEnum
 from typing import Any, NamedTuple, Self
 
 from megatron_lite.data import Tokenizer
-from megatron_lite.data.tokenizers.base import END_OF_TEXT
-from megatron_lite.data.tokenizers.byte_level import ByteTokenizer
+from megatron_lite.data.tokenizers.base import LETTER_OF_BYTE
 from megatron_lite.data.tokenizers.hugging_face import HuggingFaceTokenizer
 from megatron_lite.data.tokenizers.sentence_piece import SentencePieceTokenizer
-from megatron_lite.data.tokenizers.tiktoken_ranks import TiktokenTokenizer
 from megatron_lite.errors import DataError
 
 _FALLBACK = re.compile(r"<0x([0-9A-F]{2})>")
-# Byte-level BPE writes printable bytes as themselves, and the others, in order, from U+0100 on.
-_UNPRINTABLE = [*range(33), *range(127, 161), 173]
-_LETTER_OF_BYTE = {byte: 256 + number for number, byte in enumerate(_UNPRINTABLE)}
-_BYTE_OF_LETTER = {letter: byte for byte, letter in _LETTER_OF_BYTE.items()}
+_BYTE_OF_LETTER = {letter: byte for byte, letter in LETTER_OF_BYTE.items()}
 
 
 class Kind(IntEnum):
@@ -53,7 +48,7 @@ class Token(NamedTuple):
 class Vocabulary:
     tokenizer: Tokenizer
     tokens: dict[int, Token]
-    """By id, in order. An id that no text gives is left out."""
+    """By id, in order. An id that has no spelling is left out."""
 
     @classmethod
     def of(cls, tokenizer: Tokenizer) -> Self:
@@ -63,19 +58,11 @@ class Vocabulary:
 def _tokens_of(tokenizer: Tokenizer) -> dict[int, Token]:
     if isinstance(tokenizer, HuggingFaceTokenizer):
         return _hugging_face_tokens(tokenizer.backend)
-    if isinstance(tokenizer, SentencePieceTokenizer):
-        model = tokenizer.backend
-        return {
-            id_: (_special if model.is_control(id_) or model.is_unknown(id_) else _piece)(model.id_to_piece(id_))
-            for id_ in range(tokenizer.vocab_size)
-        }
-    if isinstance(tokenizer, TiktokenTokenizer):
-        ranks, special = tokenizer.backend._mergeable_ranks, tokenizer.backend._special_tokens
-    else:
-        assert isinstance(tokenizer, ByteTokenizer)
-        ranks, special = {bytes([byte]): byte for byte in range(1, 256)}, {END_OF_TEXT: 0}
-    tokens = {id_: Token(each.decode("latin-1").translate(_LETTER_OF_BYTE), each) for each, id_ in ranks.items()}
-    return tokens | {id_: _special(spelling) for spelling, id_ in special.items()}
+    read = _piece if isinstance(tokenizer, SentencePieceTokenizer) else _byte_level
+    special = tokenizer.special_tokens
+    return {
+        id_: (_special if spelling in special else read)(spelling) for id_, spelling in tokenizer.spellings().items()
+    }
 
 
 def _hugging_face_tokens(backend: Any) -> dict[int, Token]:
@@ -88,7 +75,7 @@ def _hugging_face_tokens(backend: Any) -> dict[int, Token]:
 
     def read(spelling: str) -> Token:
         if is_byte_level:
-            return Token(spelling, spelling.translate(_BYTE_OF_LETTER).encode("latin-1", errors="backslashreplace"))
+            return _byte_level(spelling)
         if continuation and spelling.startswith(continuation):
             return Token(spelling, spelling.removeprefix(continuation).encode())
         if continuation or model["type"] == "WordLevel":
@@ -100,6 +87,10 @@ def _hugging_face_tokens(backend: Any) -> dict[int, Token]:
         text = added.content if is_byte_level else added.content.replace("▁", " ")
         tokens[id_] = _special(added.content) if added.special else Token(added.content, text.encode(), Kind.ADDED)
     return tokens
+
+
+def _byte_level(spelling: str) -> Token:
+    return Token(spelling, spelling.translate(_BYTE_OF_LETTER).encode("latin-1", errors="backslashreplace"))
 
 
 def _piece(spelling: str) -> Token:
