@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, NoReturn, Self
 
 from pydantic import ValidationError
@@ -15,9 +15,11 @@ from megatron_lite.config.inference import EvaluationConfig, GenerationConfig
 from megatron_lite.config.launch import LaunchConfig
 from megatron_lite.config.layout import LayoutConfig
 from megatron_lite.config.layout_check import check_layout
+from megatron_lite.config.limits import check_job_size, check_keys
 from megatron_lite.config.logging import LoggingConfig
 from megatron_lite.config.model import ModelConfig
-from megatron_lite.config.neox_keys import HINTS, MIRRORS, unsupported_feature
+from megatron_lite.config.neox_keys import HINTS, MIRRORS, UNSUPPORTED, unsupported_feature
+from megatron_lite.config.older_keys import DEEPSPEED_KEYS, OLDER, in_current_spelling
 from megatron_lite.config.optimization import GuardConfig, LossConfig, OptimizerConfig
 from megatron_lite.config.precision import KernelConfig, PrecisionConfig
 from megatron_lite.config.reader import Setting
@@ -76,6 +78,8 @@ class NeoXArgs:
     _sections: dict[str, Section]
 
     def __init__(self, settings: Mapping[str, Setting], config_files: Mapping[str, str] | None = None) -> None:
+        with _explaining(settings):
+            settings = in_current_spelling(settings)
         given = {key: setting.value for key, setting in settings.items() if setting.value is not None}
         problems = [problem for key in settings if (problem := _key_problem(key, settings))]
         if "seq_length" in given:
@@ -114,10 +118,14 @@ class NeoXArgs:
     @property
     def hints(self) -> list[str]:
         """The keys that were given and cannot change a result."""
-        return [key for key in self._settings if key in HINTS]
+        return [key for key in self._settings if key in HINTS and self.is_set(key)]
 
     def is_set(self, key: str) -> bool:
         return key in self._settings and self._settings[key].value is not None
+
+    def origin_of(self, key: str) -> str | None:
+        """Where the key was set, such as `model.yml, line 12`."""
+        return self._settings[key].origin if self.is_set(key) else None
 
     def resolved(self) -> dict[str, Any]:
         """Every key with its value, defaults included, as plain JSON data."""
@@ -148,6 +156,7 @@ class NeoXArgs:
 
     def check_layout(self, world_size: int) -> None:
         with self.explaining():
+            check_job_size(self.layout, self.batch, self.run, world_size)
             check_layout(self.layout, self.model, self.batch, world_size)
 
     def check_trainable(self, world_size: int) -> None:
@@ -162,15 +171,12 @@ class NeoXArgs:
             if self.guards.rollback_after_spikes and not self.checkpoint.save:
                 raise KeyProblem("a rollback needs checkpoints; set save", "rollback_after_spikes", "save")
 
-    @contextmanager
-    def explaining(self) -> Iterator[None]:
+    def explaining(self) -> AbstractContextManager[None]:
         """Turn a `KeyProblem` into an error that says where its keys were set."""
-        try:
-            yield
-        except KeyProblem as problem:
-            raise ConfigError(messages.about_keys(problem.keys, str(problem), self._settings)) from None
+        return _explaining(self._settings)
 
     def _check_sections_agree(self) -> None:
+        check_keys(self._sections.values())
         optimizer = self.optimization.optimizer
         if optimizer and self.schedule.min_lr > optimizer.params.lr:
             raise KeyProblem("min_lr is above the peak learning rate; lower it", "min_lr", "optimizer")
@@ -189,25 +195,42 @@ class NeoXArgs:
             scaling = self._settings.get("apply_query_key_layer_scaling")
             if scaling and scaling.value and self.model.pos_emb == "alibi":
                 raise KeyProblem(
-                    "in GPT-NeoX this rescales ALiBi's bias, which is not supported; remove it",
+                    "in GPT-NeoX this multiplies ALiBi's bias by the layer's number, which is not supported. "
+                    "Removing the key gives plain ALiBi, which is another model",
                     "apply_query_key_layer_scaling",
                 )
         for key in filter(self.is_set, MIRRORS):
-            value: Any = self.resolved()
-            for part in MIRRORS[key].split("."):
-                value = (value or {}).get(part)
-            given = self._settings[key].value
-            if value != (given.lower() if isinstance(given, str) else given):
-                raise KeyProblem(f"GPT-NeoX ignores this key. Remove it, and set {MIRRORS[key]} instead", key)
+            self._check_mirror(key)
+
+    def _check_mirror(self, key: str) -> None:
+        real, default = MIRRORS[key]
+        if real.startswith("optimizer.") and self.optimization.optimizer is None:
+            return  # nothing is trained
+        value: Any = self.resolved()
+        for part in real.split("."):
+            value = value.get(part)
+        given = self._settings[key].value
+        if (given.lower() if isinstance(given, str) else given) not in (value, default):
+            raise KeyProblem(
+                f"GPT-NeoX ignores this key and reads {real}, which is {'not set' if value is None else value}. "
+                f"Remove it to train as GPT-NeoX would. To change the run to this value, set {real} instead",
+                key,
+            )
+
+
+@contextmanager
+def _explaining(settings: Mapping[str, Setting]) -> Iterator[None]:
+    try:
+        yield
+    except KeyProblem as problem:
+        raise ConfigError(messages.about_keys(problem.keys, str(problem), settings)) from None
 
 
 def _key_problem(key: str, settings: Mapping[str, Setting]) -> str | None:
     if key in KEYS or key in HINTS or key in MIRRORS:
         return None
     if unsupported := unsupported_feature(key):
-        feature, off = unsupported
-        value = settings[key].value
-        if value in (off, None, {}) or (isinstance(value, dict) and value.get("enabled") is False):
-            return None
-        return messages.about_keys([key], f"megatron-lite does not support {feature}; remove the key", settings)
-    return messages.about_keys([key], messages.unknown_key(key, [*KEYS, *HINTS]), settings)
+        refusal = unsupported.refusal(settings[key].value)
+        return refusal and messages.about_keys([key], refusal, settings)
+    known = [*KEYS, *HINTS, *MIRRORS, *UNSUPPORTED, *OLDER, *DEEPSPEED_KEYS]
+    return messages.about_keys([key], messages.unknown_key(key, known), settings)

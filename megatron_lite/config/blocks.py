@@ -19,7 +19,8 @@ def block_list(value: Any, layers: int) -> list[str]:
     names = _expand(value, layers) if value != () else ["global"] * layers
     for name in dict.fromkeys(names):
         if name in _NEOX_ONLY_TYPES:
-            raise ValueError(f"'{name}' blocks are not supported; use {', '.join(sorted(BLOCK_TYPE_NAMES))}")
+            others = ", ".join(sorted(BLOCK_TYPE_NAMES))
+            raise ValueError(f"'{name}' blocks are not supported. The types here ({others}) give another model")
         if name not in BLOCK_TYPE_NAMES:
             nearest = get_close_matches(name, BLOCK_TYPE_NAMES, n=1) or sorted(BLOCK_TYPE_NAMES)
             raise ValueError(f"there is no block type '{name}'; did you mean {' or '.join(nearest)}?")

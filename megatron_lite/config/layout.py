@@ -2,35 +2,25 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import AfterValidator, Field, field_validator, model_validator
 
+from megatron_lite.config import deepspeed_args
 from megatron_lite.config.section import Count, KeyProblem, Positive, Section
-
-_ENGINE_KEYS_SET_HERE = {
-    "train_batch_size",
-    "train_micro_batch_size_per_gpu",
-    "gradient_accumulation_steps",
-    "gradient_clipping",
-    "optimizer",
-    "scheduler",
-    "fp16",
-    "bf16",
-    "bfloat16",
-    "amp",
-    "torch_autocast",
-    "data_types",
-    "zero_optimization",
-    "pipeline",
-    "tensor_parallel",
-}
 
 
 class Offload(Section):
     device: Literal["none", "cpu"] = "none"
-    """`cpu` keeps the master weights and the optimizer in host memory."""
+    """`cpu` keeps it in host memory."""
 
     pin_memory: bool = False
     """Page-lock that memory, for faster copies."""
+
+    @field_validator("device", mode="before")
+    @classmethod
+    def _refuse_nvme(cls, device: Any) -> Any:
+        if str(device).lower() == "nvme":
+            raise ValueError("offloading to NVMe is not supported; `cpu` gives the same result, in host memory")
+        return device
 
 
 class ZeroOptions(Section):
@@ -38,13 +28,16 @@ class ZeroOptions(Section):
     """What the replicas divide among themselves: 1 the optimizer's state, 2 also gradients, 3 also weights."""
 
     offload_optimizer: Offload = Offload()
-    """Where the optimizer runs."""
+    """Where the master weights and the optimizer are kept, and where it runs."""
+
+    offload_param: Offload = Offload()
+    """At stage 3, where a rank's shard of the weights is kept between uses. It takes the same keys."""
 
     cpu_offload: bool = False
     """The older spelling of `offload_optimizer: {device: cpu}`."""
 
-    load_from_fp32_weights: Literal[True] = True
-    """A run always resumes from its fp32 weights."""
+    load_from_fp32_weights: bool = True
+    """A hint: a run always resumes from its fp32 weights, and a fine-tune makes them from what it loads."""
 
     allgather_partitions: bool | None = None
     """Passed on to DeepSpeed, like the keys below. They tune communication."""
@@ -65,9 +58,13 @@ class ZeroOptions(Section):
         return self.cpu_offload or self.offload_optimizer.device == "cpu"
 
     @property
+    def offloads_parameters(self) -> bool:
+        return self.stage == 3 and self.offload_param.device == "cpu"
+
+    @property
     def tuning(self) -> dict[str, Any]:
         """The keys that go to DeepSpeed as they are."""
-        own = {"stage", "offload_optimizer", "cpu_offload", "load_from_fp32_weights"}
+        own = {"stage", "offload_optimizer", "offload_param", "cpu_offload", "load_from_fp32_weights"}
         return self.model_dump(exclude=own, exclude_none=True)
 
     @model_validator(mode="after")
@@ -102,8 +99,9 @@ class LayoutConfig(Section):
     partition_activations: bool = False
     """With `checkpoint_activations`, each tensor-parallel rank keeps only its share of those inputs."""
 
-    deepspeed_extra_args: dict[str, Any] = Field(default_factory=dict)
-    """More entries for DeepSpeed's own config, such as `comms_logger`."""
+    deepspeed_extra_args: Annotated[dict[str, Any], AfterValidator(deepspeed_args.check)] = Field(default_factory=dict)
+    """More entries for DeepSpeed's own config, such as `comms_logger`. Each is passed on, or named in a notice as
+    having no effect, or refused."""
 
     @property
     def tensor_size(self) -> int:
@@ -112,13 +110,6 @@ class LayoutConfig(Section):
     @property
     def pipe_size(self) -> int:
         return max(1, self.pipe_parallel_size)
-
-    @field_validator("deepspeed_extra_args")
-    @classmethod
-    def _check_no_rival(cls, extra: dict[str, Any]) -> dict[str, Any]:
-        if rivals := sorted(_ENGINE_KEYS_SET_HERE & extra.keys()):
-            raise ValueError(f"'{rivals[0]}' follows from the config's own keys; set it through those")
-        return extra
 
     @model_validator(mode="after")
     def _check_recomputation(self) -> Self:

@@ -1,12 +1,12 @@
 """Word a problem with the config so that it names the file, the key and the fix."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from difflib import get_close_matches
 
 from pydantic_core import ErrorDetails
 
 from megatron_lite.config.reader import Setting
 from megatron_lite.config.section import KeyProblem, Section, inner_section
+from megatron_lite.config.spelling import NAMES_ELSEWHERE, nearest_key
 
 
 def about_keys(keys: Sequence[str], message: str, settings: Mapping[str, Setting]) -> str:
@@ -16,8 +16,9 @@ def about_keys(keys: Sequence[str], message: str, settings: Mapping[str, Setting
 
 
 def unknown_key(key: str, known: Iterable[str]) -> str:
-    nearest = get_close_matches(key.lower(), sorted(known), n=1)
-    return f"unknown key. Did you mean '{nearest[0]}'?" if nearest else "unknown key. Remove it"
+    if nearest := nearest_key(key, known) or NAMES_ELSEWHERE.get(key.lower()):
+        return f"unknown key. Did you mean '{nearest}'?"
+    return "unknown key. If it comes from a fork of GPT-NeoX, removing it may change the model or its training"
 
 
 def invalid_value(error: ErrorDetails, section: type[Section], settings: Mapping[str, Setting]) -> str:

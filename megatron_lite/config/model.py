@@ -234,6 +234,7 @@ class ModelConfig(Section):
         keys = self.model_dump(exclude=_NOT_THE_FUNCTION)
         keys["attention_config"] = [name.replace("flash", "global") for name in self.attention_config]
         keys["max_position_embeddings"] = self.max_position_embeddings if self.pos_emb == "learned" else None
+        keys["use_bias_in_norms"] = self.use_bias_in_norms and self.norm == "layernorm"
         if self.has_attention:
             keys |= {"num_attention_heads": self.heads, "num_kv_heads": self.kv_heads, "head_size": self.head_width}
             keys["ffn_hidden_size"] = self.mlp_width
@@ -310,7 +311,7 @@ class ModelConfig(Section):
     @classmethod
     def _refuse_relative_positions(cls, value: Any) -> Any:
         if value == "rpe":
-            raise ValueError("T5's relative positions (rpe) are not supported; use rotary or alibi")
+            raise ValueError("T5's relative positions (rpe) are not supported. Any other kind gives another model")
         return value
 
     @field_validator("attention_config", mode="before")

@@ -12,7 +12,10 @@ if TYPE_CHECKING:
 
 
 def check_model(model: ModelConfig) -> None:
-    if model.intermediate_size and model.expansion_factor:
+    if model.expansion_factor and model.intermediate_size not in (
+        None,
+        int(model.expansion_factor * model.hidden_size),
+    ):
         raise KeyProblem("both set the inner width; keep one", "intermediate_size", "expansion_factor")
     if model.mamba_width < 1:
         raise KeyProblem("this leaves no inner width; raise it", "expansion_factor")
@@ -47,7 +50,8 @@ def _check_attention(model: ModelConfig) -> None:
         raise KeyProblem("gpt_j_tied needs gpt_j_residual: true", "gpt_j_tied", "gpt_j_residual")
     if model.use_qk_layernorm and (model.kv_heads != model.heads or model.qk_norm != "none"):
         raise KeyProblem(
-            "use_qk_layernorm fits neither grouped heads nor qk_norm; use qk_norm alone", "use_qk_layernorm"
+            "use_qk_layernorm fits neither grouped heads nor qk_norm. Use qk_norm alone, which gives another model",
+            "use_qk_layernorm",
         )
     if model.norm == "scalenorm" and (model.use_qk_layernorm or model.qk_norm == "full"):
         raise KeyProblem("with scalenorm, only qk_norm: head is defined", "norm", "use_qk_layernorm", "qk_norm")
@@ -66,7 +70,8 @@ def _check_attention(model: ModelConfig) -> None:
 def _check_mlp(model: ModelConfig) -> None:
     size_key = "expansion_factor" if model.expansion_factor else "intermediate_size"
     if model.ffn_hidden_size:
-        if getattr(model, size_key) and ATTENTION_TYPES.issuperset(model.attention_config):
+        disagrees = getattr(model, size_key) and model.ffn_hidden_size != model.neox_mlp_widths()[1]
+        if disagrees and ATTENTION_TYPES.issuperset(model.attention_config):
             raise KeyProblem("both set the MLP's width; keep one", "ffn_hidden_size", size_key)
         if model.ffn_hidden_size % model.mlp_multiple_of:
             raise KeyProblem("ffn_hidden_size is never rounded; remove mlp_multiple_of", "mlp_multiple_of")

@@ -39,10 +39,11 @@ class HalfPrecision(Section):
         """GPT-NeoX's configs restate the format in keys that nothing reads."""
         if not isinstance(given, dict):
             return given
-        if str(given.get("type")).lower() in ("bfloat16", "bf16") and "bf16" not in given:
+        is_on = given.get("enabled") is not False
+        if is_on and str(given.get("type")).lower() in ("bfloat16", "bf16") and "bf16" not in given:
             raise ValueError(
                 "`type: bfloat16` is ambiguous: under fp16, GPT-NeoX ignores it and trains in fp16. "
-                "Remove it, and set `precision: bfloat16` or `precision: fp16`"
+                "Remove it to train in fp16 as GPT-NeoX does, or replace the whole block by `precision: bfloat16`"
             )
         return {key: value for key, value in given.items() if key not in ("fp16", "bf16", "type", "auto_cast")}
 

@@ -2,13 +2,15 @@
 
 import json
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Literal, get_args, get_origin
 
 from pydantic.fields import FieldInfo
 
 from megatron_lite.config.args import SECTIONS
+from megatron_lite.config.deepspeed_args import NO_EFFECT, OWN_KEYS, REFUSED, PassedOn
 from megatron_lite.config.neox_keys import HINTS, MIRRORS, UNSUPPORTED, UNSUPPORTED_FAMILIES
+from megatron_lite.config.older_keys import DEEPSPEED_KEYS, OLDER
 from megatron_lite.config.section import Section, inner_section
 
 INTRODUCTION = """\
@@ -26,19 +28,40 @@ def key_reference() -> str:
         rows = [(f"`{key}`", _default(field), _meaning(field)) for key, field in all_fields(section)]
         parts.append(_table(name.capitalize(), "", ("Key", "Default", "Meaning"), rows))
 
-    rows = [(f"`{key}`", reason) for key, reason in HINTS.items()]
+    rows = _grouped(HINTS)
     text = "These GPT-NeoX keys cannot change a result. They are accepted, and listed at start-up."
     parts.append(_table("Hints", text, ("Key", "Why it changes nothing"), rows))
 
-    rows = [(f"`{key}`", f"`{real}`") for key, real in MIRRORS.items()]
-    text = "GPT-NeoX ignores these in favour of another key. They are accepted only where the two agree."
+    rows = [(f"`{key}`", f"`{real}`") for key, (real, _) in MIRRORS.items()]
+    text = "GPT-NeoX ignores these in favour of another key. They must agree with it, or have their default there."
     parts.append(_table("Copies of other keys", text, ("Key", "Set instead"), rows))
 
-    rows = [(f"`{key}`", feature) for key, (feature, _) in UNSUPPORTED.items()]
-    rows += [(f"`{prefix}*`", feature) for prefix, feature in UNSUPPORTED_FAMILIES.items()]
+    text = "Earlier releases of GPT-NeoX and DeepSpeed had these. A notice says how each is read."
+    parts.append(_table("Older keys", text, ("Key", "Read as"), _grouped(OLDER)))
+
+    families = {f"{prefix}*": each for prefix, each in UNSUPPORTED_FAMILIES.items()}
+    rows = _grouped({key: each.feature for key, each in (UNSUPPORTED | families).items()})
     text = "These are refused by name, unless their value leaves the feature off."
     parts.append(_table("Not supported", text, ("Key", "Feature"), rows))
+
+    rows = _grouped(
+        dict.fromkeys(PassedOn.model_fields, "Passed on")
+        | dict.fromkeys(OWN_KEYS, "Read as the config's own key")
+        | {key: f"No effect: {reason}" for key, reason in NO_EFFECT.items()}
+        | dict.fromkeys(REFUSED, "Refused, unless the value leaves it off")
+    )
+    outside = ", ".join(f"`{key}`" for key in DEEPSPEED_KEYS)
+    text = f"The entries of `deepspeed_extra_args`. {outside} may also stand at the top level."
+    parts.append(_table("DeepSpeed's keys", text, ("Key", "Outcome"), rows))
     return "\n".join(parts)
+
+
+def _grouped(remarks: Mapping[str, str]) -> list[tuple[str, ...]]:
+    """A row for each remark, with all of its keys."""
+    return [
+        (", ".join(f"`{key}`" for key in remarks if remarks[key] == remark), remark)
+        for remark in dict.fromkeys(remarks.values())
+    ]
 
 
 def all_fields(section: type[Section], prefix: str = "") -> Iterator[tuple[str, FieldInfo]]:

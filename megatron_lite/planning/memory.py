@@ -49,6 +49,8 @@ def _moments(work: Workload, stage: Stage) -> list[Memory]:
         "weights": value * stage.parameters / (work.sizes.replicas if zero == 3 else 1),
         "optimizer": offloaded * on_cpu if offloads else masters + state,
     }
+    if work.layout.zero_optimization.offloads_parameters and not on_cpu:
+        offloaded, lasting["weights"] = offloaded + lasting["weights"], 0
 
     gradients = _gradients(work, stage, share)
     kept, working = _activations(work, stage)

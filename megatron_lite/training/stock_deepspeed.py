@@ -16,7 +16,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from megatron_lite.config import NeoXArgs
+from megatron_lite.config import NeoXArgs, deepspeed_args
 from megatron_lite.config.schedule import BatchSizes
 from megatron_lite.model import Build, LanguageModel
 from megatron_lite.model.adaptation import adapt, trained_count
@@ -97,12 +97,32 @@ def _bucket_size(args: NeoXArgs, overlaps: bool) -> int:
     return min(max(own // OVERLAPPED_BUCKETS if overlaps else own, SMALLEST_BUCKET), LARGEST_BUCKET)
 
 
+def _extra_args(args: NeoXArgs, dtype: torch.dtype) -> dict[str, Any]:
+    given = args.layout.deepspeed_extra_args
+    keys, reasons = deepspeed_args.passed_on(given), deepspeed_args.without_effect(given)
+    own_format = {torch.float16: "fp16", torch.bfloat16: "bf16"}.get(dtype, "fp32")
+    if (wire_format := keys.get("communication_data_type", "fp32")) != "fp32":
+        if args.precision.fp32_allreduce or (own_format == "fp32" and args.precision.format != "fp32"):
+            del keys["communication_data_type"]
+            reasons["communication_data_type"] = "fp32_allreduce is set, or this device trains in fp32"
+        elif wire_format != own_format:
+            notice(f"communication_data_type rounds gradients to {wire_format}, so the result depends on the layout")
+    if reasons:
+        listed = ", ".join(f"{key} ({reason})" for key, reason in reasons.items())
+        notice(f"these DeepSpeed keys have no effect, in deepspeed_extra_args or outside it: {listed}")
+    return keys
+
+
 def engine_config(args: NeoXArgs, dtype: torch.dtype, sizes: BatchSizes, device: torch.device) -> dict[str, Any]:
     options, precision = args.layout.zero_optimization, args.precision
     stage = zero_stage(args, dtype, sizes.replicas)
     zero = {"stage": stage, **options.tuning}
     if options.offloads:
         zero["offload_optimizer"] = {"device": "cpu", "pin_memory": options.offload_optimizer.pin_memory}
+    if options.offloads_parameters:
+        zero["offload_param"] = options.offload_param.model_dump()
+    elif options.offload_param.device == "cpu":
+        notice("zero_optimization.offload_param has no effect below ZeRO stage 3")
     if obstacle_to_overlap(args, dtype, sizes.replicas, device):
         zero["overlap_comm"] = False
     if device.type == "cpu":  # buckets are allocated whole, and sizes meant for NVLink only waste memory here
@@ -114,7 +134,7 @@ def engine_config(args: NeoXArgs, dtype: torch.dtype, sizes: BatchSizes, device:
     if stage in (1, 2) and not options.offloads and not accumulate_in_fp32:
         zero["compute_grad_norm"] = False
     pure_bf16 = dtype == torch.bfloat16 and precision.pure_bf16
-    return args.layout.deepspeed_extra_args | {
+    return _extra_args(args, dtype) | {
         "train_micro_batch_size_per_gpu": sizes.micro,
         "gradient_accumulation_steps": sizes.accumulation,
         "gradient_clipping": 0.0,

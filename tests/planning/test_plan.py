@@ -106,6 +106,7 @@ def test_memory_by_kind_follows_the_zero_papers_arithmetic():
     assert two["gradients"] <= 4 / 64 + 1e-9
     assert kinds(pure_bf16=True)["optimizer"] == pytest.approx(6 / 64)
     assert kinds(zero_optimization={"stage": 1, "cpu_offload": True})["optimizer"] == 0
+    assert kinds(zero_optimization={"stage": 3, "offload_param": {"device": "cpu"}})["weights"] == 0
 
 
 def test_recomputation_and_division_lower_the_activations(tmp_path):

@@ -62,9 +62,10 @@ def test_engine_keys_reach_deepspeed(observe):
         "stage3_max_live_parameters": 600,
         "stage3_max_reuse_distance": 700,
     }
+    offload = {"device": "cpu", "pin_memory": False}
     engine = observe(
         deepspeed_engine,
-        zero_optimization={"stage": 3, "offload_optimizer": {"device": "cpu", "pin_memory": False}, **tuning},
+        zero_optimization={"stage": 3, "offload_optimizer": offload, "offload_param": offload, **tuning},
         deepspeed_extra_args={"steps_per_print": 77},
         fp32_allreduce=True,
         data_types={"grad_accum_dtype": "fp32"},
@@ -74,6 +75,7 @@ def test_engine_keys_reach_deepspeed(observe):
     config = engine._config.zero_config
     assert {key: getattr(config, key.removeprefix("stage3_")) for key in tuning} == tuning
     assert (config.stage, engine.optimizer.offload_optimizer, engine.steps_per_print()) == (3, True, 77)
+    assert engine.optimizer.offload_param
     assert (engine.communication_data_type, *engine.get_data_types()) == (torch.float32, torch.bfloat16, torch.float32)
 
 

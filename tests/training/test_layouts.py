@@ -35,6 +35,7 @@ RARER_MODELS = {
     "latent": {"attention_config": ["mla", "mla"], "q_lora_rank": 12, "kv_lora_rank": 10, "qk_rope_head_size": 4},
     "alibi": {"attention_config": ["global"] * 2, "pos_emb": "alibi", "qk_norm": "head", "norm": "scalenorm"},
     "neox-qk": {"pos_emb": "sinusoidal", "use_qk_layernorm": True, "sliding_window_width": 5},
+    "old-rms": {"norm": "rmsnorm", "rms_norm_epsilon": 0.1, "rms_norm_epsilon_placement": "outside", "qk_norm": "full"},
     "one-group": {"attention_config": ["mamba2"] * 2, "mamba2_head_size": 8, "mamba2_state_size": 8},
 }
 
@@ -88,6 +89,8 @@ def test_offload_and_recomputation_with_zero(folder):
         "offload1": zero(1, cpu_offload=True),
         "offload2": zero(2, offload_optimizer={"device": "cpu"}),
         "offload3": zero(3, offload_optimizer={"device": "cpu"}),
+        "weights3": zero(3, offload_param={"device": "cpu"}),
+        "both3": zero(3, offload_param={"device": "cpu"}, offload_optimizer={"device": "cpu"}) | RECOMPUTE,
         "recompute3": zero(3) | RECOMPUTE,
         "selective": zero(2) | RECOMPUTE | {"checkpoint_selectively": True, "checkpoint_num_layers": 2},
     }
