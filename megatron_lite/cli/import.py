@@ -5,6 +5,7 @@ OUT can be sampled and evaluated at once. To train on from it, merge OUT/config.
 """
 
 import argparse
+import shlex
 from pathlib import Path
 
 from megatron_lite.config.loading import find_config, parse_override
@@ -24,6 +25,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     neox.add_argument(
         "--set", action="append", default=[], dest="overrides", metavar="KEY=VALUE", help="override a key; repeatable"
     )
+    neox.add_argument(
+        "--gqa-layout",
+        choices=("contiguous", "interleaved"),
+        help="the rows of a grouped-query QKV matrix: GPT-NeoX interleaved them until November 2024",
+    )
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -34,16 +40,20 @@ def run(arguments: argparse.Namespace) -> None:
     from megatron_lite.interop.neox_import import find_neox_step, import_neox
 
     source, out = arguments.source, arguments.out
-    tokenizer = load_tokenizer(TokenizerConfig(vocab_file=arguments.tokenizer)) if arguments.tokenizer else None
     if step := find_neox_step(Path(source)):
         if arguments.revision:
             raise UserError("--revision is for a model on the hub. To import another step, name that step's folder")
         overrides = dict(map(parse_override, arguments.overrides))
-        import_neox(step, out, tokenizer, [find_config(name) for name in arguments.config], overrides)
+        configs = [find_config(name) for name in arguments.config]
+        tokenizer = load_tokenizer(TokenizerConfig(vocab_file=arguments.tokenizer)) if arguments.tokenizer else None
+        import_neox(step, out, tokenizer, configs, overrides, arguments.gqa_layout)
     elif not is_hub_name(source) and not (Path(source) / "config.json").exists():
         raise UserError(f"{source} is not a folder with a config.json, a GPT-NeoX checkpoint, or a name on the hub")
-    elif arguments.config or arguments.overrides:
-        raise UserError("--config and --set are for GPT-NeoX checkpoints. A Hugging Face model has its config.json")
+    elif arguments.config or arguments.overrides or arguments.gqa_layout:
+        raise UserError(
+            "--config, --set and --gqa-layout are for GPT-NeoX checkpoints. A Hugging Face model has its config.json"
+        )
     else:
-        import_model(source, out, tokenizer, arguments.revision, check=not arguments.no_check)
-    say(f"Imported. To train on: megatron-lite train {out / 'config.yml'} RUN.yml --set load={out} --set finetune=true")
+        import_model(source, out, arguments.tokenizer or None, arguments.revision, check=not arguments.no_check)
+    command = ["train", str(out / "config.yml"), "RUN.yml", "--set", f"load={out}", "--set", "finetune=true"]
+    say(f"Imported. To train on: megatron-lite {shlex.join(command)}")

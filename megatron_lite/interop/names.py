@@ -14,7 +14,8 @@ from megatron_lite.model import Build, LanguageModel
 from megatron_lite.parallel.sharding import Shape, Sharding
 
 Form = Literal["plain", "by_head", "depthwise"]
-"""`by_head`: rows run q0 k0 v0 q1 ..., where ours run Q, K, V. `depthwise`: [channels, 1, width]."""
+"""`by_head`: rows run q0 k0 v0 q1 ..., where ours run Q, K, V. With grouped heads, each query head is followed by an
+equal slice of K and of V. `depthwise`: [channels, 1, width]."""
 
 
 class Stored(NamedTuple):
@@ -42,10 +43,14 @@ class Link:
     head_size: int
 
     @property
+    def _parts(self) -> Shape:
+        return self.sharding.parts or ()
+
+    @property
     def their_shapes(self) -> list[Shape]:
         rows, *others = self.sharding.shape
         if len(self.theirs) > 1:
-            return [(part, *others) for part in self.sharding.parts or ()]
+            return [(part, *others) for part in self._parts]
         return [(rows, 1, *others) if self.form == "depthwise" and others else (rows, *others)]
 
     def to_ours(self, read: Callable[[str], Tensor]) -> Tensor:
@@ -60,7 +65,9 @@ class Link:
                 )
         joined = torch.cat(parts) if len(parts) > 1 else parts[0]
         if self.form == "by_head":
-            joined = joined.unflatten(0, (-1, 3, self.head_size)).transpose(0, 1)
+            heads = self._parts[0] // self.head_size
+            by_head = joined.unflatten(0, (heads, -1)).split([part // heads for part in self._parts], dim=1)
+            joined = torch.cat([each.flatten(0, 1) for each in by_head])
         return joined.reshape(self.sharding.shape)
 
     def to_theirs(self, values: Tensor) -> dict[str, Tensor]:

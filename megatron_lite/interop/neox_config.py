@@ -2,12 +2,13 @@
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from megatron_lite.config import NeoXArgs
 from megatron_lite.config.data import TokenizerConfig
 from megatron_lite.config.model import ModelConfig
 from megatron_lite.config.neox_keys import canonical_key
+from megatron_lite.config.older_keys import in_current_spelling
 from megatron_lite.config.reader import Setting, parse_settings, read_text
 from megatron_lite.config.section import KeyProblem
 from megatron_lite.notices import notice
@@ -17,34 +18,95 @@ _READ = {
     *ModelConfig.model_fields,
     *TokenizerConfig.model_fields,
     *("seq_length", "apply_query_key_layer_scaling", "scaled_upper_triang_masked_softmax_fusion"),
-    *("use_mup", "moe_num_experts", "num_experts", "opt_pos_emb_offset", "output_layer_parallelism"),  # to be refused
+    *("mlp_type", "attention_type", "rmsnorm_fusion"),
+    *("use_mup", "moe_num_experts", "num_experts", "opt_pos_emb_offset"),  # to be refused
     *("soft_prompt_tuning", "te_columnparallel", "te_rowparallel", "te_layernorm_mlp", "te_mha"),
 }
+_PLACEMENT = "rms_norm_epsilon_placement"
 
 
-def read_neox_config(
-    files: Sequence[Path], overrides: Mapping[str, Any], vocab_size: int, tensor_size: int, is_pipeline: bool
-) -> tuple[NeoXArgs, dict[str, Any]]:
-    """The checked config, and the model's keys as they should be written down."""
+class Evidence(NamedTuple):
+    """What the tensors show."""
+
+    vocab_size: int
+    tensor_size: int
+    is_pipeline: bool
+    has_old_names: bool
+    is_llama_mlp: bool
+    """`w1`, `w3` and `w2`, as `mlp_type: llama` had them."""
+    mlp_width: int | None
+
+
+class NeoXModel(NamedTuple):
+    args: NeoXArgs
+    keys: dict[str, Any]
+    """The model's keys as they should be written down."""
+    is_old: bool
+    """Whether it is known to be from before September 2024, when `mlp_type` went and the MLP's tensors were renamed."""
+
+
+def read_neox_config(files: Sequence[Path], overrides: Mapping[str, Any], evidence: Evidence) -> NeoXModel:
     settings = {
         canonical_key(key): setting
         for file in files
         for key, setting in parse_settings(read_text(file), str(file))
-        if canonical_key(key) in _READ
+        if canonical_key(key) in _READ and setting.value is not None
     }
-    settings.pop("use_bias_in_norms", None)  # GPT-NeoX never reads it
-    settings["padded_vocab_size"] = Setting(vocab_size, "the embedding's shape")
-    settings |= {canonical_key(key): Setting(value, f"--set {key}") for key, value in overrides.items()}
+    norm_bias = settings.pop("use_bias_in_norms", None)  # GPT-NeoX never reads it
+    settings["padded_vocab_size"] = Setting(evidence.vocab_size, "the embedding's shape")
+    given = {canonical_key(key): Setting(value, f"--set {key}") for key, value in overrides.items()}
+    is_old = evidence.has_old_names or "mlp_type" in settings
+    settings = _with_old_mlp(settings, evidence) | given
     args = NeoXArgs(settings, {file.name: "" for file in files})
+    config = args.model
+    keys = {key: setting.value for key, setting in in_current_spelling(settings).items()}
 
     with args.explaining():
-        _refuse_other_functions(args.model, tensor_size)
-        fused_softmax = settings.get("scaled_upper_triang_masked_softmax_fusion", Setting(False, "")).value
-        if _lost_its_window(args.model, is_pipeline, fused_softmax):
-            del settings["sliding_window_width"]
-            args = NeoXArgs(settings)
-    keys = {key: setting.value for key, setting in settings.items() if key in ModelConfig.model_fields}
-    return args, {key: value for key, value in keys.items() if value is not None}
+        _refuse_other_functions(config, evidence.tensor_size)
+        if "attention_type" in settings and config.has_attention and config.kv_heads < config.heads:
+            raise KeyProblem(
+                "the branch of GPT-NeoX that had this key stored grouped heads in a layout that is not read here. "
+                "Convert the checkpoint to transformers with that branch, and import the result",
+                "attention_type",
+            )
+        if _lost_its_window(config, evidence.is_pipeline, keys.get("scaled_upper_triang_masked_softmax_fusion", False)):
+            keys["sliding_window_width"] = None
+    if (
+        config.norm == "rmsnorm" and not args.is_set(_PLACEMENT) and not keys.get("rmsnorm_fusion")
+    ):  # that is Apex's norm
+        keys[_PLACEMENT] = _epsilon_placement(is_old)
+    if norm_bias and norm_bias.value is False and config.norm == "layernorm" and config.use_bias_in_norms:
+        notice(
+            "GPT-NeoX ignored use_bias_in_norms: false, so the model has those biases. "
+            "To train on with its config, add --set use_bias_in_norms=true"
+        )
+    keys = {key: value for key, value in keys.items() if key in ModelConfig.model_fields}
+    return NeoXModel(args.with_keys(**keys), {key: value for key, value in keys.items() if value is not None}, is_old)
+
+
+def _with_old_mlp(settings: dict[str, Setting], evidence: Evidence) -> dict[str, Setting]:
+    """The width of a gated MLP followed other rules in each release and fork, so it is taken from the tensors."""
+    is_geglu = "activation" in settings and settings["activation"].value == "geglu"
+    if not (evidence.is_llama_mlp or (evidence.has_old_names and is_geglu)):
+        return settings
+    kept = {key: setting for key, setting in settings.items() if key != "mlp_multiple_of"}
+    if evidence.is_llama_mlp:
+        kept.setdefault("mlp_type", Setting("llama", "the tensors' names"))
+    return kept | {"ffn_hidden_size": Setting(evidence.mlp_width, "the MLP's shape")}
+
+
+def _epsilon_placement(is_old: bool) -> str:
+    if is_old:
+        notice(
+            f"this checkpoint is from before September 2024, so it gets the RMSNorm of that time, {_PLACEMENT}: "
+            f"outside. For weights that were only converted to GPT-NeoX's layout, add --set {_PLACEMENT}=inside"
+        )
+        return "outside"
+    notice(
+        "the checkpoint does not show its age, so it gets today's RMSNorm. If GPT-NeoX from before May 2025 trained "
+        f"it, that is another function: import it with --set {_PLACEMENT}=outside"
+    )
+    return "inside"
 
 
 def _refuse_other_functions(config: ModelConfig, tensor_size: int) -> None:

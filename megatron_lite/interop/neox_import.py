@@ -14,30 +14,30 @@ from megatron_lite.config import NeoXArgs
 from megatron_lite.config.model import ModelConfig
 from megatron_lite.data import Tokenizer, load_tokenizer
 from megatron_lite.errors import CheckpointError, DataError
-from megatron_lite.interop.names import Link, Stored, Table, check_all_placed, links
-from megatron_lite.interop.neox_config import read_neox_config
+from megatron_lite.interop.names import Form, Link, Stored, Table, check_all_placed, links
+from megatron_lite.interop.neox_config import Evidence, read_neox_config
 from megatron_lite.interop.output import check_tokenizer, new_folder, write_base_model
 from megatron_lite.interop.pickles import read_pickle
 from megatron_lite.notices import notice
 
 _EMBEDDING = "0.word_embeddings.weight"
 _FIRST_BLOCK_SLOT = 2
-_OTHER_SPELLINGS = {"dense_h_to_4h": "linear1", "dense_4h_to_h": "linear2", "scale": "weight", "g": "weight"}
+_OLD_MLP_NAMES = {"dense_h_to_4h": "linear1", "dense_4h_to_h": "linear2", "w2": "linear2"}  # until September 2024
+_OTHER_SPELLINGS = _OLD_MLP_NAMES | {"scale": "weight", "g": "weight"}
 _BUFFERS = (".inv_freq", ".slopes")
 
 
-def _table(config: ModelConfig) -> Table:
+def _table(config: ModelConfig, qkv_form: Form, is_llama_mlp: bool) -> Table:
     """Their names begin with a slot: the place in their list of layers."""
-    is_grouped = config.has_attention and config.kv_heads < config.heads
     return {
         "embedding.weight": _EMBEDDING,
         "embedding.positions": "0.position_embeddings.weight",
         "blocks.#.attention_norm": "#.input_layernorm",
-        "blocks.#.attention.qkv": Stored(("#.attention.query_key_value",), "plain" if is_grouped else "by_head"),
+        "blocks.#.attention.qkv": Stored(("#.attention.query_key_value",), qkv_form),
         "blocks.#.attention.qk_norm.both": "#.attention.qk_layernorm",
         "blocks.#.attention.out": "#.attention.dense",
         "blocks.#.mlp_norm": "#.post_attention_layernorm",
-        "blocks.#.mlp.up": "#.mlp.linear1",
+        "blocks.#.mlp.up": Stored(("#.mlp.w3", "#.mlp.w1")) if is_llama_mlp else "#.mlp.linear1",
         "blocks.#.mlp.down": "#.mlp.linear2",
         "blocks.#.norm": "#.norm",
         "blocks.#.mixer": "#.mixer",
@@ -59,22 +59,44 @@ def find_neox_step(source: Path) -> Path | None:
 
 
 def import_neox(
-    step: Path, out: Path, tokenizer: Tokenizer | None, configs: Sequence[Path], overrides: Mapping[str, Any]
+    step: Path,
+    out: Path,
+    tokenizer: Tokenizer | None,
+    configs: Sequence[Path],
+    overrides: Mapping[str, Any],
+    gqa_layout: str | None = None,
 ) -> None:
     with new_folder(out) as scratch:
         shards = _Shards(step)
         if not (configs := configs or sorted(file for file in step.glob("configs/*") if file.is_file())):
             raise CheckpointError(f"{step} has no configs folder. Name the run's config files with --config")
-        vocab_size = sum(len(shard) for shard in shards.read(_EMBEDDING))
-        args, keys = read_neox_config(configs, overrides, vocab_size, shards.ranks, shards.is_pipeline)
+        evidence = shards.evidence()
+        args, keys, is_old = read_neox_config(configs, overrides, evidence)
         config = args.model
         tokenizer = tokenizer or _own_tokenizer(args)
         check_tokenizer(tokenizer, config, step)
 
-        table = {link.ours: link for link in links(_table(config), config, _FIRST_BLOCK_SLOT)}
+        names = _table(config, _qkv_form(config, is_old, gqa_layout), evidence.is_llama_mlp)
+        table = {link.ours: link for link in links(names, config, _FIRST_BLOCK_SLOT)}
         check_all_placed(table.values(), {name for name in shards.places if not _is_unused(name, config)}, step)
         write_base_model(scratch, out, config, keys, lambda name: _joined(table[name], shards, config), tokenizer)
     notice("only the weights were imported: training on from them starts the optimizer and the schedule anew")
+
+
+def _qkv_form(config: ModelConfig, is_old: bool, layout: str | None) -> Form:
+    if not config.has_attention or config.kv_heads == config.heads:
+        if layout:
+            notice("--gqa-layout has no effect, since the model has no grouped heads")
+        return "by_head"
+    if layout is None and not is_old:
+        notice(
+            "the grouped-query QKV matrices are read in GPT-NeoX's layout since November 2024. The checkpoint does not "
+            "show its age: if it is older, the result is garbage, and it needs --gqa-layout interleaved"
+        )
+    is_interleaved = layout == "interleaved" if layout else is_old
+    if is_interleaved and config.kv_heads * config.head_width % config.heads:
+        raise CheckpointError("heads of this size cannot be interleaved. Import with --gqa-layout contiguous")
+    return "by_head" if is_interleaved else "plain"
 
 
 class _Shards:
@@ -99,6 +121,18 @@ class _Shards:
             )
         self.ranks = 1 + max(rank for ranks in self.places.values() for rank in ranks)
 
+    def evidence(self) -> Evidence:
+        words = {word for ranks in self.places.values() for _, key in ranks.values() for word in key.split(".")}
+        down = next((name for name in self.places if name.endswith(".mlp.linear2.weight")), None)
+        return Evidence(
+            vocab_size=sum(len(shard) for shard in self.read(_EMBEDDING)),
+            tensor_size=self.ranks,
+            is_pipeline=self.is_pipeline,
+            has_old_names=not words.isdisjoint(_OLD_MLP_NAMES),
+            is_llama_mlp="w1" in words,
+            mlp_width=None if down is None else sum(shard.shape[-1] for shard in self.read(down)),
+        )
+
     def read(self, name: str) -> list[Tensor]:
         if missing := [rank for rank in range(self.ranks) if rank not in self.places[name]]:
             raise CheckpointError(f"{self.step} lacks rank {missing[0]}'s share of {name}. Copy the whole folder")
@@ -111,10 +145,22 @@ class _Shards:
 
 def _joined(link: Link, shards: _Shards, config: ModelConfig) -> Tensor:
     """Each share is put in our order by itself, and then has the place that our own sharding gives it."""
-    (name,), sharding = link.theirs, link.sharding
-    local = replace(link, sharding=replace(sharding, shape=sharding.local_shape(shards.ranks)))
-    stored = [share.flatten() if "qk_layernorm" in name else share for share in shards.read(name)]
-    shares = [local.to_ours({name: share}.__getitem__) for share in stored]
+    name, sharding = link.theirs[0], link.sharding
+    stored = {
+        each: [share.flatten() if "qk_layernorm" in each else share for share in shards.read(each)]
+        for each in link.theirs
+    }
+    if link.ours == "head.weight" and shards.ranks > 1 and len(stored[name][0]) == config.vocab_size:
+        notice(
+            "this head is row-parallel, as was GPT-NeoX's default until May 2023. It is imported as GPT-NeoX generated "
+            "with it. GPT-NeoX trained such a head on a wrong loss, so the losses that it logged will not be matched"
+        )
+        sharding = replace(sharding, axis=1)
+    parts = sharding.parts and tuple(part // shards.ranks for part in sharding.parts)
+    local = replace(link, sharding=replace(sharding, shape=sharding.local_shape(shards.ranks), parts=parts))
+    shares = [
+        local.to_ours(dict(zip(stored, own, strict=True)).__getitem__) for own in zip(*stored.values(), strict=True)
+    ]
     if sharding.axis is not None:
         whole = shares[0].new_empty(sharding.shape)
         for rank, share in enumerate(shares):

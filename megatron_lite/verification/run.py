@@ -54,6 +54,7 @@ def _check(args: NeoXArgs, device: torch.device, steps: int, ranks: Ranks, scrat
     tokenizer = load_tokenizer(args.tokenizer, demo=args.data.is_demo)
     args = with_vocabulary(args, tokenizer)
     if base := ranks.on_first(lambda: peek_start(args.checkpoint)):
+        args = args.inheriting_from(base.checkpoint.config)
         check_same_model(args, tokenizer, base)
     elif args.checkpoint.load:
         notice(f"there is no checkpoint in {args.checkpoint.load}, so the run would start afresh, as verify does")

@@ -1,16 +1,25 @@
-"""GPT-NeoX's checkpoints are written here from transformers' models, which then say what the logits must be."""
+"""Most of GPT-NeoX's checkpoints are written here from transformers' models, which then say what the logits must be.
+
+Those in `neox_samples` were trained and saved by GPT-NeoX of 2024 itself, and `expected.json` has its logits.
+"""
 
 import argparse
+import json
 import re
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 import yaml
 
-from megatron_lite import load_config
+from megatron_lite import load_config, load_model
+from megatron_lite.checkpoint import Checkpoint
 from tests.interop.models import LLAMA3, assert_same_logits, random_model, run
+from tests.support import train_here
+
+SAMPLES = Path(__file__).parent / "neox_samples"
 
 COMMON = {
     "num-layers": 2,
@@ -164,3 +173,85 @@ def test_what_is_another_function_or_incomplete_is_refused(tmp_path, capsys):
     (step / "layer_03-model_01-model_states.pt").unlink()
     assert "lacks rank 1" in complaint("neox", "--config", tmp_path / "model.yml")
     assert not (tmp_path / "ours").exists()
+
+
+def error_against_gpt_neox(checkpoint, sample):
+    expected = json.loads((SAMPLES / sample / "expected.json").read_text())
+    logits = load_model(checkpoint)(torch.tensor([expected["tokens"]]))[0, :, expected["logit_columns"]]
+    return (logits - torch.tensor(expected["logits"])).abs().max().item()
+
+
+def test_a_llama_of_2024_gives_gpt_neoxs_logits(tmp_path, capsys):
+    said = run(capsys, "import", SAMPLES / "2024-llama", tmp_path / "ours").err
+    assert "rms_norm_epsilon_placement: outside" in said
+    assert error_against_gpt_neox(tmp_path / "ours", "2024-llama") < 1e-5
+    model = load_config(tmp_path / "ours/config.yml").model
+    assert (model.activation, model.mlp_width, model.rms_norm_epsilon_placement) == ("swiglu", 96, "outside")
+
+
+def test_a_mamba_of_2024_does_not_show_its_age(tmp_path, capsys):
+    said = run(capsys, "import", SAMPLES / "2024-mamba", tmp_path / "today").err
+    assert error_against_gpt_neox(tmp_path / "today", "2024-mamba") > 1e-3
+    advice = re.search(r"--set \S+", said)[0].split()
+    assert "age" not in run(capsys, "import", SAMPLES / "2024-mamba", tmp_path / "then", *advice).err.split()
+    assert error_against_gpt_neox(tmp_path / "then", "2024-mamba") < 1e-5
+
+
+def test_an_imported_model_trains_on_with_its_own_config_and_norm(tmp_path, capsys):
+    run(capsys, "import", SAMPLES / "2024-llama", tmp_path / "base")
+    own = yaml.safe_load((SAMPLES / "2024-llama/global_step20/configs/model.yml").read_text())
+    keys = {"attention_config": None, "padded_vocab_size": None, "finetune": True, "train_iters": 1}
+    train_here(tmp_path, **own | keys, load=tmp_path / "base", save=tmp_path / "saved")
+    assert Checkpoint.open(tmp_path / "saved").config["rms_norm_epsilon_placement"] == "outside"
+    told = load_config([], own | {"rms_norm_epsilon_placement": "inside"})
+    assert told.inheriting_from(Checkpoint.open(tmp_path / "base").config).model.rms_norm_epsilon_placement == "inside"
+
+
+def rewrite(step, change):
+    files = sorted(step.glob("mp_rank_*"))
+    states = [torch.load(file, weights_only=False) for file in files]
+    change([state["module"] for state in states])
+    for file, state in zip(files, states, strict=True):
+        torch.save(state, file)
+
+
+def interleave_grouped_heads(modules):
+    """Each of a rank's two query heads is followed by half of its one key head, and half of its value head."""
+    for module in modules:
+        for name in [name for name in module if "query_key_value" in name]:
+            q, k, v = (part.chunk(2) for part in module[name].split([len(module[name]) // n for n in (2, 4, 4)]))
+            module[name] = torch.cat([q[0], k[0], v[0], q[1], k[1], v[1]])
+
+
+def test_grouped_heads_and_a_llama_mlp_in_their_older_layouts(tmp_path, capsys):
+    def split_mlp(modules):
+        for module in modules:
+            for name in [name for name in module if "linear1" in name]:
+                up, gate = module.pop(name).chunk(2)
+                module |= {name.replace("linear1", "w3"): up, name.replace("linear1", "w1"): gate}
+                module[name.replace("linear1", "w2")] = module.pop(name.replace("linear1", "linear2"))
+
+    theirs, step = write_neox(tmp_path / "neox", "llama", 2, pipeline=False), tmp_path / "neox/global_step7"
+    rewrite(step, interleave_grouped_heads)
+    assert "--gqa-layout interleaved" in run(capsys, "import", step, tmp_path / "unknown-age").err
+    run(capsys, "import", step, tmp_path / "told", "--gqa-layout", "interleaved")
+    assert_same_logits(tmp_path / "told", theirs)
+
+    rewrite(step, split_mlp)
+    old = {"mlp_type": "llama", "activation": "silu", "intermediate_size": None, "use_bias_in_mlp": None}
+    (step / "configs/model.yml").write_text(yaml.safe_dump(COMMON | KEYS["llama"] | old))
+    run(capsys, "import", step, tmp_path / "old", "--set", "rms_norm_epsilon_placement=inside")  # as transformers has
+    assert_same_logits(tmp_path / "old", theirs)
+
+
+@pytest.mark.parametrize("keys", [{}, {"output_layer_parallelism": "row"}], ids=["by default", "by its key"])
+def test_a_row_parallel_head(keys, tmp_path, capsys):
+    def split_by_hidden_size(modules):
+        name = "sequential.6.final_linear.weight"
+        for module, share in zip(modules, torch.cat([each[name] for each in modules]).chunk(2, dim=1), strict=True):
+            module[name] = share.clone()
+
+    theirs = write_neox(tmp_path / "neox", "neox", 2, pipeline=False, **keys)
+    rewrite(tmp_path / "neox/global_step7", split_by_hidden_size)
+    assert "row-parallel" in run(capsys, "import", tmp_path / "neox", tmp_path / "ours").err
+    assert_same_logits(tmp_path / "ours", theirs)
