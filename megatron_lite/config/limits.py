@@ -58,6 +58,7 @@ LIMITS = (
     ),
     Limit(10**8, "inner channels", ("intermediate_size", "ffn_hidden_size", "mlp_multiple_of")),
     Limit(10**8, "vocabulary entries", ("padded_vocab_size", "make_vocab_size_divisible_by")),
+    Limit(2**63 - 1, "positions", ("sliding_window_width", "rope_scaling.original_max_position_embeddings")),
     RANKS,
     LOCAL_RANKS,
     Limit(10**8, "generated samples", ("num_samples",)),

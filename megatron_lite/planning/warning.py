@@ -71,7 +71,10 @@ def _far_too_high_a_guess(args: NeoXArgs, world_size: int) -> float:
     """Spares a small run the second that tracing takes."""
     model, sizes = args.model, args.batch_sizes(world_size)
     width = max(model.hidden_size, model.mamba_width // 2, model.mlp_width // 4 if model.has_attention else 0)
-    parameters = width * (16 * width * model.num_layers + 2 * (model.padded_vocab_size or _LARGEST_VOCABULARY))
+    width = max(width, model.heads * model.head_width if model.has_attention else 0, model.mamba_state_size)
+    rows = 2 * (model.padded_vocab_size or _LARGEST_VOCABULARY)
+    rows += model.max_position_embeddings if model.pos_emb == "learned" else 0
+    parameters = width * (16 * width * model.num_layers + rows)
     per_value = 200 + 50 * model.mamba_state_size  # the reference scan keeps every token's state
     return 1e9 + 32 * parameters + per_value * sizes.micro * sizes.seq_length * width * model.num_layers
 
