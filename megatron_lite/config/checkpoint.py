@@ -4,7 +4,7 @@ import math
 from contextlib import suppress
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, Field, model_validator
+from pydantic import AfterValidator, Field, field_validator, model_validator
 
 from megatron_lite.config.schedule import check_period
 from megatron_lite.config.section import ONE_OR_MANY, Count, FilePath, KeyProblem, NonNegative, Positive, Section
@@ -76,6 +76,11 @@ class CheckpointConfig(Section):
     s3_exit_timeout: NonNegative = 600
     """Seconds that a run waits for unfinished uploads when it ends. The next start uploads what is left."""
 
+    @field_validator("checkpoint_factor", mode="before")
+    @classmethod
+    def _zero_is_off(cls, value: Any) -> Any:
+        return None if value == 0 else value
+
     @model_validator(mode="after")
     def _check_save_steps(self) -> Self:
         factor = self.checkpoint_factor
@@ -105,7 +110,7 @@ class CheckpointConfig(Section):
         for key, folder in (("save", self.save), ("load", self.load)):
             if folder is not None and "://" in folder:
                 raise KeyProblem(f"{key} must be a local folder. Give the URL of a remote copy as s3_path", key)
-        if self.iteration is not None and self.load is None:
+        if self.iteration and self.load is None:
             raise KeyProblem("iteration picks a step of load, which is not set. Set load", "iteration", "load")
         if self.s3_path is not None and self.save is None:
             raise KeyProblem("s3_path keeps a copy of the save folder, which is not set. Set save", "s3_path", "save")

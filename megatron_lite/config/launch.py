@@ -98,6 +98,11 @@ class LaunchConfig(Section):
     def chosen_launcher(self) -> Literal["pdsh", "openmpi", "slurm"] | None:
         return "slurm" if self.deepspeed_slurm else "openmpi" if self.deepspeed_mpi else self.launcher
 
+    @field_validator("include", "exclude", mode="before")
+    @classmethod
+    def _join_hosts(cls, hosts: Any) -> Any:
+        return "@".join(map(str, hosts)) if isinstance(hosts, list) else hosts
+
     @field_validator("include", "exclude")
     @classmethod
     def _check_selection(cls, selection: str | None) -> str | None:

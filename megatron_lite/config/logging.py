@@ -5,13 +5,14 @@ from typing import Annotated, Any, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from megatron_lite.config.section import Count, FilePath, KeyProblem, NonNegative, Positive, Section
+from megatron_lite.config.section import Count, FilePath, KeyProblem, NonNegative, Positive, PositiveOrOff, Section
 from megatron_lite.redaction import holds_credential
 
 
 class LoggingConfig(Section):
     log_dir: FilePath = "logs/run"
-    """The folder of `metrics.jsonl` and `run.json`. By default `logs/<first config's name>`."""
+    """The folder of `metrics.jsonl` and `run.json`. By default `logs/<first config's name>`, or one beside it if
+    another run needs that. A folder that is given is refused while another job logs there."""
 
     log_interval: Positive = 100
     """Steps between lines on stderr. `metrics.jsonl` gets every step."""
@@ -58,7 +59,7 @@ class LoggingConfig(Section):
     log_optimizer_states: bool = False
     """Log the norms of the optimizer's state for each parameter, as `optimizer_state_norms/<kind>_<name>`."""
 
-    probe_interval: Positive | None = None
+    probe_interval: PositiveOrOff = None
     """Every so many steps, write statistics and histograms of all weights, gradients and layer outputs to
     `log_dir/probes`."""
 

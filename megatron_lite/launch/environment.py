@@ -16,7 +16,7 @@ _SENT_TO_OTHER_HOSTS = (
     *("NCCL", "PYTHON", "MV2", "UCX", "MLFLOW"),  # as DeepSpeed does
     *("AWS_", "GLOO_", "HF_", "MEGATRON_LITE_", "NUMBA_", "OMP_", "TORCH_", "PYTORCH_", "WANDB_"),
 )
-_READ_AS_PYTHON_STARTS = ("PYTHON", "LD_", "MALLOC_", "GLIBC_")
+READ_AS_PYTHON_STARTS = ("PYTHON", "LD_", "MALLOC_", "GLIBC_")
 _CPU_QUOTA = Path("/sys/fs/cgroup/cpu.max")
 
 
@@ -31,7 +31,7 @@ def variables_for_ranks(config: LaunchConfig, inherited: bool) -> tuple[dict[str
     if home not in (*site.getsitepackages(), site.getusersitepackages()):  # a clone, which may not be installed
         search_path = variables.get("PYTHONPATH", os.environ.get("PYTHONPATH"))
         variables["PYTHONPATH"] = os.pathsep.join(filter(None, (home, search_path)))
-    early = {name: value for name, value in variables.items() if name.startswith(_READ_AS_PYTHON_STARTS)}
+    early = {name: value for name, value in variables.items() if name.startswith(READ_AS_PYTHON_STARTS)}
     return early, {name: value for name, value in variables.items() if name not in early}
 
 

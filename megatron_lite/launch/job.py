@@ -12,8 +12,9 @@ from megatron_lite.launch.choice import choose_placement, expected_world_size
 from megatron_lite.launch.ending import Ending, tell
 from megatron_lite.launch.environment import variables_for_ranks
 from megatron_lite.launch.identity import given_identity
+from megatron_lite.launch.inert import inert_launch_keys, point_out
 from megatron_lite.launch.monitor import Monitor
-from megatron_lite.launch.placement import Placement
+from megatron_lite.launch.placement import Placement, Starter
 from megatron_lite.launch.signals import STOP_SIGNALS, handling
 from megatron_lite.notices import notice, notices_so_far
 
@@ -41,6 +42,8 @@ def launch(
     args = load_config()
     is_only_rank = identity is not None and not slurm.is_task()  # a lone SLURM task may fill its node instead
     placement = choose_placement(args.launch, 1 if is_only_rank else nproc)
+    starter: Starter = "lone rank" if is_only_rank else "nproc" if nproc else placement.starter
+    point_out(inert_launch_keys(args.launch, starter))
     rules.check_job(args, placement.world_size, placement.is_cluster_job)
     deadline = rules.deadline_of(args)
     restarts = 0

@@ -11,7 +11,9 @@ from megatron_lite.errors import ConfigError
 from megatron_lite.launch import network
 from megatron_lite.launch.identity import Identity
 from megatron_lite.launch.placement import RANK_MODULE, Command, Placement
+from megatron_lite.machine import host_memory
 
+_LEAST_RANK_BYTES = 200e6
 _GPU_DRIVER_FILES = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")  # CUDA, ROCm, WSL
 
 
@@ -26,6 +28,11 @@ def count_gpus(config: LaunchConfig) -> int:
 
 def place_locally(config: LaunchConfig, ranks: int, slots: Sequence[int] | None = None) -> Placement:
     """`slots` are the GPUs to use, numbered among those that are visible."""
+    if ranks * _LEAST_RANK_BYTES > host_memory(address_space=False):
+        raise ConfigError(
+            f"{ranks:,} ranks do not fit this machine's memory: each needs over 200 MB to load PyTorch. "
+            "Lower --nproc or num_gpus"
+        )
     devices = {} if slots is None else {"CUDA_VISIBLE_DEVICES": _visible_devices(config, slots)}
 
     def commands(variables: dict[str, str]) -> list[Command]:

@@ -2,8 +2,12 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Literal
 
 RANK_MODULE = "megatron_lite.launch.rank"
+
+Starter = Literal["external", "lone rank", "nproc", "local", "slurm", "pdsh", "openmpi"]
+"""What starts the ranks. `external` is srun, torchrun or mpirun, without our launcher."""
 
 
 @dataclass(frozen=True)
@@ -22,5 +26,6 @@ class Placement:
     """This machine, as the ranks reach it."""
     commands: Callable[[dict[str, str]], list[Command]]
     """Given the variables that a rank must have when Python starts, what to run for one attempt."""
+    starter: Starter = "local"
     inherits_environment: bool = True
     is_cluster_job: bool = False

@@ -1,5 +1,6 @@
 """Choosing a rank's device and joining the other ranks. Importing this loads torch."""
 
+import json
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,7 +11,8 @@ import torch.distributed as dist
 
 from megatron_lite.config.launch import LaunchConfig
 from megatron_lite.errors import ConfigError, UserError
-from megatron_lite.launch import network, slurm
+from megatron_lite.launch import network, slurm, slurm_gpus
+from megatron_lite.launch.gpu_assignment import View, assign_gpus
 from megatron_lite.launch.identity import TORCHRUN_SERVES_STORE, Identity
 from megatron_lite.notices import notice
 from megatron_lite.parallel.grid import GROUP_TIMEOUT
@@ -49,34 +51,30 @@ def open_store(identity: Identity) -> dist.Store:
 
 
 def choose_device(config: LaunchConfig, identity: Identity, store: dist.Store) -> torch.device:
-    gpus = 0 if config.device == "cpu" else torch.cuda.device_count()
-    if gpus == 0:
-        if config.device == "cuda":
-            build = "" if torch.version.cuda or torch.version.hip else f" (torch {torch.__version__} is a CPU build)"
-            raise ConfigError(f"device is cuda, but torch finds no GPU{build}. Set device: auto to use the CPU")
+    """Collective. A rank may see all of its node's GPUs, some of them or only its own, so ranks compare UUIDs."""
+    if config.device == "cpu":
         return torch.device("cpu")
-    device, ranks = _claim_gpu(identity, gpus, store), identity.local_world_size
+    gpus, ranks = torch.cuda.device_count(), identity.local_world_size
+    uuids = [str(torch.cuda.get_device_properties(index).uuid) for index in range(gpus)]
+    store.set(f"gpus/{identity.rank}", json.dumps(View(os.uname().nodename, identity.local_rank, uuids)))
+    if identity.rank == 0:
+        views = [View(*json.loads(store.get(f"gpus/{rank}"))) for rank in range(identity.world_size)]
+        store.set("gpus/chosen", json.dumps(assign_gpus(views) if any(view.uuids for view in views) else []))
+    if not (chosen := json.loads(store.get("gpus/chosen"))):  # if that raised, the monitor ends the waiting ranks
+        build = "" if torch.version.cuda or torch.version.hip else f" (torch {torch.__version__} is a CPU build)"
+        if config.device == "cuda":
+            raise ConfigError(f"device is cuda, but torch finds no GPU{build}. Set device: auto to use the CPU")
+        if os.environ.get("SLURM_STEP_GPUS") or os.environ.get("SLURM_JOB_GPUS"):
+            notice(f"this SLURM job has GPUs, but torch finds none{build}, so it runs ON THE CPU")
+        return torch.device("cpu")
     if gpus < ranks:
         notice(
             f"each rank sees only {gpus} of its node's GPUs. Where cgroups hide the others, NCCL may be slower or fail "
             "with 'invalid device ordinal'; then ask SLURM for --gpus-per-node, without --gpus-per-task or --gpu-bind"
         )
-    if slurm.is_task() and ranks < (given := max(gpus, ranks * slurm.gpus_per_task())):
+    if slurm.is_task() and ranks < (given := max(gpus, ranks * slurm_gpus.gpus_per_task())):
         notice(f"only {ranks} of this node's {given} GPUs have a rank; see srun --ntasks-per-node")
-    return device
-
-
-def _claim_gpu(identity: Identity, gpus: int, store: dist.Store) -> torch.device:
-    """A rank may see all of its node's GPUs, some of them, or only its own, so ranks compare UUIDs, not indices."""
-    host = os.uname().nodename
-    for offset in range(gpus):
-        index = (identity.local_rank + offset) % gpus
-        if store.add(f"gpu/{host}/{torch.cuda.get_device_properties(index).uuid}", 1) == 1:
-            return torch.device("cuda", index)
-    raise ConfigError(
-        f"{identity.local_world_size} ranks run on {host}, and other ranks have taken the {gpus} GPU{'s' * (gpus > 1)} "
-        f"that rank {identity.rank} can see. Start at most one rank for each GPU, or set device: cpu"
-    )
+    return torch.device("cuda", chosen[identity.rank])
 
 
 def choose_backend(config: LaunchConfig, device: torch.device) -> str:

@@ -20,6 +20,7 @@ from megatron_lite.launch.environment import prepare_environment
 from megatron_lite.launch.identity import Identity, given_identity
 from megatron_lite.launch.link import Link, StopRequest
 from megatron_lite.launch.rules import Program
+from megatron_lite.machine import out_of_memory_message
 from megatron_lite.notices import notice
 from megatron_lite.phases import current_phase
 from megatron_lite.redaction import redact
@@ -39,7 +40,7 @@ def live(link: Link, identity: Identity, work: Callable[[], Ending]) -> None:
         ending = Ending(Cause.TRAINING_ERROR, str(error))
     except BaseException as error:
         where = f"rank {identity.rank} ({socket.gethostname()}) failed in phase '{current_phase().name}'"
-        stack = redact("".join(traceback.format_exception(error)).rstrip())  # here, where `env` is known
+        stack = out_of_memory_message(error) or redact("".join(traceback.format_exception(error)).rstrip())
         ending = Ending(Cause.CRASH, f"{where}:\n{stack}")
     link.report(ending)
 

@@ -53,9 +53,12 @@ def was_started_before() -> bool:
 def resuming(args: NeoXArgs) -> NeoXArgs:
     """The config for a later attempt. A run that began from another folder or step finds its own way back."""
     save, load = args.checkpoint.save, args.checkpoint.load
-    if save is None or args.checkpoint.iteration is not None or realpath(load or save) != realpath(save):
+    if save is None or (
+        load is not None and (args.checkpoint.iteration is not None or realpath(load) != realpath(save))
+    ):
         return args
-    return args.with_keys(load=save, no_load_optim=False)  # that was meant for the first start, not for each accident
+    # no_load_optim was meant for the first start, not for each accident.
+    return args.with_keys(load=save, iteration=None, no_load_optim=False)
 
 
 def deadline_of(args: NeoXArgs) -> float | None:

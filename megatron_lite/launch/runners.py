@@ -33,6 +33,7 @@ def place_on_hosts(config: LaunchConfig, slots: Slots) -> Placement:
         sum(map(len, slots.values())),
         network.address_seen_from([*slots, meeting["MASTER_ADDR"]]),
         lambda variables: build(config, slots, variables | meeting),
+        starter="openmpi" if use_mpi else "pdsh",
         inherits_environment=False,
         is_cluster_job=len(slots) > 1,
     )

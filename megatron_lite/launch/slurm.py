@@ -10,19 +10,24 @@ import sys
 
 from megatron_lite.config.launch import LaunchConfig
 from megatron_lite.errors import ConfigError, UserError
-from megatron_lite.launch import network
+from megatron_lite.launch import network, slurm_gpus
 from megatron_lite.launch.ending import WALL_TIME, Cause, Ending, tell
 from megatron_lite.launch.placement import RANK_MODULE, Command, Placement
 from megatron_lite.notices import notice
 
 _FIRST_SPECIAL_STEP = 0xFFFFFFF0  # the batch, interactive and extern steps have numbers from here on
 _REQUEUE_AFTER = ("SIGUSR1", "SIGTERM", WALL_TIME)
-_GPUS_BY_TASK = ("SLURM_GPUS_PER_TASK", "SLURM_TRES_PER_TASK", "SLURM_TRES_BIND")
 
 
 def job_id() -> str | None:
     """None also in an ssh session that SLURM has adopted, which knows the job's number and nothing else."""
     return os.environ.get("SLURM_JOB_ID") if "SLURM_JOB_NODELIST" in os.environ else None
+
+
+def _own_job() -> str:
+    """For scontrol. One task of an array has the array's own number, which scontrol takes to mean all of them."""
+    array, task = os.environ.get("SLURM_ARRAY_JOB_ID"), os.environ.get("SLURM_ARRAY_TASK_ID")
+    return f"{array}_{task}" if array and task else os.environ["SLURM_JOB_ID"]
 
 
 def is_task() -> bool:
@@ -58,33 +63,40 @@ def _expand_ranges(text: str) -> list[str]:
 
 
 def meeting_point(config: LaunchConfig, nodes: list[str]) -> dict[str, str]:
-    """Jobs that share a node get different ports, all below the range that the kernel hands out."""
-    port = 15000 + int(os.environ["SLURM_JOB_ID"]) % 15000
+    """Jobs, and steps of one job, that share a node get different ports, all below those that the kernel hands out."""
+    step = int(os.environ["SLURM_STEP_ID"]) if is_task() else 0
+    port = 15000 + (int(os.environ["SLURM_JOB_ID"]) + 1009 * step) % 15000
     return network.meeting_point(config, _address_of(nodes[0]) if len(nodes) > 1 else network.LOOPBACK, port)
 
 
 def place_in_job(config: LaunchConfig, local_gpus: int) -> Placement:
     if shutil.which("srun") is None:
         raise UserError("this is a SLURM job, but srun is not on PATH. Add it, or pass --nproc to use this node alone")
-    if config.hostfile:
-        notice(f"the hostfile {config.hostfile} is not read, since the ranks come from the SLURM job")
+    if int(os.environ.get("SLURM_HET_SIZE", "1")) > 1:
+        notice(
+            "only the first component of this heterogeneous job is used. For all: srun --het-group=0,1 python train.py"
+        )
     all_nodes = expand_hosts(os.environ["SLURM_JOB_NODELIST"])
     nodes = _select_nodes(config, all_nodes)
-    tasks = dict(zip(all_nodes, _tasks_per_node(), strict=False))
+    tasks_on = dict(zip(all_nodes, _tasks_per_node(), strict=False))
     cpus = dict(zip(all_nodes, expand_counts(os.environ["SLURM_JOB_CPUS_PER_NODE"]), strict=False))
-    counts = [tasks.get(node, 1) for node in nodes]
-    gpus = local_gpus or _gpus_asked_for(config, max(counts))
-    if config.num_gpus or (gpus and (max(counts) == 1 or "SLURM_NTASKS" not in os.environ)):
-        counts = [config.num_gpus or gpus] * len(nodes)
-    elif "SLURM_NTASKS" not in os.environ:  # SLURM then reports a task for each CPU, which nobody asked for
-        counts = [1] * len(nodes)
+    tasks = [tasks_on.get(node, 1) for node in nodes]
+    gpus = _gpus_on(nodes, tasks)
+    counts = _ranks_per_node(config, tasks, gpus.counts, local_gpus)
     cpus_per_task = min(cpus[node] // count for node, count in zip(nodes, counts, strict=True))
+    if len(set(counts)) == 1:
+        where = [f"--nodelist={','.join(nodes)}", f"--ntasks-per-node={counts[0]}"]
+    else:
+        of_each_rank = [node for node, count in zip(nodes, counts, strict=True) for _ in range(count)]
+        where = [f"--nodelist={','.join(of_each_rank)}", "--distribution=arbitrary"]
+    unset = slurm_gpus.variables_to_unset(ranks_are_the_tasks=counts == tasks and "SLURM_NTASKS" in os.environ)
     srun = [
-        *_srun_sharing_gpus({tasks.get(node, 1) for node in nodes}),
-        f"--nodes={len(nodes)}",
-        f"--nodelist={','.join(nodes)}",
+        *(["env", *(f"--unset={name}" for name in unset)] if unset else []),
+        "srun",
+        *([f"--nodes={len(nodes)}"] if len(set(counts)) == 1 else []),
         f"--ntasks={sum(counts)}",
-        *([f"--ntasks-per-node={counts[0]}"] if len(set(counts)) == 1 else []),
+        *where,
+        *slurm_gpus.srun_options(gpus),
         f"--cpus-per-task={cpus_per_task}" if cpus_per_task else "--overcommit",
         "--kill-on-bad-exit=1",
         "--export=ALL",
@@ -98,6 +110,7 @@ def place_in_job(config: LaunchConfig, local_gpus: int) -> Placement:
         sum(counts),
         network.address_seen_from([_address_of(node) for node in dict.fromkeys((nodes[-1], nodes[0]))]),
         lambda variables: [Command("srun", srun, variables | meeting)],
+        starter="slurm",
         is_cluster_job=len(nodes) > 1,
     )
 
@@ -106,31 +119,27 @@ def _tasks_per_node() -> list[int]:
     return expand_counts(os.environ.get("SLURM_TASKS_PER_NODE", "1"))
 
 
-def _gpus_asked_for(config: LaunchConfig, tasks: int) -> int:
-    """On a node, for a launcher that sees none itself, as under salloc on a login node."""
-    return 0 if config.device == "cpu" else _count_gpus("SLURM_GPUS_PER_NODE") or tasks * gpus_per_task()
+def _gpus_on(nodes: list[str], tasks: list[int]) -> slurm_gpus.JobGpus:
+    try:
+        record = _scontrol("--oneliner", "--details", "show", "job", _own_job())
+    except OSError:
+        record = ""
+    groups = re.findall(r"\sNodes=(\S+) CPU_IDs=\S* Mem=\S* GRES=(\S*)", record)
+    allocated = {node: slurm_gpus.count_in_gres(gres) for hosts, gres in groups for node in expand_hosts(hosts)}
+    return slurm_gpus.job_gpus([allocated.get(node, 0) for node in nodes], tasks, record)
 
 
-def gpus_per_task() -> int:
-    return _count_gpus("SLURM_GPUS_PER_TASK")
-
-
-def _count_gpus(variable: str) -> int:
-    """SLURM writes `8`, `a100:8` or `a100:4,v100:4`."""
-    counts = (each.rpartition(":")[2] for each in os.environ.get(variable, "").split(","))
-    return sum(int(count) for count in counts if count.isdecimal())
-
-
-def _srun_sharing_gpus(tasks_per_node: set[int]) -> list[str]:
-    """srun would apply the job's --gpus-per-task to each rank, though ranks may outnumber the job's tasks.
-
-    It would also hide each rank's GPU from the others, which NCCL needs to see. (--gpu-bind=none is no remedy: in
-    SLURM 22.05 it unsets CUDA_VISIBLE_DEVICES, and so shows other jobs' GPUs too.)
-    """
-    if not gpus_per_task():
-        return ["srun"]
-    by_node = [f"--gpus-per-node={max(tasks_per_node) * gpus_per_task()}"] if len(tasks_per_node) == 1 else []
-    return ["env", *(f"--unset={name}" for name in _GPUS_BY_TASK), "srun", *by_node]
+def _ranks_per_node(config: LaunchConfig, tasks: list[int], allocated: list[int], local_gpus: int) -> list[int]:
+    if config.num_gpus:
+        return [config.num_gpus] * len(tasks)
+    # Without a wish for tasks SLURM reports one for each CPU.
+    if "SLURM_NTASKS" in os.environ and max(tasks) > 1:
+        return tasks
+    # What torch sees here counts, unless this is a login node or the nodes differ.
+    is_typical = not any(allocated) or ("SLURM_GPUS_ON_NODE" in os.environ and len(set(allocated)) == 1)
+    if config.device == "cpu" or (local_gpus and is_typical):
+        return [local_gpus or 1] * len(tasks)
+    return [count or 1 for count in allocated]
 
 
 def _select_nodes(config: LaunchConfig, nodes: list[str]) -> list[str]:
@@ -161,9 +170,9 @@ def refuse_outside_job(config: LaunchConfig) -> UserError:
 
 def requeue_if_cut_short(ending: Ending) -> None:
     """A job that scancel, its time limit or a preemption is already ending is no longer RUNNING: SLURM has decided."""
-    job = job_id()
-    if job is None or ending.cause not in (Cause.STOPPED, Cause.ABANDONED) or ending.text not in _REQUEUE_AFTER:
+    if job_id() is None or ending.cause not in (Cause.STOPPED, Cause.ABANDONED) or ending.text not in _REQUEUE_AFTER:
         return
+    job = _own_job()
     try:
         state = _scontrol("--oneliner", "show", "job", job)
         if _field(state, "JobState") == "RUNNING" and _field(state, "BatchFlag") != "0":

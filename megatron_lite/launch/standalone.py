@@ -16,11 +16,11 @@ from megatron_lite.launch.channel import Ticket
 from megatron_lite.launch.ending import Ending
 from megatron_lite.launch.environment import prepare_environment, variables_for_ranks
 from megatron_lite.launch.identity import Identity
+from megatron_lite.launch.inert import inert_launch_keys, point_out
 from megatron_lite.launch.link import Link, StopRequest
 from megatron_lite.launch.monitor import Monitor
 from megatron_lite.launch.rank import live, reserve_stdout, train_in_group
 from megatron_lite.launch.signals import STOP_SIGNALS, handling
-from megatron_lite.notices import notice
 
 
 def run_as_rank(load_config: Callable[[], NeoXArgs], identity: Identity, program: rules.Program) -> int:
@@ -33,6 +33,7 @@ def run_as_rank(load_config: Callable[[], NeoXArgs], identity: Identity, program
         loaded = error  # kept until there is a monitor, which shows it once however many ranks have met it
     args = loaded if isinstance(loaded, NeoXArgs) else None
     config = args.launch if args else LaunchConfig()
+    inert = inert_launch_keys(config, "external")
     os.environ.update(_meeting_point(config, identity))
     prepare_environment(identity, config.env)
     if args:
@@ -51,8 +52,7 @@ def run_as_rank(load_config: Callable[[], NeoXArgs], identity: Identity, program
         if isinstance(loaded, UserError):
             raise loaded
         rules.check_job(loaded, identity.world_size, is_cluster_job=identity.local_world_size < identity.world_size)
-        if config.max_restarts:
-            notice("max_restarts has no effect when srun, torchrun or mpirun starts the ranks; deepy.py honours it")
+        point_out(inert)
         attempt_args = rules.resuming(loaded) if rules.was_started_before() else loaded
         ending = train_in_group(attempt_args, program, identity, store, link, stop)
         if ending.is_report:

@@ -15,6 +15,8 @@ from megatron_lite.launch import choice, environment, rules, run_job, slurm
 from megatron_lite.launch.choice import choose_placement
 from megatron_lite.launch.hostfile import read_hostfile, select_slots
 from megatron_lite.launch.identity import IDENTITY_VARIABLES, Identity, given_identity
+from megatron_lite.launch.inert import inert_launch_keys, point_out
+from megatron_lite.launch.slurm_gpus import count_in_gres
 from megatron_lite.notices import forget_notices, notices_so_far
 from tests.launch.jobs import TINY_RUN
 
@@ -151,10 +153,9 @@ def test_slurm_job_with_a_task_per_node_gets_a_rank_per_gpu(in_slurm_job, monkey
 
 def test_slurm_job_seen_from_a_login_node(in_slurm_job):
     os.environ["SLURM_GPUS_PER_NODE"] = "a100:4"
-    (srun,) = commands(exclude="127.0.0.1", hostfile="hosts")
+    (srun,) = commands(exclude="127.0.0.1")
     assert {"--ntasks=8", "--nodelist=127.0.0.2,127.0.0.3"} <= set(srun.arguments)
     assert srun.variables["MASTER_ADDR"] == "127.0.0.2"
-    assert "hosts is not read" in notices_so_far()[0]
     with pytest.raises(ConfigError, match="whole nodes"):
         commands(include="127.0.0.1:0")
 
@@ -163,6 +164,32 @@ def test_gpus_that_were_asked_for_by_task_are_shared_by_node(in_slurm_job):
     os.environ["SLURM_GPUS_PER_TASK"] = "a100:4"
     (srun,) = commands()
     assert {"--ntasks=12", "--gpus-per-node=4", "--unset=SLURM_GPUS_PER_TASK"} <= set(srun.arguments)
+
+
+def test_typed_gpus_are_counted():
+    texts = ("gpu:4(IDX:0-3)", "gpu:a100:2(IDX:0,3),gpu:1g.5gb:1(IDX:2),nvme:7", "gpu:2080:3(IDX:0-2)", "shard:2", "")
+    assert list(map(count_in_gres, texts)) == [4, 3, 3, 0, 0]
+
+
+def test_steps_of_one_job_meet_at_different_ports(in_slurm_job):
+    ports = set()
+    for step in "01":
+        os.environ.update(SLURM_STEP_ID=step, SLURM_STEP_TASKS_PER_NODE="2")
+        ports.add(slurm.meeting_point(LaunchConfig(), ["node"])["MASTER_PORT"])
+    assert len(ports) == 2
+
+
+def test_keys_that_the_way_of_starting_leaves_without_effect(in_slurm_job):
+    keys = {"launcher": "slurm", "hostfile": "hosts", "num_gpus": 2, "max_restarts": 1, "account": "lab"}
+    config = LaunchConfig(**keys, force_multi=False, master_port=4000, env={"LD_PRELOAD": "a.so", "NCCL_DEBUG": "WARN"})
+    assert set(inert_launch_keys(config, "external")) == {*keys, "env.LD_PRELOAD"}
+    assert set(inert_launch_keys(config, "nproc")) == set(keys) - {"max_restarts"}
+    os.environ["MASTER_PORT"] = "5000"
+    point_out(inert_launch_keys(config, choose_placement(config, None).starter))
+    assert notices_so_far() == [
+        "hostfile has no effect, since the ranks come from the SLURM job",
+        "master_port has no effect, since $MASTER_PORT wins",
+    ]
 
 
 def test_slurm_does_not_take_a_task_per_cpu_for_a_wish(in_slurm_job):

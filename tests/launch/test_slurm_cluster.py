@@ -85,6 +85,54 @@ def test_each_rank_gets_a_gpu_of_its_own(slurm, workspace, options, through, vis
     expected = [{"visible": visible, "chosen": f"node1:{name}"} for name in chosen]
     assert [workspace.seen_by(rank)[0]["gpu"] for rank in range(2)] == expected
     assert ("only 2 of this node's 4 GPUs" in workspace.output) == (chosen == "03")
+    assert ("each rank sees only 1" in workspace.output) == (visible == 1)
+
+
+# The launcher's own srun line, with a shell in place of each rank.
+SHOW_RANKS = """
+import os
+from megatron_lite.config.launch import LaunchConfig
+from megatron_lite.launch.slurm import place_in_job
+(srun,) = place_in_job(LaunchConfig(exclude=os.environ.get("EXCLUDE")), 0).commands({})
+shown = "echo rank $SLURM_PROCID $SLURMD_NODENAME $SLURM_LOCALID $CUDA_VISIBLE_DEVICES"
+os.execvp(srun.arguments[0], [*srun.arguments[:-4], "sh", "-c", shown])
+"""
+
+
+@pytest.mark.wide
+@pytest.mark.parametrize(
+    ("options", "exclude", "gpus"),
+    [
+        ("--nodes=2 --gres=gpu:a100:2", "", "node1:01 node2:01"),
+        ("--nodes=2 --ntasks-per-node=1 --gpus=a100:6", "", "node1:0123 node2:01"),
+        ("--nodes=2 --gpus=6", "node1", "node2:01"),
+        ("--gpus=a100:2 --ntasks-per-gpu=1", "", "node1:01"),
+        ("--nodes=2 --ntasks=3 --gpus-per-task=a100:1", "", "node1:01 node2:0"),
+        ("--nodes=1 --gpus-per-node=2 --cpus-per-gpu=1 --gpu-bind=per_task:2", "", "node1:01"),
+        ("--nodes=1 --ntasks=1 --gres=gpu:3 --gpu-bind=single:1", "", "node1:012"),
+        ("--nodes=1 --exclusive", "", "node1:0123"),
+    ],
+)
+def test_launcher_starts_a_rank_for_each_gpu_however_they_were_asked_for(slurm, workspace, options, exclude, gpus):
+    (workspace.folder / "show.py").write_text(SHOW_RANKS)
+    job = slurm.submit(workspace, *options.split(), "--wrap", f"{PYTHON} show.py", EXCLUDE=exclude)
+    assert slurm.wait_for(job)["JobState"] == "COMPLETED", workspace.output
+    seen = sorted(line.split()[1:] for line in workspace.output.splitlines() if line.startswith("rank "))
+    nodes = [each.split(":") for each in gpus.split()]
+    expected = [[node, local, ",".join(names)] for node, names in nodes for local in names]
+    assert seen == [[str(rank), *each] for rank, each in enumerate(expected)], workspace.output
+
+
+def test_a_task_of_an_array_requeues_only_itself(slurm, workspace):
+    """The last task has the array's own job number."""
+    workspace.configure(train_iters=FOR_EVER, save="saved", exit_duration_in_mins=0.001)
+    script = f'[ "$SLURM_ARRAY_TASK_ID" = 0 ] && exec sleep 600; exec {" ".join(STAND_IN)} run.yml'
+    array = slurm.submit(workspace, "--array=0-1", "--requeue", "--open-mode=append", "--wrap", script)
+    wait_until(lambda: "back in the queue" in workspace.output, lambda: workspace.output)
+    last = slurm.wait_for(f"{array}_1", "PENDING")
+    assert (last["JobId"], last["JobState"], last["Restarts"]) == (array, "PENDING", "1")
+    sibling = slurm.job(f"{array}_0")
+    assert (sibling["JobState"], sibling["Restarts"]) == ("RUNNING", "0")
 
 
 @pytest.mark.wide
