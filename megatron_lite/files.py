@@ -4,6 +4,7 @@ import os
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import chain, count
 from pathlib import Path
 
 
@@ -39,3 +40,10 @@ def atomic_path(path: Path) -> Iterator[Path]:
 def write_text_atomically(path: Path, text: str) -> None:
     with atomic_path(path) as scratch:
         scratch.write_text(text, encoding="utf-8")
+
+
+def unused_path(path: Path) -> Path:
+    """`a.json`, or if that exists `a.2.json`, `a.3.json` and so on."""
+    stem, dot, ending = path.name.partition(".")
+    numbered = (path.with_name(f"{stem}.{number}{dot}{ending}") for number in count(2))
+    return next(each for each in chain([path], numbered) if not os.path.lexists(each))

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from megatron_lite.checkpoint.folder import staging_folder, step_name, steps_in
 from megatron_lite.checkpoint.manifest import DamagedCheckpoint, Manifest
-from megatron_lite.checkpoint.remote import Remote, RemoteFailure
+from megatron_lite.checkpoint.remote import Remote, RemoteFailure, branches_from
 from megatron_lite.checkpoint.shelf import Shelf
 from megatron_lite.checkpoint.start import Damage, Report, same_folder, source_of, would_overwrite
 from megatron_lite.checkpoint.writer import explaining_failure
@@ -45,7 +45,7 @@ class Mirror:
         for step in reversed(self._remote.steps()):
             if (manifest := self._manifest_there(step)) is None:
                 continue
-            if self._config.load is None or (local and local.manifest.run_id != manifest.run_id):
+            if self._config.load is None or (local and not _one_history(local.manifest, manifest)):
                 raise would_overwrite(self._config, self._remote.url)
             if (local and local.manifest.saved_at >= manifest.saved_at) or self._fetch(manifest, newest=True):
                 break
@@ -172,3 +172,7 @@ class Mirror:
             if max(steps_in(self._shelf.path), default=None) not in not_there:
                 self._shelf.prune(spare=not_there)
             self._news.notify_all()
+
+
+def _one_history(one: Manifest, other: Manifest) -> bool:
+    return one.run_id == other.run_id or branches_from(one, other) or branches_from(other, one)

@@ -22,6 +22,12 @@ class RemoteFailure(CheckpointError):
     """The remote store failed or refused. Trying again later may work."""
 
 
+def branches_from(branch: Manifest, trunk: Manifest) -> bool:
+    """A `save` that began as a copy of another holds the steps of both runs, up to the branch point the trunk's."""
+    parent = branch.state.get("parent")
+    return bool(parent and not parent["finetune"] and parent["run_id"] == trunk.run_id and trunk.step <= parent["step"])
+
+
 class Remote:
     def __init__(self, url: str, config: CheckpointConfig) -> None:
         fsspec = import_extra("fsspec", extra="s3", needed_for="s3_path")
@@ -130,6 +136,8 @@ class Remote:
                 self._set_aside(step, "damaged")
                 continue
             if old is None:
+                continue
+            if step > new.step and branches_from(old, new):
                 continue
             if old.run_id != new.run_id:
                 raise RemoteFailure(f"{self.url_of(step)} belongs to another run. Give each run its own s3_path")

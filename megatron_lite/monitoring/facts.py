@@ -1,12 +1,14 @@
 """What is known about a run when its first step begins."""
 
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from megatron_lite.config import NeoXArgs
 from megatron_lite.config.schedule import BatchSizes
+from megatron_lite.monitoring.record_format import Parent
 from megatron_lite.monitoring.throughput import Flops
 
 
@@ -15,6 +17,11 @@ class RunFacts:
     args: NeoXArgs
     run_id: str
     """The same after every resume."""
+    parent: Parent | None
+    is_new: bool
+    """Whether this is the run's first start. A branch's first start is not at step 0."""
+    own_logs: Path | None
+    """Where the logs of the run's earlier starts are."""
     step: int
     total_steps: int
     sizes: BatchSizes

@@ -3,25 +3,34 @@
 import json
 import math
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from megatron_lite.files import atomic_path
+from megatron_lite.files import atomic_path, flush_to_disk
 
 METRICS_FILE = "metrics.jsonl"
+ABANDONED_FOLDER = "abandoned"
+ABANDONED_FILE = f"{ABANDONED_FOLDER}/steps.jsonl"
 
 
 def read_metrics(path: Path) -> Iterator[dict[str, Any]]:
     """The lines that are whole. A killed run may leave the last one cut off."""
     with path.open("rb") as file:
-        for line in file:
-            try:
-                record = json.loads(line)
-            except ValueError:
-                continue
-            if isinstance(record, dict) and isinstance(record.get("step"), int):
-                yield record
+        yield from filter(None, map(_parse, file))
+
+
+def _parse(line: bytes) -> dict[str, Any] | None:
+    try:
+        record = json.loads(line)
+    except ValueError:
+        return None
+    return record if isinstance(record, dict) and isinstance(record.get("step"), int) else None
+
+
+def is_training_step(metrics: Mapping[str, Any]) -> bool:
+    """Or else an evaluation."""
+    return any(name.startswith("train/") for name in metrics)
 
 
 def json_safe(value: Any) -> Any:
@@ -30,21 +39,32 @@ def json_safe(value: Any) -> Any:
 
 
 class MetricsFile:
-    name = METRICS_FILE
-
     def __init__(self, folder: Path, step: int) -> None:
-        self._path = folder / METRICS_FILE
+        self._path, self._abandoned = folder / METRICS_FILE, folder / ABANDONED_FILE
         self._file = self._path.open("a", encoding="utf-8")
         self.rewind(step)
 
     def rewind(self, step: int) -> None:
-        """Drop what will be written again: all after `step`, and that step's evaluations."""
+        """Move aside what will be written again: all after `step`, and that step's evaluations."""
         self._file.close()
-        with atomic_path(self._path) as scratch, scratch.open("w", encoding="utf-8") as kept:
-            for record in read_metrics(self._path):
-                if record["step"] < step or (record["step"] == step and "train/lm_loss" in record):
-                    kept.write(json.dumps(record) + "\n")
-        self._file = self._path.open("a", encoding="utf-8")
+        try:
+            with atomic_path(self._path) as scratch, scratch.open("wb") as kept, self._path.open("rb") as lines:
+                later = []
+                for line in lines:
+                    record = _parse(line)
+                    stays = record and (record["step"] < step or (record["step"] == step and is_training_step(record)))
+                    (kept.write if stays else later.append)(line.rstrip() + b"\n")
+                if later:
+                    self._abandoned.parent.mkdir(exist_ok=True)
+                    with self._abandoned.open("ab") as abandoned:
+                        abandoned.writelines(later)
+                    flush_to_disk(self._abandoned)
+        finally:
+            self._file = self._path.open("a", encoding="utf-8")
+
+    def abandoned_steps(self) -> int:
+        """How many steps the run has logged and then given up, over all of its starts."""
+        return sum(map(is_training_step, read_metrics(self._abandoned))) if self._abandoned.exists() else 0
 
     def write(self, step: int, metrics: dict[str, float]) -> None:
         self._file.write(json.dumps({"step": step} | {name: json_safe(each) for name, each in metrics.items()}) + "\n")

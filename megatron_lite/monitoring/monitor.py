@@ -18,8 +18,9 @@ from megatron_lite.monitoring.console import Console
 from megatron_lite.monitoring.dashboards import Dashboards
 from megatron_lite.monitoring.energy import EnergyMeter, hosts_of_ranks
 from megatron_lite.monitoring.facts import RunFacts
+from megatron_lite.monitoring.log_folder import abandon_files_after, make_way
 from megatron_lite.monitoring.metrics_file import MetricsFile
-from megatron_lite.monitoring.probe_files import drop_probes_after, write_probe
+from megatron_lite.monitoring.probe_files import write_probe
 from megatron_lite.monitoring.profiler import Profiler
 from megatron_lite.monitoring.record import RunRecord
 from megatron_lite.monitoring.throughput import device_peak_tflops, speed_metrics
@@ -34,14 +35,14 @@ class _Outputs:
     def __init__(self, facts: RunFacts, device: torch.device, nodes: int) -> None:
         folder = self.folder = Path(facts.args.logging.log_dir)
         try:
-            folder.mkdir(parents=True, exist_ok=True)
+            make_way(folder, facts.own_logs)
             self.record = RunRecord(folder, facts, device, nodes)
             self.record.write("running", facts.step, seconds=0, energy=None)
-            drop_probes_after(folder, facts.step)
+            abandon_files_after(folder, facts.step)
             self.metrics = MetricsFile(folder, facts.step)
         except OSError as error:
             raise ConfigError(f"log_dir {folder} cannot be written ({error.strerror}). Choose another.") from None
-        self.dashboards = Dashboards(facts)
+        self.dashboards = Dashboards(facts, self.metrics.abandoned_steps())
         self.console = Console(facts)
         self.record_written = -math.inf
 
@@ -138,7 +139,8 @@ class Monitor:
         if self._out:
             with self._surviving_a_full_disk():
                 self._out.metrics.rewind(back_to)
-                drop_probes_after(self._out.folder, back_to)
+                abandon_files_after(self._out.folder, back_to)
+            self._out.dashboards.rewind(back_to)
 
     def record_event(self, event: str, **details: Any) -> None:
         if self._out:

@@ -14,10 +14,3 @@ def write_probe(log_dir: Path, step: int, probe: dict[str, Any]) -> None:
     (folder := log_dir / PROBE_FOLDER).mkdir(exist_ok=True)
     text = json.dumps({"version": PROBE_VERSION, "step": step} | probe, separators=(",", ":"))
     write_text_atomically(folder / f"step-{step}.json", text + "\n")
-
-
-def drop_probes_after(log_dir: Path, step: int) -> None:
-    """Those steps will be taken again, and may then be others."""
-    for path in (log_dir / PROBE_FOLDER).glob("step-*.json"):
-        if (number := path.stem.removeprefix("step-")).isdecimal() and int(number) > step:
-            path.unlink()

@@ -11,11 +11,11 @@ import torch.distributed as dist
 from torch.profiler import ProfilerActivity, profile
 
 from megatron_lite.errors import ConfigError
-from megatron_lite.files import write_text_atomically
+from megatron_lite.files import unused_path, write_text_atomically
 from megatron_lite.monitoring.facts import RunFacts
+from megatron_lite.monitoring.log_folder import PROFILE_FOLDER
 from megatron_lite.notices import notice, say
 
-PROFILE_FOLDER = "profile"
 SNAPSHOT_VERSION = 1
 
 
@@ -79,7 +79,7 @@ class Profiler:
 
     def _path(self, folder: Path, ending: str) -> str:
         folder.mkdir(parents=True, exist_ok=True)
-        path = folder / f"steps-{self._first}-{self._last}.rank-{dist.get_rank()}.{ending}"
+        path = unused_path(folder / f"steps-{self._first}-{self._last}.rank-{dist.get_rank()}.{ending}")
         say(f"writing {path}")
         return str(path)
 

@@ -1,33 +1,32 @@
 """`run.json`: what a run is and what has happened to it, kept current and carried over every resume."""
 
-import os
 import time
-from itertools import count
 from pathlib import Path
 from typing import Any
 
 import torch
-from pydantic import ValidationError
 
+from megatron_lite.config.stored import storable_config
 from megatron_lite.files import write_text_atomically
 from megatron_lite.monitoring.facts import RunFacts
+from megatron_lite.monitoring.log_folder import read_record
 from megatron_lite.monitoring.machine import describe_hardware, describe_versions
-from megatron_lite.monitoring.metrics_file import METRICS_FILE
-from megatron_lite.monitoring.probe_files import PROBE_FOLDER
 from megatron_lite.monitoring.record_format import RECORD_FILE, Energy, Event, Record, Stage
-from megatron_lite.notices import notice, notices_so_far
+from megatron_lite.notices import notices_so_far
+from megatron_lite.redaction import redact_data
 
 
 class RunRecord:
     def __init__(self, folder: Path, facts: RunFacts, device: torch.device, nodes: int) -> None:
         self._path = folder / RECORD_FILE
-        earlier = _read(self._path)
-        if earlier is None or earlier.run_id != facts.run_id:
-            _set_aside(folder, keep_metrics=facts.step > 0 and earlier is None)
-            earlier = None
-        record = self._record = earlier or Record(version=1, run_id=facts.run_id)
-        record.total_steps, record.parameters, record.summary = facts.total_steps, facts.parameters, facts.summary
-        record.versions, record.config = describe_versions(), facts.args.resolved()
+        earlier = read_record(folder)
+        record = self._record = earlier or Record(version=1, run_id=facts.run_id, parent=facts.parent)
+        record.total_steps, record.parameters, record.summary = (
+            facts.total_steps,
+            facts.parameters,
+            redact_data(facts.summary),
+        )
+        record.versions, record.config = describe_versions(), storable_config(facts.args.resolved())
 
         name = facts.args.logging.stage_name
         stage = record.stages.pop(name, None) or Stage(first_step=facts.step, step=facts.step)
@@ -35,10 +34,10 @@ class RunRecord:
         sections = _sections(facts) | {"hardware": describe_hardware(device, nodes)}
         self._before = stage
         self._stage = record.stages[name] = stage.model_copy(update=changes | sections)
-        self.add_event("resumed" if facts.step or earlier else "started", step=facts.step, stage=name)
+        self.add_event("started" if facts.is_new else "resumed", step=facts.step, stage=name)
 
     def add_event(self, event: str, **details: Any) -> None:
-        self._record.events.append(Event(**{"event": event, "time": time.time()} | details))
+        self._record.events.append(Event(**{"event": event, "time": time.time()} | redact_data(details)))
 
     def write(self, status: str, step: int, seconds: float, energy: Energy | None) -> None:
         """`seconds` and `energy` count from this start of the run."""
@@ -61,30 +60,9 @@ def _total(energies: list[Energy | None]) -> Energy | None:
 def _sections(facts: RunFacts) -> dict[str, Any]:
     args, sizes = facts.args, facts.sizes
     return {
-        "dataset": facts.dataset,
+        "dataset": redact_data(facts.dataset),
         "batch": sizes._asdict() | {"samples_per_step": sizes.samples, "tokens_per_step": sizes.tokens},
         "model": {"parameters": facts.parameters, "precision": str(facts.dtype).removeprefix("torch.")}
         | args.model.model_dump(mode="json"),
         "optimizer": args.optimization.model_dump(mode="json") | args.schedule.model_dump(mode="json"),
     }
-
-
-def _read(path: Path) -> Record | None:
-    try:
-        return Record.model_validate_json(path.read_bytes())
-    except (OSError, ValidationError):
-        return None
-
-
-def _set_aside(folder: Path, keep_metrics: bool) -> None:
-    """Move another run's files out of the way. Nothing is overwritten."""
-    names = [RECORD_FILE] if keep_metrics else [METRICS_FILE, PROBE_FOLDER, RECORD_FILE]
-    if present := [name for name in names if (folder / name).exists()]:
-        shelf = next(place for number in count(1) if not (place := folder / f"earlier-{number}").exists())
-        shelf.mkdir()
-        for name in present:
-            os.replace(folder / name, shelf / name)
-        what = (
-            f"a {RECORD_FILE} that cannot be read, which is" if keep_metrics else "the logs of another run, which are"
-        )
-        notice(f"{folder} held {what} now in {shelf}")

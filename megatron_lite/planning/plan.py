@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 from megatron_lite.config import NeoXArgs
+from megatron_lite.config.stored import storable_config
 from megatron_lite.data import load_tokenizer
 from megatron_lite.errors import ConfigError, UserError
 from megatron_lite.monitoring.throughput import flops_per_token
@@ -59,7 +60,7 @@ def make_plan(
     return plan | {
         "usable_memory_bytes": gpu and gpu.usable_bytes,
         "layouts": None if ranking is None else [_describe_candidate(each) for each in ranking],
-        "config": args.resolved(),
+        "config": storable_config(args.resolved()),
     }
 
 

@@ -2,13 +2,16 @@
 
 import gc
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from dataclasses import replace
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
 
 from megatron_lite.allocator import reuse_freed_memory
 from megatron_lite.checkpoint import CheckpointStore
+from megatron_lite.checkpoint.ranks import Ranks
 from megatron_lite.config import NeoXArgs
 from megatron_lite.kernels.products import fastest_cpu_products
 from megatron_lite.monitoring import Monitor
@@ -17,6 +20,7 @@ from megatron_lite.parallel.grid import GROUP_TIMEOUT
 from megatron_lite.phases import enter_phase
 from megatron_lite.training.assembly import assemble
 from megatron_lite.training.job import open_job
+from megatron_lite.training.run_identity import identify_run
 from megatron_lite.training.summary import describe_run
 from megatron_lite.training.trainer import Trainer
 
@@ -25,18 +29,19 @@ from megatron_lite.training.trainer import Trainer
 def open_trainer(args: NeoXArgs, device: torch.device, stop_requested: Callable[[], str | None]) -> Iterator[Trainer]:
     _point_out_settings(args)
     store = CheckpointStore(args.checkpoint, dist.new_group(backend="gloo", timeout=GROUP_TIMEOUT))
-    with Monitor(args, device, store.take_events) as monitor, store:
+    with ExitStack() as locks, Monitor(args, device, store.take_events) as monitor, store:
         start = store.find_start()
         job = open_job(args, dist.get_world_size(), start)
         enter_phase("waiting for the other ranks' data", bounded=False)
-        run_id = [job.state.run_id]
-        dist.broadcast_object_list(run_id)
-        job.state.run_id = run_id[0]
+        run = Ranks(dist.group.WORLD).on_first(lambda: identify_run(job.args, start, job.state, locks))
+        job.state.run_id, job.state.parent = run.run_id, run.parent
+        if run.log_dir != Path(job.args.logging.log_dir):
+            job = replace(job, args=job.args.with_keys(log_dir=str(run.log_dir)))
 
         enter_phase("building the model")
         engine, kernels = assemble(job.args, job.sizes, device, monitor.timers)
         trainer = Trainer(job, engine, start, store, monitor, stop_requested)
-        monitor.begin(describe_run(job, engine, kernels, start), engine.model)
+        monitor.begin(describe_run(job, engine, kernels, start, run), engine.model)
         with trainer.tasks.running(trainer.state.step), _tuned_for(device, job.args), _garbage_collection(args):
             yield trainer
 

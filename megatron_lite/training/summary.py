@@ -14,9 +14,10 @@ from megatron_lite.monitoring import RunFacts
 from megatron_lite.monitoring.throughput import flops_per_token
 from megatron_lite.training.engine import Engine
 from megatron_lite.training.job import Job
+from megatron_lite.training.run_identity import RunIdentity
 
 
-def describe_run(job: Job, engine: Engine, kernels: KernelSelector, start: Start | None) -> RunFacts:
+def describe_run(job: Job, engine: Engine, kernels: KernelSelector, start: Start | None, run: RunIdentity) -> RunFacts:
     """Collective, since each pipeline stage has chosen kernels for its own blocks."""
     args, sizes, grid = job.args, job.sizes, engine.grid
     whole = LanguageModel(Build(args.model))
@@ -37,6 +38,8 @@ def describe_run(job: Job, engine: Engine, kernels: KernelSelector, start: Start
         *["compiled"] * args.kernels.compile,
     ]
     origin = "new weights" if start is None else f"{'the weights of ' * start.weights_only}{start.checkpoint.path}"
+    if run.is_new and run.parent and not run.parent.finetune:
+        origin += ", as a new run that branches there"
     trained = f"{trained_count(adapted):,} parameters: {args.adaptation.what_is_trained()}"
     summary = {
         "model": f"{whole.parameter_count:,} parameters: {blocks} blocks, width {args.model.hidden_size:,}, "
@@ -52,7 +55,10 @@ def describe_run(job: Job, engine: Engine, kernels: KernelSelector, start: Start
     }
     return RunFacts(
         args=args,
-        run_id=job.state.run_id,
+        run_id=run.run_id,
+        parent=run.parent,
+        is_new=run.is_new,
+        own_logs=run.own_logs,
         step=job.state.step,
         total_steps=job.total_steps,
         sizes=sizes,

@@ -22,6 +22,7 @@ from megatron_lite.config.section import KeyProblem
 from megatron_lite.inference.job import write_order
 from megatron_lite.inference.predictor import BUILT_IN_TYPES
 from megatron_lite.inference.tasks import Results
+from megatron_lite.monitoring.log_folder import EVALUATION_FOLDER
 from megatron_lite.monitoring.metrics_file import METRICS_FILE, read_metrics
 from megatron_lite.notices import notice
 
@@ -30,7 +31,7 @@ _SBATCH_SECONDS = 120
 
 
 def results_file(args: NeoXArgs, step: int) -> Path:
-    return Path(args.logging.log_dir, "evaluation", f"{step_name(step)}.json")
+    return Path(args.logging.log_dir, EVALUATION_FOLDER, f"{step_name(step)}.json")
 
 
 def check_launcher(args: NeoXArgs) -> None:

@@ -20,10 +20,10 @@ from tests.support import ROOT, command, metric_lines, series, train_here, write
 SECRET = "0123456789abcdef" * 2 + "01234567"
 
 
-def wandb_records(log_dir):
+def wandb_records(log_dir, start=0):
     from wandb.proto.wandb_internal_pb2 import Record
 
-    (path,) = log_dir.glob("wandb/offline-run-*/*.wandb")
+    path = sorted(log_dir.glob("wandb/offline-run-*/*.wandb"))[start]
     data, position, payload = path.read_bytes(), 7, b""
     while position + 7 <= len(data):  # LevelDB's log format: blocks of 32 KiB, with a 7-byte header before each piece
         if (room := -position % 32768) and room < 7:
@@ -39,6 +39,10 @@ def wandb_records(log_dir):
 
 def values_of(items):
     return {item.key or ".".join(item.nested_key): json.loads(item.value_json) for item in items}
+
+
+def wandb_rows(log_dir, start=0):
+    return [values_of(record.history.item) for record in wandb_records(log_dir, start) if record.HasField("history")]
 
 
 @pytest.mark.slow
@@ -89,14 +93,22 @@ def test_an_unreachable_wandb_goes_offline(tmp_path, monkeypatch):
     assert sum(record.HasField("history") for record in wandb_records(log_dir)) == 2
 
 
-def test_late_task_results_reach_wandb(tmp_path):
+def test_late_task_results_reach_wandb_at_the_server_of_its_login(tmp_path, monkeypatch):
+    import wandb
+
+    (tmp_path / "settings").write_text("[default]\nbase_url = http://127.0.0.1:9\n")
+    monkeypatch.setenv("WANDB_CONFIG_DIR", str(tmp_path))
     args = load_config(write_config(tmp_path, use_wandb=True, log_dir=tmp_path))
     dashboards = Dashboards(SimpleNamespace(args=args, run_id="late", step=0))
+    wandb_host = wandb.run.settings.base_url
     dashboards.write(9, {"train/lm_loss": 2.0})
     dashboards.write(4, {"eval/task_acc": 0.5})
+    dashboards.write(6, {"eval/task_acc": 0.75})
+    dashboards.write(10, {"train/lm_loss": 1.0})
     dashboards.close()
-    (row,) = (values_of(record.history.item) for record in wandb_records(tmp_path) if record.HasField("history"))
-    assert (row["_step"], row["eval/step"], row["eval/task_acc"]) == (9, 4, 0.5)
+    rows = [(row["_step"], row["step"], row["eval/step"], row["eval/task_acc"]) for row in wandb_rows(tmp_path)]
+    assert rows == [(9, 9, 4, 0.5), (10, 10, 6, 0.75)]
+    assert wandb_host == "http://127.0.0.1:9"
 
 
 def test_a_failing_dashboard_does_not_stop_training(tmp_path, monkeypatch):

@@ -86,6 +86,7 @@ def test_probing_leaves_the_losses_unchanged_and_a_resume_drops_later_probes(tmp
 
     train_here(tmp_path, "probed", probe_interval=3, iteration=2, **keys)
     assert sorted(path.name for path in (probed / "probes").iterdir()) == ["step-2.json", "step-3.json"]
+    assert [path.name for path in (probed / "abandoned" / "probes").iterdir()] == ["step-4.json"]
 
 
 def test_an_overflow_is_counted_and_leaves_valid_json(tmp_path):

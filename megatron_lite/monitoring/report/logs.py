@@ -3,16 +3,19 @@
 import json
 import math
 import os
+import shlex
 from collections import defaultdict
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from pydantic import ValidationError
 
+from megatron_lite.config.stored import storable_config
 from megatron_lite.errors import UserError
 from megatron_lite.monitoring.metrics_file import METRICS_FILE, read_metrics
 from megatron_lite.monitoring.record_format import RECORD_FILE, Record
 from megatron_lite.notices import notice
+from megatron_lite.redaction import redact_data
 
 Series = dict[int, float]
 """Finite values by step."""
@@ -33,7 +36,7 @@ def read_runs(folders: list[str]) -> list[Run]:
     for path in paths:
         if not (path / METRICS_FILE).is_file():
             inner = [str(each.parent) for each in sorted(path.glob(f"*/{METRICS_FILE}"))]
-            hint = f"Did you mean {' '.join(inner[:3])}?" if inner else "Give the log_dir of a run."
+            hint = f"Did you mean {shlex.join(inner[:3])}?" if inner else "Give the log_dir of a run."
             raise UserError(f"{path} holds no {METRICS_FILE}. {hint}")
         try:
             runs.append(Run(str(path.relative_to(shared)), _record(path / RECORD_FILE), _metrics(path / METRICS_FILE)))
@@ -47,7 +50,9 @@ def _record(path: Path) -> Record | None:
         notice(f"{path} is missing, so that run has only its curves")
         return None
     try:
-        return Record.model_validate(json.loads(path.read_bytes()))
+        record = Record.model_validate(json.loads(path.read_bytes()))
+        # Earlier releases stored the config as it was given, and the page is made to be passed on.
+        return Record.model_validate(redact_data(record.model_dump()) | {"config": storable_config(record.config)})
     except ValidationError as error:
         field = ".".join(map(str, error.errors()[0]["loc"])) or "its form"
         problem = "it is from a newer release" if field == "version" else f"{field}: {error.errors()[0]['msg']}"

@@ -117,6 +117,8 @@ def _details(run: Run, label: Markup) -> Markup:
         for name, stage in record.stages.items()
     ]
     facts = [("last start" if label == "steps" else label, text) for label, text in record.summary.items()]
+    if parent := record.parent:
+        facts.append(("fine-tunes" if parent.finetune else "branch of", f"{parent.checkpoint}, step {parent.step:,}"))
     facts.append(("versions", ", ".join(" ".join(each) for each in record.versions.items())))
     notes = [*record.notes, *(record.energy.notes if record.energy else ())]
     events = [[_moment(each.time), _value(each.step), each.event, _particulars(each)] for each in record.events]
