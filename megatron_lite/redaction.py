@@ -15,7 +15,7 @@ _LIKELY_NAME = re.compile(
 )
 _POSSIBLE_NAME = re.compile(r"(key|key_?id|token|auth|[_-](pwd|pass|pat))$", re.I)
 
-_URL_PASSWORD = r"(?<=://)[^/\s]*:[^/\s]*(?=@)"
+_URL_PASSWORD = r"(?<=://)[^/\s:]*:[^/\s]*(?=@)"
 _URL_USER = r"(?:(?<=https://)|(?<=http://))[^/\s]+(?=@)"  # often a token
 _URL_QUERY = re.compile(r"""((?:://|(?<!\S)/)[^\s?]{0,4096}\?)[\w.%-]+=(?:[^\s'"]*[^\s'".,:;)])?""")
 _ASSIGNMENT = re.compile(r"""(?<![\w-])([\w-]+)(=['"]?|['"]: ?['"])([^\s,;'"]+)""")
