@@ -3,10 +3,10 @@
 They are imported when first used, so that importing the package does not load torch.
 """
 
-import importlib
-from typing import TYPE_CHECKING, Any
-
+TYPE_CHECKING = False  # not typing's: every command begins here, and cannot yet handle a Ctrl-C during an import
 if TYPE_CHECKING:
+    from typing import Any
+
     from megatron_lite.api import build_model, load_model, load_tokenizer, train
     from megatron_lite.config import load_config
     from megatron_lite.errors import TrainingError, UserError
@@ -35,7 +35,9 @@ _HOMES = {
 }
 
 
-def __getattr__(name: str) -> Any:
+def __getattr__(name: str) -> "Any":
+    import importlib
+
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(importlib.import_module(f"{__name__}.{_HOMES.get(name, 'api')}"), name)

@@ -5,7 +5,6 @@ imports next to nothing, since Ctrl-C gives a traceback until `main` has begun.
 """
 
 import sys
-from collections.abc import Sequence
 
 from megatron_lite.cli.exits import exit_code_of
 
@@ -26,8 +25,8 @@ VERBS = (
 )
 
 
-def main(argv: Sequence[str] | None = None) -> int:
-    return exit_code_of(lambda: _run(list(sys.argv[1:] if argv is None else argv)))
+def main(argv: list[str] | None = None) -> int:
+    return exit_code_of(lambda: _run(sys.argv[1:] if argv is None else list(argv)))
 
 
 def _run(argv: list[str]) -> int | None:

@@ -1,9 +1,7 @@
 """GPT-NeoX's command line: deepy.py SCRIPT CONFIG... Each flag sets the config key of the same name."""
 
-import importlib
 import os
 import sys
-from collections.abc import Sequence
 
 from megatron_lite.cli.exits import exit_code_of
 
@@ -22,12 +20,13 @@ _KEY_FLAGS = (
 )
 
 
-def main(argv: Sequence[str] | None = None) -> int:
+def main(argv: list[str] | None = None) -> int:
     return exit_code_of(lambda: _run(sys.argv[1:] if argv is None else argv))
 
 
-def _run(argv: Sequence[str]) -> int | None:
+def _run(argv: list[str]) -> int | None:
     import argparse
+    import importlib
 
     from megatron_lite.cli import train  # here, where Ctrl-C is handled
     from megatron_lite.cli.options import config_from

@@ -1,15 +1,27 @@
 """How a command ends: its exit code, and a message in place of a traceback where one explains it."""
 
 import os
-import signal
 import sys
-from collections.abc import Callable
-from types import FrameType
+
+from megatron_lite import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from types import FrameType
 
 INTERRUPTED = 130
 
 
-def exit_code_of(command: Callable[[], int | None]) -> int:
+def exit_code_of(command: "Callable[[], int | None]") -> int:
+    try:
+        return _interruptible(command)
+    except KeyboardInterrupt:
+        return INTERRUPTED
+
+
+def _interruptible(command: "Callable[[], int | None]") -> int:
+    import signal
+
     ours = signal.getsignal(signal.SIGINT) is signal.default_int_handler  # a background job ignores Ctrl-C
     try:
         if ours:
@@ -18,14 +30,12 @@ def exit_code_of(command: Callable[[], int | None]) -> int:
         ours = False
     try:
         return _explained(command)
-    except KeyboardInterrupt:
-        return INTERRUPTED
     finally:
         if ours:
             signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
-def _explained(command: Callable[[], int | None]) -> int:
+def _explained(command: "Callable[[], int | None]") -> int:
     from megatron_lite.errors import TrainingError, UserError
 
     try:
@@ -47,7 +57,7 @@ def _explained(command: Callable[[], int | None]) -> int:
         return 1
 
 
-def _interrupt(number: int, frame: FrameType | None) -> None:
+def _interrupt(number: int, frame: "FrameType | None") -> None:
     """Inside an import, leave at once: compiled modules turn KeyboardInterrupt into other errors, or abort on it."""
     while frame is not None:
         if frame.f_code.co_filename == "<frozen importlib._bootstrap>":
