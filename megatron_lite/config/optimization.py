@@ -91,11 +91,12 @@ class OptimizerConfig(Section):
 
 class GuardConfig(Section):
     skip_spikes: bool = False
-    """Skip the update of a step that is a spike, or whose loss or gradient is not finite."""
+    """Skip the update of a step that is a spike, or whose loss or gradient is not finite. The run stops if that
+    lasts."""
 
     rollback_after_spikes: PositiveOrOff = None
-    """After this many spikes in a row, go back to the newest checkpoint and pass over their batches.
-    It implies `skip_spikes`."""
+    """After this many spikes in a row, go back to the newest checkpoint from before them, and pass over their
+    batches. It implies `skip_spikes`."""
 
     spike_threshold: Annotated[float, Field(gt=0)] = 6.0
     """A step is a spike when its loss or gradient norm lies this many deviations above the recent mean."""
@@ -106,9 +107,13 @@ class GuardConfig(Section):
     max_rollbacks: Count = 3
     """Stop the run instead of rolling back more often than this."""
 
+    @property
+    def skips(self) -> bool:
+        return self.skip_spikes or self.rollback_after_spikes is not None
+
     @model_validator(mode="after")
     def _check_a_guard_is_on(self) -> Self:
         tuned = [key for key in ("spike_threshold", "spike_window") if getattr(self, key) != self.default_of(key)]
-        if tuned and not (self.skip_spikes or self.rollback_after_spikes):
+        if tuned and not self.skips:
             raise KeyProblem("no guard is on; set skip_spikes or rollback_after_spikes", *tuned)
         return self

@@ -5,27 +5,30 @@ much each has served so far, so those counts are kept for every few hundredth po
 """
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 
 import numpy as np
 
 from megatron_lite.data.cache import Cache
-from megatron_lite.data.index_size import require_memory
 
 _STRIDE = 256
 _WORTH_COMPILING = 100_000  # positions
+_MOST_PREPARED = 1 << 24  # positions; a longer run finds the later counts as it reaches them
+_FAR = _WORTH_COMPILING // _STRIDE  # blocks
+_REMEMBERED = 64  # blocks
 
 
 class Blend:
     def __init__(self, weights: Sequence[float], positions: int, cache: Cache) -> None:
-        """`weights` sum to 1. The first `positions` are prepared now; later ones work too."""
+        """`weights` sum to 1. The first `positions`, within a limit, are prepared now; later ones work too."""
         self._weights = np.array(weights, np.float64)
-        self._lock = threading.Lock()
+        self._cache, self._lock = cache, threading.Lock()
         self._block = lru_cache(maxsize=16)(self._replay)
         self._counts = np.zeros((1, len(weights)), np.int64)  # [blocks, datasets]: served before each block
+        self._later: dict[int, np.ndarray] = {}  # the same for the blocks after those, as far as recently needed
         if len(weights) > 1 and positions > _WORTH_COMPILING:
-            blocks = positions // _STRIDE + 1
+            blocks = min(positions, _MOST_PREPARED) // _STRIDE + 1
             (self._counts,) = cache.arrays(
                 "blend", [list(weights), blocks], 1, lambda: [self._compiled_counts(blocks)], "Building the blend index"
             )
@@ -35,7 +38,7 @@ class Blend:
         if len(self._weights) == 1:
             return 0, position
         block, within = divmod(position, _STRIDE)
-        dataset = int(self._block(block)[within])
+        dataset = int(self._block(block)[1][within])
         return dataset, self.served(position)[dataset]
 
     def served(self, position: int) -> list[int]:
@@ -43,30 +46,60 @@ class Blend:
         if len(self._weights) == 1:
             return [position]
         block, within = divmod(position, _STRIDE)
-        recent = np.bincount(self._block(block)[:within], minlength=len(self._weights))
-        return (self._counts[block] + recent).tolist()
+        counts, chosen = self._block(block)
+        return (counts + np.bincount(chosen[:within], minlength=len(self._weights))).tolist()
 
-    def _replay(self, block: int) -> np.ndarray:
+    def roughly_served(self, position: int) -> list[int]:
+        """`served`, or beyond what is prepared the weights' shares, which are within a few samples of it."""
+        if position <= _MOST_PREPARED:
+            return self.served(position)
+        return [round(weight * position) for weight in self._weights.tolist()]
+
+    def _replay(self, block: int) -> tuple[np.ndarray, np.ndarray]:
+        """The counts before a block, and the datasets that serve it."""
         with self._lock:
-            if block >= (known := len(self._counts)):
-                counts, later = self._counts[-1].copy(), []
-                for previous in range(known - 1, block):
-                    _choose(self._weights, counts, previous * _STRIDE)
-                    later.append(counts.copy())
-                self._counts = np.concatenate([self._counts, later])
-        return _choose(self._weights, self._counts[block].copy(), block * _STRIDE)
+            counts = self._counts[block] if block < len(self._counts) else self._later_counts(block)
+        return counts, _choose(self._weights, counts.copy(), block * _STRIDE)
+
+    def _later_counts(self, block: int) -> np.ndarray:
+        known = max((each for each in self._later if each <= block), default=len(self._counts) - 1)
+        counts = self._later.get(known, self._counts[-1])
+        if block - known > _FAR:
+            near = block - block % _FAR  # the same on all ranks, so that one finds it for all
+            (counts,) = self._cache.arrays(
+                "blend-position",
+                [self._weights.tolist(), near],
+                1,
+                lambda: [self._advanced(counts, known, near, _compiled_choose())],
+                "Finding the position in the blend",
+            )
+            known = near
+        found = self._advanced(counts, known, block, _choose)
+        self._later[block] = found
+        if len(self._later) > _REMEMBERED:
+            del self._later[next(iter(self._later))]
+        return found
+
+    def _advanced(self, counts: np.ndarray, first: int, end: int, choose: Callable[..., np.ndarray]) -> np.ndarray:
+        counts = counts.copy()
+        for block in range(first, end):
+            choose(self._weights, counts, block * _STRIDE)
+        return counts
 
     def _compiled_counts(self, blocks: int) -> np.ndarray:
-        require_memory(8 * blocks * len(self._weights), f"The blend index of {blocks * _STRIDE:,} samples")
-
-        import numba
-
-        choose = numba.njit(_choose)
+        choose = _compiled_choose()
         counts = np.zeros((blocks, len(self._weights)), np.int64)
         for block in range(1, blocks):
             counts[block] = counts[block - 1]
             choose(self._weights, counts[block], (block - 1) * _STRIDE)
         return counts
+
+
+@lru_cache
+def _compiled_choose() -> Callable[..., np.ndarray]:
+    import numba
+
+    return numba.njit(_choose)
 
 
 def _choose(weights: np.ndarray, counts: np.ndarray, first: int) -> np.ndarray:

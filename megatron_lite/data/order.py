@@ -18,6 +18,7 @@ class Order(NamedTuple):
     documents: np.ndarray  # [passes * documents]: the documents, in the order in which they are joined
     starts: np.ndarray  # [samples + 1, 2]: where each sample begins, as (place in `documents`, token within that one)
     shuffle: np.ndarray  # [samples]
+    spans: np.ndarray | None = None  # [len(documents), 3]: (document, first token, end token), if only parts are joined
 
 
 def packed_order(lengths: np.ndarray, seq_length: int, samples: int, random: np.random.RandomState) -> Order:

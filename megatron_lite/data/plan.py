@@ -6,9 +6,10 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
+from megatron_lite.config.data import PackImpl
 from megatron_lite.config.section import Count, Positive
 from megatron_lite.data.index_size import samples_to_plan
-from megatron_lite.data.samples import Packing
+from megatron_lite.data.samples import Packing, Reading
 from megatron_lite.data.source import Source
 from megatron_lite.errors import CheckpointError, DataError
 from megatron_lite.notices import notice
@@ -30,7 +31,8 @@ class Member(_Record):
     tokens: Count
     weight: float
     planned: Positive | None  # the samples that its first order was built for; None for one pass
-    served: Count  # its samples that were read before this mix began
+    served: Count  # its samples that were read, under this packing, before this mix began
+    earlier: list[Reading] = []  # what was read under other packings, oldest first
 
 
 class Plan(_Record):
@@ -39,7 +41,7 @@ class Plan(_Record):
     start: Count  # the sample at which this mix began: 0, unless the data was changed on purpose
     seed: Count = Field(lt=2**32)
     seq_length: Positive
-    pack_impl: str
+    pack_impl: PackImpl
     allow_chopped: bool
     members: list[Member] = Field(min_length=1)
     former_members: list[Member]  # datasets of earlier mixes, which go on where they were if they come back
@@ -132,19 +134,52 @@ def resumed_plan(stored: Plan, served: Sequence[int], wanted: Plan, allow_change
         return stored
 
     notice(f"the data changes at sample {stored.consumed:,}: {'; '.join(changes)}")
-    history: list[Member] = []
-    if all(
-        getattr(stored, key) == getattr(wanted, key) for key in ("seed", "seq_length", "pack_impl", "allow_chopped")
-    ):
-        history = [
-            member.model_copy(update={"served": member.served + more})
-            for member, more in zip(stored.members, served, strict=True)
-        ] + stored.former_members
+    history = [
+        member.model_copy(update={"served": member.served + more})
+        for member, more in zip(stored.members, served, strict=True)
+    ] + stored.former_members
+    names_read = {member.name for member in history}
+    if wanted.seed != stored.seed:
+        history = []
+    elif not _same_order(stored, wanted):
+        history = [_before_new_packing(member, stored) for member in history if member.served or member.earlier]
+        _point_out_new_packing(stored, wanted, {member.fingerprint for member in history})
     members = []
     for member in wanted.members:
         if known := next((old for old in history if old.fingerprint == member.fingerprint), None):
             history.remove(known)
-            member = member.model_copy(update={"planned": known.planned, "served": known.served})
+            member = member.model_copy(update={key: getattr(known, key) for key in ("planned", "served", "earlier")})
+        elif member.name in names_read and stored.consumed:
+            notice(f"{member.name} starts from the beginning of a new order, so what was read of it comes again")
         members.append(member)
     at_the_change = {"consumed": stored.consumed, "start": stored.consumed}
     return wanted.model_copy(update={**at_the_change, "members": members, "former_members": history})
+
+
+def _same_order(stored: Plan, wanted: Plan) -> bool:
+    if (stored.pack_impl, stored.allow_chopped) != (wanted.pack_impl, wanted.allow_chopped):
+        return False
+    has_a_sample_per_document = stored.pack_impl in ("unpacked", "prepacked") and stored.allow_chopped
+    return has_a_sample_per_document or stored.seq_length == wanted.seq_length
+
+
+def _before_new_packing(member: Member, stored: Plan) -> Member:
+    if not member.served:
+        return member
+    packing = stored.model_dump(include={"seq_length", "pack_impl", "allow_chopped"})
+    reading = Reading(**packing, planned=member.planned, served=member.served)
+    return member.model_copy(update={"served": 0, "earlier": [*member.earlier, reading]})
+
+
+def _point_out_new_packing(stored: Plan, wanted: Plan, begun: set[str]) -> None:
+    if begun.isdisjoint(member.fingerprint for member in wanted.members):
+        return
+    if stored.pack_impl != "packed":
+        notice("the unread documents are packed anew, and come before any that were read")
+    elif wanted.pack_impl != "packed":
+        notice("the unread documents are packed anew. Those that were read in part come again in the next pass")
+    else:
+        notice(
+            "what is unread is packed anew, and comes before any repeat. A document that was read in part gives its "
+            "unread parts, which are shorter. For whole documents, set another data_seed, which starts the data again"
+        )

@@ -22,13 +22,16 @@ class SampleStream:
         remaining = max(0, samples - plan.start)
         self._blend = Blend([member.weight for member in plan.members], remaining, sources[0].cache)
         self._datasets = [
-            Samples(source, packing, plan.seed, member.planned)
+            Samples(source, packing, plan.seed, member.planned, member.earlier)
             for source, member in zip(sources, plan.members, strict=True)
         ]
         self.passes: list[float] = []  # over each dataset, by the end
-        for dataset, member, more in zip(self._datasets, plan.members, self._blend.served(remaining), strict=True):
-            dataset.prepare(member.served + more - 1)
-            self.passes.append(dataset.passes(member.served + more))
+        to_come = self._blend.roughly_served(remaining)
+        for dataset, member, more in zip(self._datasets, plan.members, to_come, strict=True):
+            served = member.served + more
+            dataset.prepare(served - 1)
+            dataset.point_out_long_documents()
+            self.passes.append(dataset.passes(served))
 
     def rows(self, first: int, count: int) -> Rows:
         """Samples `first` to `first + count - 1`."""

@@ -35,5 +35,7 @@ class SpikeHistory(BaseModel):
         return is_spike
 
     def skipping_is_futile(self, config: GuardConfig) -> bool:
+        if config.rollback_after_spikes:  # which has its own limit
+            return False
         most = max(MAX_SPIKES_IN_A_ROW, config.spike_window)
         return self.not_finite_in_a_row >= MAX_NOT_FINITE_IN_A_ROW or self.in_a_row >= most

@@ -18,8 +18,9 @@ from megatron_lite.model import Build, LanguageModel
 from megatron_lite.notices import notice, say
 from megatron_lite.redaction import redact_data
 from megatron_lite.training.batches import mask_targets
+from megatron_lite.training.changes import point_out_held_out_data
 from megatron_lite.training.progress import BatchHistory, Budget, Interval
-from megatron_lite.training.resume import check_same_model, point_out_held_out_data, resumed_state
+from megatron_lite.training.resume import check_same_model, resumed_state
 from megatron_lite.training.schedules import schedule_for
 from megatron_lite.training.state import ReadingOrder, TrainState
 

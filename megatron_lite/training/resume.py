@@ -1,8 +1,7 @@
 """Take over from a checkpoint: check that it fits the config, and read its state and tensors."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable
 from fnmatch import fnmatchcase
-from typing import Any
 
 from pydantic import ValidationError
 
@@ -11,14 +10,13 @@ from megatron_lite.checkpoint.merging import adapter_rows, is_adapter, merged_we
 from megatron_lite.config import NeoXArgs
 from megatron_lite.config.adaptation import AdaptationConfig
 from megatron_lite.config.model import ModelConfig
-from megatron_lite.config.optimization import LossConfig
 from megatron_lite.config.schedule import BatchSizes, ScheduleConfig
 from megatron_lite.data import Tokenizer
 from megatron_lite.errors import CheckpointError, ConfigError
 from megatron_lite.model import LanguageModel
 from megatron_lite.notices import notice
 from megatron_lite.parallel.sharding import Block
-from megatron_lite.redaction import redact_data
+from megatron_lite.training.changes import differences, point_out_new_batch, point_out_training_keys
 from megatron_lite.training.engine import StateSource
 from megatron_lite.training.progress import BatchHistory, Budget
 from megatron_lite.training.schedules import Schedule, schedule_for, unchecked_schedule
@@ -29,15 +27,6 @@ _FREE_WHEN_FINETUNING = {
 }
 _SCHEDULE_FIELDS = ("style", "peak", "floor", "warmup", "length", "anneal", "cooldown", "plateau")
 _SCHEDULE_KEYS = {*ScheduleConfig.model_fields, "train_iters", "train_tokens", "train_epochs", "chinchilla_multiple"}
-_TRAINING_KEYS = (
-    *LossConfig.model_fields,
-    *("weight_decay", "no_weight_decay", "gradient_clipping", "hidden_dropout", "attention_dropout"),
-)
-
-
-def differences(before: Mapping[str, Any], now: Mapping[str, Any], keys: Iterable[str]) -> str:
-    changed = (key for key in keys if before.get(key) != now.get(key))
-    return "; ".join(f"{key} was {before.get(key)} and is now {now.get(key)}" for key in changed)
 
 
 def check_same_model(args: NeoXArgs, tokenizer: Tokenizer, start: Start) -> None:
@@ -98,10 +87,10 @@ def resumed_state(
     else:
         state.schedule = _continued_schedule(args, checkpoint, state, planned, budget)
     if budget.batches != planned.batches:
-        _point_out_new_batch(state.step, planned, budget)
+        point_out_new_batch(state.step, planned, budget)
     if new_optimizer or budget.batches != planned.batches:
         state.mark_change()
-    _point_out_training_keys(args, checkpoint)
+    point_out_training_keys(args, checkpoint)
     return state
 
 
@@ -136,52 +125,6 @@ def _continued_schedule(
         )
     notice(f"the learning-rate schedule changes after step {state.step:,}: {changes}")
     return wanted
-
-
-def _point_out_new_batch(step: int, planned: Budget, budget: Budget) -> None:
-    old, new = planned.batches.sizes[-1], budget.batches.sizes[-1]
-    if budget.unit == "steps":
-        before, now = (each.batches.amount(budget.steps, "tokens") for each in (planned, budget))
-        outcome = f"train_iters counts steps, so the run trains on {now:,.0f} tokens instead of {before:,.0f}"
-    else:
-        outcome = f"the run now ends at step {budget.steps:,} instead of {planned.steps:,}, and the schedule follows"
-    notice(
-        f"the global batch changes from {old.samples:,} to {new.samples:,} samples "
-        f"({old.tokens:,} to {new.tokens:,} tokens) at step {step + 1:,}; {outcome}"
-    )
-
-
-def _point_out_training_keys(args: NeoXArgs, checkpoint: Checkpoint) -> None:
-    before, now = (
-        config | {f"optimizer.params.{name}": value for name, value in config["optimizer"]["params"].items()}
-        for config in (checkpoint.config, args.resolved())
-    )
-    keys = (*_TRAINING_KEYS, *(f"optimizer.params.{name}" for name in ("betas", "eps", "momentum")))
-    if changes := differences(before, now, (key for key in keys if key in before)):
-        notice(f"the run goes on with other settings than {checkpoint.path} had: {changes}")
-
-
-def point_out_held_out_data(args: NeoXArgs, start: Start, stored: TrainState, held_out: dict[str, Any]) -> None:
-    """Losses on other data cannot be compared with the run's earlier ones."""
-    for split, name in (("valid", "validation"), ("test", "test")):
-        if stored.held_out is None:  # the first release kept only the paths
-            keys = (f"{split}_data_paths", f"{split}_data_weights", f"{split}_label_data_paths")
-            changes = differences(redact_data(start.checkpoint.config), redact_data(args.resolved()), keys)
-        else:
-            before, now = stored.held_out[split], held_out[split]
-            is_same = _identities(before) == _identities(now)
-            changes = "" if is_same else f"it was {_described(before)} and is now {_described(now)}"
-        if changes:
-            notice(f"the {name} data differs from the checkpoint's, so its losses do not compare: {changes}")
-
-
-def _identities(datasets: list[dict[str, Any]]) -> list[tuple[str, float]]:
-    return [(each["fingerprint"], round(each["weight"], 9)) for each in datasets]
-
-
-def _described(datasets: list[dict[str, Any]]) -> str:
-    each = "{path} ({documents:,} documents, {tokens:,} tokens, weight {weight:.3g})".format_map
-    return ", ".join(map(each, datasets)) or "none"
 
 
 def stored_state(checkpoint: Checkpoint) -> TrainState:

@@ -4,6 +4,8 @@ import gc
 import math
 import time
 from collections.abc import Callable
+from functools import partial
+from typing import NoReturn
 
 import torch
 from torch import Tensor
@@ -181,48 +183,46 @@ class Trainer:
         """Whether to apply this step's update. Raises if the run cannot go on."""
         state, guards, is_finite = self.state, self.args.guards, math.isfinite(loss + norm)
         fp16, spikes = self.args.precision.fp16, state.spikes
-        is_guarded = guards.skip_spikes or guards.rollback_after_spikes
-        before_spike = state.before_spike or (state.snapshot() if is_guarded else None)
-
-        def culprit() -> str:
-            return first_bad_layer(self.engine, batch, squares)
-
-        if not is_finite and state.loss_scale is None and not is_guarded:
+        culprit = partial(first_bad_layer, self.engine, batch, squares)
+        if not is_finite and state.loss_scale is None and not guards.skips:
             raise TrainingError(
                 f"At step {step:,} the {'gradient' if math.isfinite(loss) else 'loss'} is not finite: {culprit()}. "
                 "Nothing was updated or saved. Lower the learning rate, or set skip_spikes: true to skip such steps."
             )
-        seeks_scale = state.loss_scale is not None and not fp16.loss_scale and math.isfinite(loss)
-        spikes.not_finite_in_a_row = 0 if is_finite or seeks_scale else spikes.not_finite_in_a_row + 1
-        ends_badly = step == self.job.total_steps and spikes.not_finite_in_a_row >= min(step, MAX_NOT_FINITE_AT_THE_END)
+        before_spike = state.before_spike or (state.snapshot() if guards.skips else None)
+        # A dynamic loss scale overflows the gradient on purpose, to find its limit.
+        is_expected = state.loss_scale is not None and not fp16.loss_scale and math.isfinite(loss)
+        spikes.not_finite_in_a_row = 0 if is_finite or is_expected else spikes.not_finite_in_a_row + 1
+        is_last = step == self.job.total_steps
+        ends_in_nan = is_last and spikes.not_finite_in_a_row >= min(step, MAX_NOT_FINITE_AT_THE_END)
 
         if state.loss_scale is not None:
-            if not state.loss_scale.record(not is_finite, fp16) or ends_badly:
-                scaling = "loss_scale: 0 for a dynamic scale, " * bool(fp16.loss_scale)
+            if not state.loss_scale.record(not is_finite, fp16) or ends_in_nan:
+                remedy = "a dynamic scale (loss_scale: 0), bfloat16" if fp16.loss_scale else "bfloat16"
                 raise TrainingError(
                     f"Step {step:,} overflows fp16 at loss scale {state.loss_scale.scale:g}, which makes "
                     f"{state.loss_scale.overflows_in_a_row} in a row: {culprit()}. "
-                    f"Use {scaling}bfloat16, or a lower learning rate."
+                    f"Use {remedy}, or a lower learning rate."
                 )
             if not is_finite:
                 self._monitor.record_skip(step, "overflow", loss, norm)
                 return False
-        if not (is_guarded and spikes.judge(loss, norm, guards)):
-            state.before_spike, spikes.in_a_row = None, 0
-            return True
+        if guards.skips and spikes.judge(loss, norm, guards):
+            state.before_spike, where = before_spike, None if is_finite else culprit()
+            self._monitor.record_skip(step, "spike", loss, norm, where)
+            if not self.spike_lasts and (ends_in_nan or spikes.skipping_is_futile(guards)):
+                self._give_up_skipping(step, where)
+            return False
+        state.before_spike, spikes.in_a_row = None, 0
+        return True
 
-        state.before_spike, where = before_spike, None if is_finite else culprit()
-        self._monitor.record_skip(step, "spike", loss, norm, where)
-        if not self.spike_lasts and (
-            ends_badly or (not guards.rollback_after_spikes and spikes.skipping_is_futile(guards))
-        ):
-            raise TrainingError(
-                f"Steps {state.last_good_step + 1:,} to {step:,} were all skipped as spikes"
-                f"{f', and the last is not finite: {where}' if where else ''}. Skipping does not end this. "
-                f"Go back to a checkpoint before step {state.last_good_step + 1:,} with `iteration`, and lower the "
-                "learning rate; or look at the data with `megatron-lite batch`."
-            )
-        return False
+    def _give_up_skipping(self, step: int, bad_layer: str | None) -> NoReturn:
+        first = self.state.last_good_step + 1
+        cause = f", and the last is not finite: {bad_layer}" if bad_layer else ""
+        raise TrainingError(
+            f"Steps {first:,} to {step:,} were all skipped as spikes{cause}. Resume from a checkpoint before step "
+            f"{first:,} (`iteration`) with a lower learning rate, or look at their data with `megatron-lite batch`."
+        )
 
     def _metrics(self, totals: Totals, norm: float) -> dict[str, float]:
         state = self.state

@@ -132,12 +132,18 @@ def test_a_list_plans_half_a_percent_more_than_data_path(corpus, write_pair):
 
 
 @pytest.mark.slow
-def test_a_long_blend_is_compiled_and_gives_the_same_order(corpus, write_pair):
+def test_a_long_blend_is_compiled_and_gives_the_same_order(corpus, write_pair, monkeypatch):
     for n, name in enumerate("abc"):
         write_pair(name, [[n] * 5000])
     stream = corpus(train_data_paths=list("abc"), train_data_weights=[1, 2, 4], seq_length=1).stream("train", 100_100)
     expected = [dataset for dataset, _ in naive_blend([1 / 7, 2 / 7, 4 / 7], 101_000)]
     assert stream.rows(99_500, 1500).tokens[:, 0].tolist() == expected[99_500:]
+
+    monkeypatch.setattr("megatron_lite.data.blend._MOST_PREPARED", 500)
+    keys = {"train_data_paths": list("abc"), "train_data_weights": [1, 2, 4], "seq_length": 1}
+    endless = corpus(**keys).stream("train", 10**12)
+    for first in (100_900, 450, 1000):
+        assert endless.rows(first, 100).tokens[:, 0].tolist() == expected[first : first + 100]
 
 
 @pytest.mark.parametrize(("alpha", "share"), [(1.0, 0.9), (0.5, 0.75), (0, 0.5)])

@@ -1,6 +1,7 @@
 import json
 import shutil
 from collections import Counter
+from itertools import pairwise
 
 import pytest
 
@@ -107,6 +108,69 @@ def test_another_seed_counts_only_as_a_deliberate_change(corpus):
     changed = corpus(**BLEND, seed=5, allow_data_change=True).stream("train", 60, stored(stream, 8))
     fresh = corpus(**BLEND, seed=5).stream("train", 52)
     assert changed.rows(8, 8).tokens.tolist() == fresh.rows(0, 8).tokens.tolist()
+    assert "a starts from the beginning of a new order" in "".join(notices_so_far())
+
+
+def learned(rows):
+    """Each (input, target) that is not masked."""
+    pairs = zip(rows.tokens[:, :-1].flatten().tolist(), rows.targets.flatten().tolist(), strict=True)
+    return [pair for pair in pairs if pair[1] >= 0]
+
+
+@pytest.mark.parametrize(("lengths", "cached"), [((8, 16), False), ((8, 3, 20, 5), True), ((1, 4), False)])
+def test_another_seq_length_goes_on_with_what_is_unread(corpus, datasets, monkeypatch, lengths, cached):
+    if cached:
+        monkeypatch.setattr("megatron_lite.data.samples._WORTH_CACHING", 0)
+    keys = {"data_path": "a", "split": "1", "allow_data_change": True}
+    within = {pair for document in datasets[0] for pair in pairwise(document)}
+    begins, ends = ({document[place] for document in datasets[0]} for place in (0, -1))
+    state, read, seen = None, 0, []
+    for length in lengths[:-1]:
+        stream, count = corpus(**keys, seq_length=length).stream("train", read + 160 // length, state), 140 // length
+        seen += learned(stream.rows(read, count))
+        read += count
+        state = stored(stream, read)
+
+    stream = corpus(**keys, seq_length=lengths[-1]).stream("train", 1000, state)
+    assert "what is unread is packed anew" in "".join(notices_so_far())
+    first = read
+    while not within.intersection(seen).intersection(pairs := learned(stream.rows(read, 1))):
+        seen, read = seen + pairs, read + 1
+    assert max(Counter(pair for pair in seen if pair in within).values()) == 1
+    assert len(within.difference(seen)) < lengths[-1], "only what fills no sample is left when the first repeat comes"
+    assert all(pair in within or (pair[0] in ends and pair[1] in begins) for pair in seen)
+
+    resumed = corpus(**keys, seq_length=lengths[-1]).stream("train", 2000, stored(stream, first + 2))
+    assert learned(resumed.rows(first, 300)) == learned(stream.rows(first, 300))
+
+
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [
+        ({"pack_impl": "unpacked"}, {"pack_impl": "unpacked", "seq_length": 32}),
+        (
+            {"pack_impl": "unpacked", "allow_chopped": False, "seq_length": 16},
+            {"pack_impl": "unpacked", "seq_length": 32},
+        ),
+        ({"pack_impl": "pack_until_overflow"}, {"pack_impl": "pack_until_overflow", "seq_length": 40}),
+        ({"pack_impl": "prepacked"}, {"seq_length": 1}),
+    ],
+    ids=str,
+)
+def test_unread_documents_come_first_under_another_packing(corpus, datasets, before, after):
+    keys, begins = {"data_path": "a", "split": "1", "allow_data_change": True}, {each[0] for each in datasets[0]}
+    stream = corpus(**keys | before).stream("train", 20)
+    read = begins.intersection(stream.rows(0, 12).tokens.flatten().tolist())
+    changed = corpus(**keys | after).stream("train", 20, stored(stream, 12))
+    later = [token for token in changed.rows(12, 600).tokens[:, :-1].flatten().tolist() if token in begins]
+    assert sorted(later[: 40 - len(read)]) == sorted(begins - read)
+
+
+def test_a_dataset_that_comes_back_after_another_seq_length_goes_on_too(corpus, datasets):
+    first = corpus(**BLEND).stream("train", 60)
+    second = corpus(train_data_paths="a", seq_length=4, allow_data_change=True).stream("train", 60, stored(first, 40))
+    third = corpus(train_data_paths="b", seq_length=4, allow_data_change=True).stream("train", 90, stored(second, 50))
+    assert set(learned(third.rows(50, 100))).isdisjoint(learned(first.rows(0, 40)))
 
 
 VERSION_1 = {

@@ -1,0 +1,68 @@
+"""Tell the user what a resumed run does differently from the run that saved its checkpoint."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from megatron_lite.checkpoint import Checkpoint, Start
+from megatron_lite.config import NeoXArgs
+from megatron_lite.config.optimization import LossConfig
+from megatron_lite.notices import notice
+from megatron_lite.redaction import redact_data
+from megatron_lite.training.progress import Budget
+from megatron_lite.training.state import TrainState
+
+_TRAINING_KEYS = (
+    *LossConfig.model_fields,
+    *("weight_decay", "no_weight_decay", "gradient_clipping", "hidden_dropout", "attention_dropout"),
+)
+
+
+def differences(before: Mapping[str, Any], now: Mapping[str, Any], keys: Iterable[str]) -> str:
+    changed = (key for key in keys if before.get(key) != now.get(key))
+    return "; ".join(f"{key} was {before.get(key)} and is now {now.get(key)}" for key in changed)
+
+
+def point_out_new_batch(step: int, planned: Budget, budget: Budget) -> None:
+    old, new = planned.batches.sizes[-1], budget.batches.sizes[-1]
+    if budget.unit == "steps":
+        before, now = (each.batches.amount(budget.steps, "tokens") for each in (planned, budget))
+        outcome = f"train_iters counts steps, so the run trains on {now:,.0f} tokens instead of {before:,.0f}"
+    else:
+        outcome = f"the run now ends at step {budget.steps:,} instead of {planned.steps:,}, and the schedule follows"
+    notice(
+        f"the global batch changes from {old.samples:,} to {new.samples:,} samples "
+        f"({old.tokens:,} to {new.tokens:,} tokens) at step {step + 1:,}; {outcome}"
+    )
+
+
+def point_out_training_keys(args: NeoXArgs, checkpoint: Checkpoint) -> None:
+    before, now = (
+        config | {f"optimizer.params.{name}": value for name, value in config["optimizer"]["params"].items()}
+        for config in (checkpoint.config, args.resolved())
+    )
+    keys = (*_TRAINING_KEYS, *(f"optimizer.params.{name}" for name in ("betas", "eps", "momentum")))
+    if changes := differences(before, now, (key for key in keys if key in before)):
+        notice(f"the run goes on with other settings than {checkpoint.path} had: {changes}")
+
+
+def point_out_held_out_data(args: NeoXArgs, start: Start, stored: TrainState, held_out: dict[str, Any]) -> None:
+    """Losses on other data cannot be compared with the run's earlier ones."""
+    for split, name in (("valid", "validation"), ("test", "test")):
+        if stored.held_out is None:  # the first release kept only the paths
+            keys = (f"{split}_data_paths", f"{split}_data_weights", f"{split}_label_data_paths")
+            changes = differences(redact_data(start.checkpoint.config), redact_data(args.resolved()), keys)
+        else:
+            before, now = stored.held_out[split], held_out[split]
+            is_same = _identities(before) == _identities(now)
+            changes = "" if is_same else f"it was {_described(before)} and is now {_described(now)}"
+        if changes:
+            notice(f"the {name} data differs from the checkpoint's, so its losses do not compare: {changes}")
+
+
+def _identities(datasets: list[dict[str, Any]]) -> list[tuple[str, float]]:
+    return [(each["fingerprint"], round(each["weight"], 9)) for each in datasets]
+
+
+def _described(datasets: list[dict[str, Any]]) -> str:
+    each = "{path} ({documents:,} documents, {tokens:,} tokens, weight {weight:.3g})".format_map
+    return ", ".join(map(each, datasets)) or "none"
