@@ -1,6 +1,6 @@
 """Prompts, from a file or as they are typed."""
 
-import codecs
+import json
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -11,28 +11,37 @@ from megatron_lite.errors import DataError
 def read_prompts(file: Path, prompt_end: str) -> list[str]:
     try:
         raw = file.read_bytes()
-        text = raw.decode("utf-16" if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
+        text = raw.decode(json.detect_encoding(raw))
     except OSError as error:
         raise DataError(f"sample_input_file {file} cannot be read ({error.strerror}). Check the path") from None
     except UnicodeDecodeError as error:
         line = raw.count(b"\n", 0, error.start) + 1
         raise DataError(f"{file}, line {line}: this is not UTF-8 text. Save the file as UTF-8") from None
     if "\0" in text:
-        raise DataError(f"{file} is not UTF-8 text. Save it as UTF-8")
-    pieces = text.replace("\r\n", "\n").replace("\r", "\n").split(prompt_end)
-    if not (prompts := [piece.strip() for piece in pieces if piece.strip()]):
+        line = text.count("\n", 0, text.index("\0")) + 1
+        raise DataError(f"{file}, line {line} has a NUL character. Remove it, or name a file of plain text")
+    if not (prompts := _stripped(_with_newlines(text).split(_with_newlines(prompt_end)))):
         raise DataError(f"{file} holds no prompt. Write at least one")
     return prompts
 
 
 def typed_prompts(prompt_end: str) -> Iterator[str]:
     """Until the input ends."""
-    pending = ""
+    pending, prompt_end = "", _with_newlines(prompt_end)
     while True:
         if sys.stdin.isatty():
             print("... " if pending.strip() else ">>> ", end="", file=sys.stderr, flush=True)
-        line = sys.stdin.readline()
+        line = _with_newlines(sys.stdin.readline())
         *whole, pending = (pending + (line or prompt_end)).split(prompt_end)
-        yield from (prompt.strip() for prompt in whole if prompt.strip())
+        yield from _stripped(whole)
         if not line:
             return
+
+
+def _with_newlines(text: str) -> str:
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def _stripped(pieces: list[str]) -> list[str]:
+    """Piped or concatenated files bring their byte-order marks along."""
+    return [prompt for piece in pieces if (prompt := piece.strip().lstrip("\ufeff").lstrip())]

@@ -59,7 +59,8 @@ def test_few_shot_prompts_that_overflow_the_context_and_options_for_one_task(our
     expected = harness(["cloze"], num_fewshot=3, limit=5)
     expected |= harness(["writing"], num_fewshot=2, limit=4, gen_kwargs={"max_gen_toks": 20, "until": ["Y"]})
     options = (
-        "eval_task_options={'wri*': {num_fewshot: 2, limit: 4, generation_kwargs: {max_gen_toks: 20, until: [Y]}}}"
+        "eval_task_options={'wri*': {num_fewshot: 2, limit: 4, generation_kwargs: {max_gen_toks: 20, until: [Y],"
+        " num_beams: 1, repetition_penalty: 1.0, top_k: -1, top_p: null, use_cache: true}}}"
     )
     found = ours(["cloze", "writing"], "--num-fewshot", 3, "--limit", 5, "--set", options)
     assert found == pytest.approx(expected, rel=1e-4)

@@ -14,6 +14,7 @@ from megatron_lite.config.inference import GenerationConfig
 from megatron_lite.data import load_tokenizer
 from megatron_lite.inference import job
 from megatron_lite.inference.predictor import Predictor
+from megatron_lite.inference.prompts import read_prompts, typed_prompts
 from megatron_lite.inference.text import Codec, complete
 from megatron_lite.model import LanguageModel
 from tests.interop.models import run
@@ -87,6 +88,18 @@ def test_prompts_from_a_file(generate_py, greedy, trained, tmp_path):
     assert "sample_input_file" in generate_py(text_gen_type="input-file", expect=2).err
     assert "`load` is not set" in generate_py(load=None, expect=2).err
     assert "rotary_emb_base is 10000" in generate_py(rotary_emb_base=50, expect=2).err
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16-be", "utf-32"])
+def test_prompts_read_alike_however_they_were_saved_joined_or_piped(tmp_path, monkeypatch, encoding):
+    text, expected = "Größe\r\nof it\r\n--\r\n\ufeff猫\r\n--\r\n", ["Größe\nof it", "猫"]
+    (file := tmp_path / "in.txt").write_bytes(text.encode(encoding))
+    assert read_prompts(file, "\n--\n") == read_prompts(file, "\r\n--\r\n") == expected
+    monkeypatch.setattr("sys.stdin", io.StringIO("\ufeff" + text, newline="\n"))
+    assert list(typed_prompts("\n--\n")) == expected
+    file.write_bytes("first\nse\0cond".encode(encoding))
+    with pytest.raises(UserError, match="line 2 has a NUL"):
+        read_prompts(file, "\n")
 
 
 def test_unconditional_samples_and_the_passes_that_they_take(generate_py, tmp_path, monkeypatch):
