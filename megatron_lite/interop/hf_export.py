@@ -16,7 +16,7 @@ from megatron_lite.interop.hf_tokenizer import token_ids, write_tokenizer
 from megatron_lite.interop.hf_tokenizer_check import compare_tokenizers
 from megatron_lite.interop.names import links
 from megatron_lite.interop.output import new_folder
-from megatron_lite.interop.settings import Inexpressible
+from megatron_lite.interop.settings import Inexpressible, Keys
 from megatron_lite.notices import notice
 
 SHARD_BYTES = 1 << 30
@@ -67,4 +67,14 @@ def export_model(
                 )
                 advice = "Export with --no-check, and tokenise with the original"
                 compare_tokenizers(tokenizer, theirs, config.vocab_size, advice, prepend_bos)
+    if setting := _misread_by_older_releases(keys):
+        notice(f"{setting}, and then give other logits without an error. Load this export with transformers 5")
     return architecture.class_name
+
+
+def _misread_by_older_releases(keys: Keys) -> str | None:
+    if keys["model_type"] == "mistral" and keys["rope_scaling"]:
+        return "older releases of transformers, such as 4.44, ignore a Mistral's rope_scaling"
+    if keys.get("n_groups", 1) > 1:
+        return "releases of transformers up to 4.57 can normalise Mamba-2's groups together"
+    return None

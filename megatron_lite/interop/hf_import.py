@@ -6,13 +6,12 @@ from pathlib import Path
 import torch
 
 from megatron_lite.checkpoint.model import stored_model
-from megatron_lite.data import Tokenizer
 from megatron_lite.errors import CheckpointError, ConfigError
 from megatron_lite.interop.comparison import compare_logits
 from megatron_lite.interop.hf_config import read_config
 from megatron_lite.interop.hf_folder import TensorFiles, download, is_hub_name
 from megatron_lite.interop.hf_tokenizer_check import compare_tokenizers
-from megatron_lite.interop.hf_tokenizer_import import Imported, import_tokenizer
+from megatron_lite.interop.hf_tokenizer_import import import_tokenizer
 from megatron_lite.interop.names import Link, check_all_placed, links
 from megatron_lite.interop.output import check_tokenizer, new_folder, write_base_model
 
@@ -23,7 +22,7 @@ _HEAD_NAMES = ("lm_head.weight", "embed_out.weight")
 def import_model(
     source: str,
     out: Path,
-    tokenizer_name: str | Tokenizer | None = None,
+    tokenizer_name: str | None = None,
     revision: str | None = None,
     check: bool = True,
 ) -> None:
@@ -33,10 +32,7 @@ def import_model(
     with new_folder(out) as scratch:
         folder = download(source, revision, weights=False) if on_hub else Path(source)
         architecture, keys, config, their_config = read_config(folder / "config.json")
-        if isinstance(tokenizer_name, Tokenizer):
-            tokenizer, theirs = Imported(tokenizer_name)
-        else:
-            tokenizer, theirs = import_tokenizer(folder, config.vocab_size, tokenizer_name)
+        tokenizer, theirs = import_tokenizer(folder, config.vocab_size, tokenizer_name)
         check_tokenizer(tokenizer, config, source)
 
         files = TensorFiles(download(source, revision, weights=True) if on_hub else folder)

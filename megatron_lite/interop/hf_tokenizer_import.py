@@ -10,6 +10,7 @@ import tokenizers
 from megatron_lite.config.data import TokenizerConfig
 from megatron_lite.data import Tokenizer
 from megatron_lite.data.tokenizers import read_tokenizer
+from megatron_lite.data.tokenizers.base import NoEndToken
 from megatron_lite.data.tokenizers.hugging_face import HuggingFaceTokenizer
 from megatron_lite.data.tokenizers.settings import GENERATION_FILE, ROLES, SETTINGS_FILE, Settings, as_ids
 from megatron_lite.data.tokenizers.tiktoken_ranks import TiktokenTokenizer
@@ -45,6 +46,9 @@ def import_tokenizer(model: Path, rows: int, name: str | None = None) -> Importe
         tokenizer = _bare_file(str(name or place), as_ids(ids.get("bos_token_id")), stop_ids)
     else:
         tokenizer = _like_theirs(theirs, place, rows, stop_ids)
+        asked = read_json(place / SETTINGS_FILE).get("add_bos_token") if (place / SETTINGS_FILE).exists() else None
+        if asked not in (None, tokenizer.adds_bos):
+            notice("add_bos_token contradicts tokenizer.json, which transformers follows. In training, see prepend_bos")
     tokenizer.settings = replace(tokenizer.settings, stop_ids=stop_ids or tokenizer.settings.stop_ids)
     return Imported(tokenizer, theirs)
 
@@ -58,22 +62,27 @@ def _transformers_reading(folder: Path) -> Any:
     if not any((folder / name).exists() for name in _SETTINGS_FILES):
         return None
     transformers = import_transformers("importing a Hugging Face model")
-    # A model's class rebuilds the tokenizer in its own way, which garbles one of another kind.
     readings, failure = [], None
     for reader in (transformers.AutoTokenizer, transformers.PreTrainedTokenizerFast):
         try:
             theirs = reader.from_pretrained(folder, trust_remote_code=False)
-            text = theirs.backend_tokenizer.decode(theirs.encode("the cat sat", add_special_tokens=False))
+            readings.append((theirs, [theirs.encode(text, add_special_tokens=False) for text in PLAIN_TEXTS]))
         except Exception as error:  # it raises anything
             failure = failure or error
-            continue
-        if text.strip() == "the cat sat":
-            return theirs
-        readings.append(theirs)
     if not readings:
         cause = " ".join(str(failure).split())[:200]
         notice(f"transformers cannot load the tokenizer in {folder} ({cause}), so its ids are not compared")
-    return readings[0] if readings else None
+        return None
+
+    # Since release 5 a model's class rebuilds the tokenizer in its own way, but the model was trained with the file.
+    (by_class, class_ids), (by_file, file_ids) = readings[0], readings[-1]
+    is_garbled = by_class.decode(by_class.encode("the cat", add_special_tokens=False)).strip() != "the cat"
+    if class_ids != file_ids and (is_garbled or (folder / "tokenizer.json").exists()):
+        notice(
+            f"{type(by_class).__name__} cuts some texts differently than the model's tokenizer file, which is followed"
+        )
+        return by_file
+    return by_class
 
 
 def _like_theirs(theirs: Any, folder: Path, rows: int, stop_ids: tuple[int, ...]) -> Tokenizer:
@@ -81,7 +90,8 @@ def _like_theirs(theirs: Any, folder: Path, rows: int, stop_ids: tuple[int, ...]
     named = {role: token for role, token in named.items() if theirs.convert_tokens_to_ids(token) < rows}
     keys = named | {"chat_template": _chat_template(theirs), "padding_side": theirs.padding_side}
     settings = Settings.from_keys(keys, None)
-    eod = named.get("eos_token") or next(map(theirs.backend_tokenizer.id_to_token, stop_ids), None)
+    added = theirs.added_tokens_decoder
+    eod = named.get("eos_token") or next((added[id_].content for id_ in stop_ids if id_ in added), None)
     config = TokenizerConfig(vocab_file=str(folder), eod_token=eod, bos_token=named.get("bos_token"))
 
     # The file itself is kept if it gives the same ids, so that a config which names it shares the token cache.
@@ -96,8 +106,8 @@ def _like_theirs(theirs: Any, folder: Path, rows: int, stop_ids: tuple[int, ...]
     tokenizer = HuggingFaceTokenizer(config, _within(theirs.backend_tokenizer, rows), settings)
     if own is not None and own.encode_batch(PLAIN_TEXTS) != tokenizer.encode_batch(PLAIN_TEXTS):
         notice(
-            f"transformers cuts some texts differently than the tokenizer's file in {folder} does, and the import "
-            "follows transformers. To follow the file, name it with --tokenizer"
+            "transformers cuts some texts differently than the model's tokenizer file does, and is followed. "
+            "To follow the file, name it with --tokenizer"
         )
     return tokenizer
 
@@ -120,8 +130,13 @@ def _within(backend: Any, rows: int) -> Any:
 
 
 def _bare_file(name: str, bos_ids: tuple[int, ...], stop_ids: tuple[int, ...]) -> Tokenizer:
-    """The model's config names its end token, if by that id the tokenizer has a special one."""
-    tokenizer = read_tokenizer(TokenizerConfig(vocab_file=name))
+    """The model's config names its end token, if by that id the tokenizer has a special one, or no usual one."""
+    try:
+        tokenizer = read_tokenizer(TokenizerConfig(vocab_file=name))
+    except NoEndToken as error:
+        if not (known := [error.spellings[id_] for id_ in stop_ids if id_ in error.spellings]):
+            raise DataError(f"{name} has no usual end token. Give its id as eos_token_id in config.json.") from None
+        return read_tokenizer(TokenizerConfig(vocab_file=name, eod_token=known[0]))
     special = {id_: token for token, id_ in tokenizer.special_tokens.items()}
     ends = [special[id_] for id_ in stop_ids if id_ in special]
     eod = tokenizer.eod_token if tokenizer.eod_id in stop_ids or not ends else ends[0]

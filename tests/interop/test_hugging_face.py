@@ -3,6 +3,7 @@ import json
 import weakref
 
 import pytest
+import sentencepiece
 import torch
 import transformers as hf
 import yaml
@@ -17,6 +18,7 @@ from megatron_lite.interop import settings
 from megatron_lite.interop.hf_export import export_model
 from megatron_lite.interop.hf_folder import write_shards
 from megatron_lite.interop.hf_tokenizer import write_tokenizer
+from megatron_lite.interop.hf_tokenizer_check import compare_tokenizers
 from megatron_lite.notices import forget_notices
 from tests.interop.models import CONFIGS, assert_same_logits, random_model, run
 from tests.support import series, train_here, train_on_ranks, write_corpus
@@ -32,6 +34,12 @@ def saved(folder, name, **changes):
     config = json.loads((folder / "config.json").read_text())
     (folder / "config.json").write_text(json.dumps(config | changes))
     return model
+
+
+def pieces(folder, **options):
+    options = {"vocab_size": 300, "byte_fallback": True, "model_type": "bpe", "minloglevel": 2} | options
+    sentencepiece.SentencePieceTrainer.train(input=write_corpus(folder), model_prefix=folder / "own", **options)
+    return str(folder / "own.model")
 
 
 def tensors_in(folder):
@@ -74,6 +82,7 @@ def test_a_model_comes_in_with_its_logits_and_goes_out_with_its_tensors(name, tm
         ("llama", {"intermediate_size": 64}, "shape [48, 32]"),
         ("llama", {"hidden_size": "wide"}, "hidden_size"),
         ("llama", {"tie_word_embeddings": True}, "lm_head.weight differs"),
+        ("mistral", {"layer_types": ["full_attention", "sliding_attention"]}, "layer_types"),
         ("mamba", {"time_step_rank": 7}, "time_step_rank is 7"),
         ("mamba2", {"time_step_limit": [0.0, 0.5]}, "time_step_limit"),
     ],
@@ -82,6 +91,46 @@ def test_what_cannot_come_in_is_refused_by_name(name, changes, complaint, tmp_pa
     saved(tmp_path / "hf", name, **changes)
     assert complaint in run(capsys, "import", tmp_path / "hf", tmp_path / "ours", expect=2).err
     assert [each.name for each in tmp_path.iterdir()] == ["hf"]
+
+
+@pytest.mark.parametrize(
+    ("name", "changes"),
+    [
+        ("llama", {"model_type": None, "max_position_embeddings": 96.0, "mlp_bias": None, "torch_dtype": "auto"}),
+        ("llama-biased", {"num_key_value_heads": None, "hidden_act": "gelu_python", "initializer_range": 1}),
+        ("mistral", {"rope_parameters": {"rope_type": "yarn", "factor": 1.0, "rope_theta": 1e4}}),
+        ("neox-serial", {"hidden_act": "gelu_accurate"}),
+        ("mamba2", {"time_step_limit": [0, None], "intermediate_size": 100, "expand": 2.0}),
+    ],
+)
+def test_other_spellings_of_the_same_model_come_in(name, changes, tmp_path, capsys):
+    theirs, file = saved(tmp_path / "hf", name, **changes), tmp_path / "hf/config.json"
+    file.write_text(file.read_text(), encoding="utf-8-sig")
+    run(capsys, "import", tmp_path / "hf", tmp_path / "ours")
+    assert_same_logits(tmp_path / "ours", theirs)
+
+
+def test_an_export_is_spelled_as_transformers_4_needs_it(tmp_path, capsys):
+    """Each was seen to fail, or to be ignored, in 4.40 or 4.44."""
+    rope = {"rope_type": "linear", "factor": 2, "rope_theta": 300}
+    saved(tmp_path / "hf", "mistral", rope_parameters=rope)
+    run(capsys, "import", tmp_path / "hf", tmp_path / "ours", "--tokenizer", pieces(tmp_path), "--no-check")
+    assert "ignore a Mistral's rope_scaling" in run(capsys, "export", tmp_path / "ours", tmp_path / "back").err
+    config, tokenizer, named = (
+        json.loads((tmp_path / f"back/{name}.json").read_text()) for name in ("config", "tokenizer", "tokenizer_config")
+    )
+    assert (config["torch_dtype"], config["rope_theta"]) == ("float32", 300)
+    assert json.dumps(config["rope_scaling"]) == '{"type": "linear", "factor": 2.0}'
+    assert {type(merge) for merge in tokenizer["model"]["merges"]} == {str}
+    assert named["model_input_names"] == ["input_ids", "attention_mask"]
+
+
+def test_an_epsilon_outside_the_root_goes_out_as_its_square_if_that_is_near_enough(tmp_path, capsys):
+    keys = {"attention_config": ["mamba"] * 2, "norm": "rmsnorm", "rms_norm_epsilon_placement": "outside"}
+    for epsilon, code, said in ((1e-5, 0, "an approximation"), (0.1, 2, "outside the root")):
+        train_here(tmp_path, f"log{code}", **keys, rms_norm_epsilon=epsilon, train_iters=1, save=tmp_path / str(code))
+        assert said in run(capsys, "export", tmp_path / str(code), tmp_path / f"hf{code}", expect=code).err
+    assert hf.AutoConfig.from_pretrained(tmp_path / "hf0").layer_norm_epsilon == pytest.approx(1e-10, abs=0, rel=1e-6)
 
 
 def test_the_comparison_catches_a_window_that_is_off_by_one(tmp_path, capsys, monkeypatch):
@@ -150,7 +199,7 @@ def test_what_cannot_go_out_is_refused_by_name(keys, complaint, tmp_path, capsys
     assert not (tmp_path / "hf").exists()
 
 
-@pytest.mark.parametrize("kind", ["bytes", "tiktoken", "sentencepiece"])
+@pytest.mark.parametrize("kind", ["bytes", "tiktoken", "sentencepiece", "unigram"])
 def test_transformers_reads_each_kind_of_tokenizer_as_we_do(kind, tmp_path):
     config = BYTES
     if kind == "tiktoken":
@@ -159,16 +208,16 @@ def test_transformers_reads_each_kind_of_tokenizer_as_we_do(kind, tmp_path):
         (tmp_path / "own.tiktoken").write_text("".join(lines))
         config = TokenizerConfig(vocab_file=str(tmp_path / "own.tiktoken"))
     if kind == "sentencepiece":
-        import sentencepiece
-
-        options = {"vocab_size": 300, "byte_fallback": True, "model_type": "bpe", "minloglevel": 2}
-        sentencepiece.SentencePieceTrainer.train(input=write_corpus(tmp_path), model_prefix=tmp_path / "own", **options)
-        config = TokenizerConfig(vocab_file=str(tmp_path / "own.model"))
+        config = TokenizerConfig(vocab_file=pieces(tmp_path))
+    if kind == "unigram":
+        options = {"model_type": "unigram", "user_defined_symbols": "<sep>", "control_symbols": "<cls>"}
+        config = TokenizerConfig(vocab_file=pieces(tmp_path, **options, hard_vocab_limit=False))
     ours = read_tokenizer(config)
     CONFIGS["llama"]().save_pretrained(tmp_path / "hf")
     write_tokenizer(ours, tmp_path / "hf")
     theirs = hf.AutoTokenizer.from_pretrained(tmp_path / "hf")
     assert theirs.encode(TEXT, add_special_tokens=False) == ours.encode(TEXT)
+    compare_tokenizers(ours, theirs, ours.vocab_size, advice="")
     assert (theirs.eos_token_id, theirs.decode(ours.encode(TEXT))) == (ours.eod_id, ours.decode(ours.encode(TEXT)))
 
 

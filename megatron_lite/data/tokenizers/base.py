@@ -35,6 +35,12 @@ class UnencodableText(DataError):
         return self.reason
 
 
+class NoEndToken(DataError):
+    """It offers the vocabulary, for a caller that knows the token by its id."""
+
+    spellings: dict[int, str]
+
+
 class Tokenizer(ABC):
     """Text to ids and back. Encoding never adds a BOS or an end-of-document token."""
 
@@ -154,10 +160,12 @@ class Tokenizer(ABC):
         """Take the tokens that the config names, or else the first of the usual ones that the vocabulary has."""
         eod = _first_known(self.token_id, "eod_token", config.eod_token, ends)
         if eod is None:
-            raise DataError(
+            error = NoEndToken(
                 f"The tokenizer {config.vocab_file} has no {END_OF_TEXT} token. "
                 "Name the token that ends a document with eod_token (--eod-token for preprocess)."
             )
+            error.spellings = self.spellings()
+            raise error
         self.eod_token, self.eod_id = eod
         if bos := _first_known(self.token_id, "bos_token", config.bos_token, begins):
             self.bos_token, self.bos_id = bos
