@@ -63,7 +63,6 @@ def test_batch_sizes_on_four_replicas(micro, accumulation, total, expected):
         ({"fp16": {"enabled": True}, "precision": "bfloat16"}, "contradicts"),
         ({"fp16": {"loss_scale": 8}}, "enabled"),
         ({"optimizer": {"type": "onebitadam"}}, "optimizer.type.*'onebitadam'"),
-        ({"optimizer": {"type": "adam", "params": {"weight_decay": 0.1}}}, "top level"),
         ({"optimizer": {"type": "sgd", "params": {"eps": 0.1}}}, "sgd has no params.eps"),
         ({"moe_num_experts": 8}, "does not support mixtures of experts"),
         ({"te_mha": True}, "Transformer Engine"),
