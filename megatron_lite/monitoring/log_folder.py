@@ -43,6 +43,8 @@ def make_way(folder: Path, own_logs: Path | None) -> None:
         return
     if place := _set_aside(folder, _OF_A_RUN):
         notice(f"{folder} held the logs of another run, which are now in {place}")
+        if (place / EVALUATION_FOLDER).exists() and not (own_logs and (own_logs / EVALUATION_FOLDER).exists()):
+            (folder / EVALUATION_FOLDER).mkdir()  # SLURM fails a waiting job whose output folder has gone
     if own_logs is not None:
         _move(own_logs, folder, _OF_A_RUN)
         notice(f"this run's logs so far were in {own_logs}, and go on in {folder}")

@@ -39,7 +39,9 @@ def json_safe(value: Any) -> Any:
 
 
 class MetricsFile:
-    def __init__(self, folder: Path, step: int) -> None:
+    def __init__(self, folder: Path, step: int, repeats_tasks: bool) -> None:
+        """`repeats_tasks` says whether the run scores `eval_tasks` again at the step that it goes on from."""
+        self._written_once = ("train/",) if repeats_tasks else ("train/", "eval/")
         self._path, self._abandoned = folder / METRICS_FILE, folder / ABANDONED_FILE
         self._file = self._path.open("a", encoding="utf-8")
         self.rewind(step)
@@ -49,11 +51,9 @@ class MetricsFile:
         self._file.close()
         try:
             with atomic_path(self._path) as scratch, scratch.open("wb") as kept, self._path.open("rb") as lines:
-                later = []
+                later: list[bytes] = []
                 for line in lines:
-                    record = _parse(line)
-                    stays = record and (record["step"] < step or (record["step"] == step and is_training_step(record)))
-                    (kept.write if stays else later.append)(line.rstrip() + b"\n")
+                    (kept.write if self._stays(_parse(line), step) else later.append)(line.rstrip() + b"\n")
                 if later:
                     self._abandoned.parent.mkdir(exist_ok=True)
                     with self._abandoned.open("ab") as abandoned:
@@ -61,6 +61,11 @@ class MetricsFile:
                     flush_to_disk(self._abandoned)
         finally:
             self._file = self._path.open("a", encoding="utf-8")
+
+    def _stays(self, record: dict[str, Any] | None, step: int) -> bool:
+        if record is None or record["step"] != step:
+            return record is not None and record["step"] < step
+        return any(name.startswith(self._written_once) for name in record)
 
     def abandoned_steps(self) -> int:
         """How many steps the run has logged and then given up, over all of its starts."""

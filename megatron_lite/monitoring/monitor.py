@@ -39,7 +39,7 @@ class _Outputs:
             self.record = RunRecord(folder, facts, device, nodes)
             self.record.write("running", facts.step, seconds=0, energy=None)
             abandon_files_after(folder, facts.step)
-            self.metrics = MetricsFile(folder, facts.step)
+            self.metrics = MetricsFile(folder, facts.step, facts.args.evaluation.eval_launcher == "inline")
         except OSError as error:
             raise ConfigError(f"log_dir {folder} cannot be written ({error.strerror}). Choose another.") from None
         self.dashboards = Dashboards(facts, self.metrics.abandoned_steps())

@@ -16,9 +16,10 @@ from megatron_lite.checkpoint.start import same_folder
 from megatron_lite.config import NeoXArgs
 from megatron_lite.errors import CheckpointError, ConfigError
 from megatron_lite.monitoring.log_folder import earlier_runs, read_record
-from megatron_lite.monitoring.record_format import Parent
+from megatron_lite.monitoring.record_format import Parent, Record
 from megatron_lite.notices import notice
 from megatron_lite.training.state import TrainState
+from megatron_lite.training.task_jobs import HELD_FOLDER
 
 _ID_IN_NAMES = 8  # characters
 
@@ -99,10 +100,7 @@ def _claim_folder(args: NeoXArgs, run_id: str, parent: Parent | None, own_logs: 
     if own_logs is not None and own_logs != asked and own_logs.parent != asked:
         return _lock(own_logs, locks)  # it has had a folder of its own since an earlier start
 
-    # These are expected back: a branch's parent, and a sibling in a job array, which may be waiting in the queue.
-    is_branch = parent is not None and not parent.finetune
-    leaves_others = is_branch or "SLURM_ARRAY_JOB_ID" in os.environ
-    if own_logs != asked and leaves_others and read_record(asked) is not None:
+    if own_logs != asked and (other := read_record(asked)) is not None and _is_expected_back(other, parent):
         why = "holds the logs of another run"
     else:
         try:
@@ -115,6 +113,14 @@ def _claim_folder(args: NeoXArgs, run_id: str, parent: Parent | None, own_logs: 
     own = asked.with_name("-".join(filter(None, (asked.name, label, run_id[:_ID_IN_NAMES]))))
     notice(f"{asked} {why}, so this run logs to {own}")
     return _lock(own, locks)
+
+
+def _is_expected_back(other: Record, parent: Parent | None) -> bool:
+    """A branch's trunk is, and so are an array's tasks that wait in the queue, and evaluation jobs that do."""
+    if (parent is not None and not parent.finetune) or "SLURM_ARRAY_JOB_ID" in os.environ:
+        return True
+    save = other.config.get("save")
+    return isinstance(save, str) and any(Path(save, HELD_FOLDER).glob("global_step*"))
 
 
 class _InUse(ConfigError):

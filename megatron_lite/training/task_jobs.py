@@ -28,6 +28,7 @@ from megatron_lite.notices import notice
 
 _OF_THIS_RANK = ("RANK", "LOCAL_", "WORLD_SIZE", "MASTER_", "SLURM_", "CUDA_VISIBLE_DEVICES")
 _SBATCH_SECONDS = 120
+HELD_FOLDER = ".evaluation"
 
 
 def results_file(args: NeoXArgs, step: int) -> Path:
@@ -48,7 +49,7 @@ def check_launcher(args: NeoXArgs) -> None:
 class TaskJobs:
     def __init__(self, args: NeoXArgs, first_step: int) -> None:
         self._args, self._save = args, Path(args.checkpoint.save or "")
-        self._held = self._save / ".evaluation"
+        self._held = self._save / HELD_FOLDER
         self._being_saved: dict[int, int | None] = {}
         self._queue: list[int] = []
         self._running: tuple[int, subprocess.Popen[bytes]] | None = None
@@ -78,6 +79,18 @@ class TaskJobs:
                 with _surviving(step):
                     yield step, json.loads(file.read_bytes())
 
+    def go_back_to(self, step: int) -> None:
+        """The later checkpoints are abandoned, so their results must not count as those of the steps to come."""
+        if self._running is not None and self._running[0] > step:
+            self.close()
+            self._running = None
+        self._being_saved = {each: version for each, version in self._being_saved.items() if each <= step}
+        self._queue = [each for each in self._queue if each <= step]
+        self._awaited = {each for each in self._awaited if each <= step}
+        for later, path in steps_in(self._held).items():
+            if later > step:
+                shutil.rmtree(path, ignore_errors=True)
+
     def wait(self, seconds: float) -> bool:
         """False if no process is left to wait for."""
         if self._running is not None:
@@ -93,9 +106,8 @@ class TaskJobs:
 
     def _take_over(self, first_step: int) -> None:
         """Pick up what an earlier attempt left unevaluated or unrecorded."""
-        held = steps_in(self._held)
-        for step in [step for step in held if step > first_step]:
-            shutil.rmtree(held.pop(step), ignore_errors=True)
+        self.go_back_to(first_step)
+        held = [step for step in steps_in(self._held) if step <= first_step]
         if self._args.evaluation.eval_launcher == "process":
             self._queue = list(held)
         if first_step:

@@ -78,6 +78,10 @@ class TaskEvaluation:
         for step, results in self._jobs.poll() if self._jobs else ():
             self._record(step, results)
 
+    def go_back_to(self, step: int) -> None:
+        if self._jobs is not None:
+            self._jobs.go_back_to(step)
+
     def finish(self) -> None:
         """After the last checkpoint is on disk. Waits for processes, but not for SLURM jobs, nor once asked to stop."""
         if not self._args.evaluation.eval_tasks:

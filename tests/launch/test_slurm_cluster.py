@@ -110,6 +110,7 @@ os.execvp(srun.arguments[0], [*srun.arguments[:-4], "sh", "-c", shown])
         ("--nodes=2 --ntasks=3 --gpus-per-task=a100:1", "", "node1:01 node2:0"),
         ("--nodes=1 --gpus-per-node=2 --cpus-per-gpu=1 --gpu-bind=per_task:2", "", "node1:01"),
         ("--nodes=1 --ntasks=1 --gres=gpu:3 --gpu-bind=single:1", "", "node1:012"),
+        ("--nodes=1 --sockets-per-node=1 --gpus-per-socket=a100:2", "", "node1:01"),
         ("--nodes=1 --exclusive", "", "node1:0123"),
     ],
 )

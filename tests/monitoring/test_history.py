@@ -11,10 +11,14 @@ from pathlib import Path
 import pytest
 
 from megatron_lite.checkpoint import Checkpoint, lock
+from megatron_lite.config import load_config
 from megatron_lite.errors import ConfigError
+from megatron_lite.monitoring.metrics_file import MetricsFile
 from megatron_lite.monitoring.report.logs import read_runs
 from megatron_lite.monitoring.report.page import render_page
 from megatron_lite.notices import notices_so_far
+from megatron_lite.training.guards import SpikeHistory
+from megatron_lite.training.task_jobs import TaskJobs, results_file
 from tests.monitoring.test_outputs import wandb_records, wandb_rows
 from tests.support import metric_lines, run_record, series, train_here
 
@@ -87,7 +91,7 @@ def test_a_run_takes_its_logs_back_when_another_has_had_the_folder(trunk, other)
     (DEFAULT / "evaluation/global_step4.json").write_text("{}")
     train(load="trunk", save="other", log_dir=DEFAULT, **other)
     theirs = metric_lines(DEFAULT)
-    assert steps(DEFAULT / "earlier-1") == [1, 2, 3, 4] and not (DEFAULT / "evaluation").exists()
+    assert steps(DEFAULT / "earlier-1") == [1, 2, 3, 4] and not any((DEFAULT / "evaluation").iterdir())
     assert run_record(DEFAULT)["parent"]["finetune"] == ("finetune" in other)
 
     train(load="trunk", save="trunk", log_dir=DEFAULT)
@@ -118,8 +122,12 @@ def test_a_copied_save_folder_is_a_branch_and_keeps_its_id_through_a_remote_copy
     assert steps(DEFAULT) == [1, 2, 3, 4]
 
 
-def test_a_task_of_an_array_leaves_a_waiting_sibling_its_folder(trunk, monkeypatch):
-    monkeypatch.setenv("SLURM_ARRAY_JOB_ID", "7")
+@pytest.mark.parametrize("waiting", ["a task of the same array", "an evaluation job"])
+def test_a_new_run_leaves_the_folder_to_a_job_that_waits(trunk, monkeypatch, waiting):
+    if "array" in waiting:
+        monkeypatch.setenv("SLURM_ARRAY_JOB_ID", "7")
+    else:
+        Path("trunk/.evaluation/global_step4").mkdir(parents=True)
     train(save="sibling", train_iters=1)
     assert (steps(DEFAULT), steps(f"logs/run-sibling-{run_id('sibling')[:8]}")) == ([1, 2, 3, 4], [1])
 
@@ -163,8 +171,6 @@ def test_a_run_holds_its_log_folder_for_as_long_as_it_trains(trunk, monkeypatch)
 
 def test_abandoned_steps_are_kept_and_retrained_ones_reach_the_dashboards(trunk, monkeypatch):
     """First the run goes back by `iteration`, and then by a rollback from step 5."""
-    from megatron_lite.training.guards import SpikeHistory
-
     judge, calls = SpikeHistory.judge, iter(range(1, 100))
 
     def spike_once(history, loss, norm, *rest):
@@ -185,3 +191,26 @@ def test_abandoned_steps_are_kept_and_retrained_ones_reach_the_dashboards(trunk,
     records = list(wandb_records(DEFAULT))
     assert next(each.run.run_id for each in records if each.HasField("run")) == trunk
     assert {each.metric.glob_name: each.metric.step_metric for each in records}["train/*"] == "step"
+
+
+def test_task_results_follow_a_rollback(trunk, monkeypatch):
+    """Those of the step that it returns to stay, and those of a later checkpoint never arrive."""
+    Path("sbatch").symlink_to(shutil.which("true"))
+    monkeypatch.setenv("PATH", str(Path.cwd()), prepend=":")
+    args = load_config("run.yml", {"eval_launcher": "slurm"})
+    jobs = TaskJobs(args, first_step=0)
+    for step in (2, 4):
+        jobs.expect(step)
+        Path(f"trunk/global_step{step}/manifest.json").touch()
+    assert list(jobs.poll()) == []
+    jobs.go_back_to(2)
+    for step in (2, 4):
+        results_file(args, step).write_text("{}")
+    assert [step for step, _ in jobs.poll()] == [2]
+
+    metrics = MetricsFile(DEFAULT, 4, repeats_tasks=False)
+    metrics.write(2, {"eval/acc": 1.0})
+    metrics.write(2, {"validation/lm_loss": 1.0})
+    metrics.rewind(2)
+    metrics.close()
+    assert metric_lines(DEFAULT)[2:] == [{"step": 2, "eval/acc": 1.0}]
