@@ -81,7 +81,7 @@ class NeoXArgs:
         with _explaining(settings):
             settings = in_current_spelling(settings)
         given = {key: setting.value for key, setting in settings.items() if setting.value is not None}
-        problems = [problem for key in settings if (problem := _key_problem(key, settings))]
+        problems = _key_problems(settings)
         if "seq_length" in given:
             given.setdefault("max_position_embeddings", given["seq_length"])
         sections = {}
@@ -226,11 +226,16 @@ def _explaining(settings: Mapping[str, Setting]) -> Iterator[None]:
         raise ConfigError(messages.about_keys(problem.keys, str(problem), settings)) from None
 
 
-def _key_problem(key: str, settings: Mapping[str, Setting]) -> str | None:
-    if key in KEYS or key in HINTS or key in MIRRORS:
-        return None
-    if unsupported := unsupported_feature(key):
-        refusal = unsupported.refusal(settings[key].value)
-        return refusal and messages.about_keys([key], refusal, settings)
+def _key_problems(settings: Mapping[str, Setting]) -> list[str]:
+    """An unsupported feature is refused once, by all of its keys."""
     known = [*KEYS, *HINTS, *MIRRORS, *UNSUPPORTED, *OLDER, *DEEPSPEED_KEYS]
-    return messages.about_keys([key], messages.unknown_key(key, known), settings)
+    unknown: list[str] = []
+    refused: dict[str, list[str]] = {}
+    for key, setting in settings.items():
+        if key in KEYS or key in HINTS or key in MIRRORS:
+            continue
+        if (unsupported := unsupported_feature(key)) is None:
+            unknown.append(messages.about_keys([key], messages.unknown_key(key, known), settings))
+        elif refusal := unsupported.refusal(setting.value):
+            refused.setdefault(refusal, []).append(key)
+    return unknown + [messages.about_keys(keys, refusal, settings) for refusal, keys in refused.items()]

@@ -130,7 +130,9 @@ _TRANSFORMER_ENGINE = Unsupported(
 )
 _EXPERTS = Unsupported("mixtures of experts", OTHER_MODEL, 1)
 _MUP = Unsupported("muP", OTHER_MODEL)
-_POST_TRAINING = Unsupported("DPO, KTO, REINFORCE and reward models", "Removing the key trains on next tokens instead")
+_POST_TRAINING = Unsupported(
+    "DPO, KTO, REINFORCE and reward models", "Without its keys, a run trains on the next token instead"
+)
 
 UNSUPPORTED = {
     "amp": Unsupported("Apex AMP", "Set `precision` in its place, which rounds differently"),

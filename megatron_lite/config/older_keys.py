@@ -23,7 +23,8 @@ OLDER = {
     "attention_type": "`num_kv_heads`",
     "decay_lr_to": "`min_lr`, as that fraction of the peak rate",
     "mlp_type": "With `llama`: the gated form of `activation`, `use_bias_in_mlp: false`, and as `ffn_hidden_size` "
-    "`intermediate_size`, or else 8/3 of `hidden_size` rounded up to a multiple of 256",
+    "`intermediate_size`, or else 8/3 of `hidden_size` rounded up to a multiple of 256. With `finetune`, also "
+    "`warmup_from_zero`",
     "zero_optimization.cpu_offload_param": "`zero_optimization.offload_param`",
     "zero_optimization.cpu_offload_params": "`zero_optimization.offload_param`",
     "zero_optimization.cpu_offload_use_pin_memory": "`pin_memory` of both offloads",
@@ -139,6 +140,8 @@ def _read_mlp_type(settings: Settings) -> None:
     if "mamba" not in str(_value(settings, "attention_config")).lower():  # whose inner width it also is
         settings.pop("intermediate_size", None)
     keys |= {} if width is None else {"ffn_hidden_size": width}
+    if _value(settings, "finetune") is True and _value(settings, "warmup_from_zero") is None:
+        keys["warmup_from_zero"] = True  # from given weights, a run can follow that release step by step
     settings |= {key: Setting(value, f"mlp_type in {setting.origin}") for key, value in keys.items()}
     meaning = ", ".join(f"{key}: {str(value).lower()}" for key, value in keys.items())
     notice(f"mlp_type: llama ({setting.origin}) is an older key, and is read as {meaning}")

@@ -102,7 +102,7 @@ class PrecisionConfig(Section):
                     key,
                     "precision" if self.precision else "fp16",
                 )
-            if block.enabled is None and block.model_fields_set - {"enabled"} and self.precision is None:
+            if block.enabled is None and block != HalfPrecision() and self.precision is None:
                 raise KeyProblem(f"{key} needs `enabled: true` or `enabled: false`", key)
         if self.data_types.grad_accum_dtype not in (None, "fp32", self.format):
             raise KeyProblem(f"grad_accum_dtype must be fp32 or the model's format, {self.format}", "data_types")

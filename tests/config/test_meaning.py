@@ -151,6 +151,12 @@ def test_a_mistake_exits_2_before_torch_is_loaded(tmp_path):
     assert result.stderr == "error: sed (--set sed): unknown key. Did you mean 'seed'?\n"
 
 
+@pytest.mark.parametrize("name", ["demo", "pythia-70m"])
+def test_a_resolved_config_loads_as_itself(name):
+    resolved = load_config(name).resolved()
+    assert load_config([], resolved).resolved() == resolved
+
+
 def test_a_key_has_one_meaning():
     names = [*(key for section in SECTIONS.values() for key in section.model_fields), *HINTS, *MIRRORS, *UNSUPPORTED]
     assert len(names) == len(set(names))

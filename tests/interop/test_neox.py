@@ -197,14 +197,29 @@ def test_a_mamba_of_2024_does_not_show_its_age(tmp_path, capsys):
     assert error_against_gpt_neox(tmp_path / "then", "2024-mamba") < 1e-5
 
 
+def own_config():
+    """The Llama's, for one step of fine-tuning."""
+    own = yaml.safe_load((SAMPLES / "2024-llama/global_step20/configs/model.yml").read_text())
+    return own | {"attention_config": None, "padded_vocab_size": None, "finetune": True, "train_iters": 1}
+
+
 def test_an_imported_model_trains_on_with_its_own_config_and_norm(tmp_path, capsys):
     run(capsys, "import", SAMPLES / "2024-llama", tmp_path / "base")
-    own = yaml.safe_load((SAMPLES / "2024-llama/global_step20/configs/model.yml").read_text())
-    keys = {"attention_config": None, "padded_vocab_size": None, "finetune": True, "train_iters": 1}
-    train_here(tmp_path, **own | keys, load=tmp_path / "base", save=tmp_path / "saved")
+    train_here(tmp_path, **own_config(), load=tmp_path / "base", save=tmp_path / "saved")
     assert Checkpoint.open(tmp_path / "saved").config["rms_norm_epsilon_placement"] == "outside"
-    told = load_config([], own | {"rms_norm_epsilon_placement": "inside"})
+    told = load_config([], own_config() | {"rms_norm_epsilon_placement": "inside", "load": "base"})
     assert told.inheriting_from(Checkpoint.open(tmp_path / "base").config).model.rms_norm_epsilon_placement == "inside"
+
+
+def test_a_fine_tune_with_mlp_type_begins_with_rate_zero_as_that_release_did(tmp_path, capsys):
+    def moved(name, **keys):
+        train_here(tmp_path, name, **own | keys, load=tmp_path / "base", save=tmp_path / f"{name}-saved")
+        return error_against_gpt_neox(tmp_path / f"{name}-saved", "2024-llama") > 1e-5
+
+    run(capsys, "import", SAMPLES / "2024-llama", tmp_path / "base")
+    own = own_config() | {"warmup_iters": 3}
+    assert not moved("old")
+    assert moved("today", warmup_from_zero=False)
 
 
 def rewrite(step, change):
