@@ -11,13 +11,13 @@ from fla.modules.norm import RMSNorm, RMSNormGated
 from fla.ops.simple_gla import chunk_simple_gla
 from torch import Tensor, nn
 
-from megatron_lite.config.model import ModelConfig
+from megatron_lite.config.conditions import KeyView
 
 
 class Mixer(nn.Module):
-    def __init__(self, config: ModelConfig) -> None:
+    def __init__(self, config: KeyView) -> None:
         super().__init__()
-        inner, heads, self.groups = config.mamba_width, config.mamba2_heads, config.mamba2_groups
+        inner, heads, self.groups = config.inner_size, config.heads, config.mamba2_groups
         states = self.groups * config.mamba2_state_size
         self.projected, self.convolved = [inner, inner + 2 * states, heads], [inner, states, states]
         self.in_proj = nn.Linear(config.hidden_size, sum(self.projected), bias=False)
@@ -40,7 +40,7 @@ class Mixer(nn.Module):
 
 
 class Backbone(nn.Module):
-    def __init__(self, config: ModelConfig) -> None:
+    def __init__(self, config: KeyView) -> None:
         super().__init__()
         self.embedding = nn.Embedding(config.vocab_size, config.hidden_size)
         nn.init.normal_(self.embedding.weight, std=0.02)

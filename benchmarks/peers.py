@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from megatron_lite.config import NeoXArgs
 from megatron_lite.config.model import ModelConfig
 from megatron_lite.interop.architectures import architecture_of
+from megatron_lite.interop.layers import uniform_keys
 from megatron_lite.kernels import KernelSelector, usual_dtype
 from megatron_lite.model import Build, LanguageModel
 
@@ -50,10 +51,11 @@ class WithFusedLoss(nn.Module):
         return self.loss(hidden, self.head, targets, loss_weight=1 / len(targets)).loss
 
 
-def mamba_ssm(config: ModelConfig, device: torch.device) -> nn.Module:
+def mamba_ssm(ours: ModelConfig, device: torch.device) -> nn.Module:
     from mamba_ssm.models.config_mamba import MambaConfig
     from mamba_ssm.models.mixer_seq_simple import MambaLMHeadModel
 
+    config = uniform_keys(ours)
     mixer = {"layer": "Mamba1", "d_state": config.mamba_state_size}
     if "mamba2" in config.attention_config:
         mixer = {"layer": "Mamba2", "d_state": config.mamba2_state_size, "headdim": config.mamba2_head_size}
@@ -62,7 +64,7 @@ def mamba_ssm(config: ModelConfig, device: torch.device) -> nn.Module:
         d_model=config.hidden_size,
         n_layer=config.num_layers,
         vocab_size=config.vocab_size,
-        ssm_cfg=mixer | {"d_conv": config.mamba_conv_width, "expand": config.mamba_width // config.hidden_size},
+        ssm_cfg=mixer | {"d_conv": config.mamba_conv_width, "expand": config.inner_size // config.hidden_size},
         residual_in_fp32=False,
         tie_embeddings=not config.no_weight_tying,
     )
@@ -74,7 +76,7 @@ def fla(config: ModelConfig, device: torch.device) -> nn.Module:
     from benchmarks.fla_mamba2 import Backbone
 
     with device:
-        backbone = Backbone(config)
+        backbone = Backbone(uniform_keys(config))
     embedding = backbone.embedding.weight
     head = nn.Parameter(embedding.detach().clone()) if config.no_weight_tying else embedding
     return WithFusedLoss(backbone, head, device)

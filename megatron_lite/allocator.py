@@ -10,7 +10,6 @@ import sys
 from pathlib import Path
 
 from megatron_lite.config import NeoXArgs
-from megatron_lite.config.blocks import ATTENTION_TYPES
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _HUGE_PAGE_SETTING = Path("/sys/kernel/mm/transparent_hugepage/enabled")
@@ -27,7 +26,7 @@ def offers_huge_pages() -> bool:
 def huge_page_variables(args: NeoXArgs) -> dict[str, str]:
     """Recomputation and attention leave the most holes. Beside a wide model's products, huge pages cost little."""
     model = args.model
-    is_wide_transformer = model.hidden_size >= _WIDE and not ATTENTION_TYPES.isdisjoint(model.attention_config)
+    is_wide_transformer = model.hidden_size >= _WIDE and any(layer.ffn for layer in model.layer_kinds)
     is_allowed = os.environ.get(HUGE_PAGE_VARIABLE, "1") == "1"
     tokens = (args.batch.train_micro_batch_size_per_gpu or 1) * (args.batch.seq_length or 1)
     outgrows_the_heap = tokens * 4 * model.hidden_size * 4 > LARGEST_REUSED_BYTES  # a block's widest fp32 tensor

@@ -12,7 +12,6 @@ from megatron_lite.config import NeoXArgs
 from megatron_lite.data import Tokenizer
 from megatron_lite.data import load_tokenizer as read_tokenizer
 from megatron_lite.errors import CheckpointError, ConfigError, TrainingError, UserError
-from megatron_lite.inference.predictor import BUILT_IN_TYPES
 from megatron_lite.launch import run_job
 from megatron_lite.launch.environment import prepare_environment
 from megatron_lite.launch.identity import Identity, given_identity
@@ -55,7 +54,7 @@ def train(config: NeoXArgs, nproc: int | None = None) -> None:
     """
     identity = given_identity() if nproc is None else None
     is_a_rank = identity is not None and identity.world_size > 1
-    if not is_a_rank and not BUILT_IN_TYPES.issuperset(config.model.attention_config):
+    if not is_a_rank and config.model.has_own_types:
         if nproc not in (None, 1):
             raise ConfigError(f"a registered block type needs: torchrun --nproc-per-node {nproc} YOUR_SCRIPT.py")
         _train_alone(config)

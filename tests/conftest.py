@@ -24,6 +24,16 @@ def pytest_collection_modifyitems(items):
 
 
 @pytest.fixture(autouse=True)
+def _what_a_test_registers_ends_with_it():
+    from megatron_lite.config.layers.registry import BUILT_IN, FFN_TYPES, MIXER_TYPES
+
+    yield
+    for types in (MIXER_TYPES, FFN_TYPES):
+        for name in types.keys() - BUILT_IN:
+            del types[name]
+
+
+@pytest.fixture(autouse=True)
 def _each_test_gets_its_own_notices():
     from megatron_lite.notices import forget_notices
 

@@ -7,10 +7,8 @@ import torch.nn.functional as F
 from torch import nn
 
 import megatron_lite as ml
-from megatron_lite.config.blocks import BLOCK_TYPE_NAMES
 from megatron_lite.inference.decoding import Decoder, Prompt
 from megatron_lite.inference.predictor import Predictor
-from megatron_lite.model import BLOCK_TYPES
 from tests.interop.models import run
 from tests.support import ROOT, on_ranks, python, series, write_config
 
@@ -34,9 +32,6 @@ class Shift(nn.Module):
 @pytest.fixture
 def shift():
     ml.register_block_type("shift", Shift)
-    yield
-    del BLOCK_TYPES["shift"]
-    BLOCK_TYPE_NAMES.remove("shift")
 
 
 def train_with_shift(configs):
@@ -94,9 +89,5 @@ def test_a_registered_block_trains_alike_on_two_tensor_ranks(shift, tmp_path):
 def test_the_guides_examples_run(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     write_config(tmp_path, "my-run", train_iters=2)
-    try:
-        exec("\n".join(re.findall(r"```python\n(.*?)```", GUIDE, re.DOTALL)), {})
-    finally:
-        BLOCK_TYPES.pop("gated_shift", None)
-        BLOCK_TYPE_NAMES.discard("gated_shift")
+    exec("\n".join(re.findall(r"```python\n(.*?)```", GUIDE, re.DOTALL)), {})
     assert (tmp_path / "checkpoints/global_step2").is_dir() and (tmp_path / "shifted/global_step2").is_dir()

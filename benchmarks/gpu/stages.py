@@ -99,10 +99,10 @@ def verified_keys(model: str, precision: str, toy: bool) -> Keys:
 
 
 def _toy_sizes(model: str) -> Keys:
-    config = load_config(model).model
+    config = load_config(model).resolved()
     sizes = {"num_layers": 2, "hidden_size": 64, "num_attention_heads": 4, "padded_vocab_size": 512, "seq_length": 32}
     sizes |= {"mamba2_head_size": 16, "mamba2_state_size": 16, "mamba2_chunk_size": 16}
-    optional = {"num_kv_heads": config.num_kv_heads and 2, "ffn_hidden_size": config.ffn_hidden_size and 96}
+    optional = {"num_kv_heads": config["num_kv_heads"] and 2, "ffn_hidden_size": config["ffn_hidden_size"] and 96}
     return sizes | optional | {"train_micro_batch_size_per_gpu": 2}
 
 

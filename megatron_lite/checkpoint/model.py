@@ -10,7 +10,6 @@ from torch import Tensor
 from megatron_lite.checkpoint.merging import merged_weight
 from megatron_lite.checkpoint.reader import Checkpoint
 from megatron_lite.config.model import ModelConfig
-from megatron_lite.config.precision import KernelConfig
 from megatron_lite.errors import CheckpointError
 from megatron_lite.kernels import KernelSelector
 from megatron_lite.model import Build, LanguageModel
@@ -48,7 +47,7 @@ def plain_model(
     kernels = KernelSelector(
         device, dtype, documents=True, forced=kernel_backends, must_be_fast=kernel_backends is not None
     )
-    model = LanguageModel(Build(config, kernels, KernelConfig(mamba_inner_func_fusion=True)))
+    model = LanguageModel(Build(config, kernels, fusion=True))
     model.allocate(device, dtype)
     model.fill(weights)
     return model.eval()

@@ -24,8 +24,10 @@ class Parser(argparse.ArgumentParser):
         return word if flag is None else flag + (option[2] or "")
 
     def _advice(self, word: str) -> str:
-        from megatron_lite.config.args import KEYS
+        from megatron_lite.config.args import setting_keys
 
         key = word.lstrip("-").partition("=")[0].replace("-", "_")
         has_set = any("--set" in action.option_strings for action in self._actions)
-        return f". To set that key, write --set {key}=VALUE" if has_set and key.partition(".")[0] in KEYS else ""
+        return (
+            f". To set that key, write --set {key}=VALUE" if has_set and key.partition(".")[0] in setting_keys() else ""
+        )

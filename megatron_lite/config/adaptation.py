@@ -1,14 +1,13 @@
 """Training only a part of a model: its embeddings, or low-rank adapters beside its frozen matrices."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from megatron_lite.config.model import AboveZero, ModelConfig, Probability
+from megatron_lite.config.layers.shared import AboveZero, Probability
+from megatron_lite.config.model import ModelConfig
 from megatron_lite.config.section import ONE_OR_MANY, KeyProblem, Positive, Section
-
-LoraTarget = Literal["query", "key", "value", "projection", "mlp", "head", "mamba"]
 
 
 class LoraConfig(Section):
@@ -21,9 +20,9 @@ class LoraConfig(Section):
     dropout: Probability = 0.0
     """Dropout on each adapter's input."""
 
-    targets: Annotated[tuple[LoraTarget, ...], ONE_OR_MANY, Field(min_length=1)]
-    """Which matrices get an adapter. `projection` is attention's output, `mlp` and `mamba` are all the projections
-    of those branches, and `head` needs `no_weight_tying`."""
+    targets: Annotated[tuple[str, ...], ONE_OR_MANY, Field(min_length=1)]
+    """The matrices to adapt. `query`, `key`, `value` and `projection` are attention's. `mlp`, `mamba` and the
+    name of a type of your own mean all its linear layers. `head` needs `no_weight_tying`."""
 
     train_embeddings: bool = False
     """Also train the embedding and the head in full."""
@@ -34,7 +33,7 @@ class LoraConfig(Section):
 
     @field_validator("targets")
     @classmethod
-    def _in_one_order(cls, targets: tuple[LoraTarget, ...]) -> tuple[LoraTarget, ...]:
+    def _in_one_order(cls, targets: tuple[str, ...]) -> tuple[str, ...]:
         return tuple(sorted(set(targets)))
 
 
@@ -70,14 +69,12 @@ class AdaptationConfig(Section):
         return adapters + ", and the embeddings" * lora.train_embeddings
 
     def check_fits(self, model: ModelConfig) -> None:
-        targets, blocks = set(self.lora.targets if self.lora else ()), set(model.attention_config)
-        present = {"head"}
-        if model.has_attention:
-            present |= {"query", "key", "value", "projection", "mlp"}
-        if blocks & {"mamba", "mamba2"}:
-            present.add("mamba")
-        if absent := sorted(targets - present):
-            raise KeyProblem(f"no block of this model has a '{absent[0]}'; remove that target", "lora")
+        targets = set(self.lora.targets if self.lora else ())
+        present = dict.fromkeys([*(target for each in model.sublayers for target in each.lora_targets), "head"])
+        if absent := sorted(targets - present.keys()):
+            raise KeyProblem(
+                f"no layer of this model has a '{absent[0]}'. Its targets are {', '.join(present)}", "lora"
+            )
         if "head" in targets and not model.no_weight_tying:
             raise KeyProblem(
                 "an adapter cannot be merged into a head that is also the embedding; "

@@ -47,7 +47,20 @@ SECTIONS: dict[str, type[Section]] = {
     "generation": GenerationConfig,
     "evaluation": EvaluationConfig,
 }
-KEYS = {key for section in SECTIONS.values() for key in section.model_fields}
+
+
+def sections() -> dict[str, type[Section]]:
+    """With the keys of the layer types that are registered now."""
+    return SECTIONS | {"model": ModelConfig.with_layer_keys()}
+
+
+def setting_keys() -> set[str]:
+    return {key for section in sections().values() for key in section.model_fields}
+
+
+def known_keys() -> set[str]:
+    """Also those of GPT-NeoX that are no settings here."""
+    return {*setting_keys(), *HINTS, *MIRRORS, *UNSUPPORTED, *OLDER, *DEEPSPEED_KEYS}
 
 
 class NeoXArgs:
@@ -84,17 +97,17 @@ class NeoXArgs:
         problems = _key_problems(settings)
         if "seq_length" in given:
             given.setdefault("max_position_embeddings", given["seq_length"])
-        sections = {}
-        for name, section in SECTIONS.items():
+        checked = {}
+        for name, section in sections().items():
             try:
-                sections[name] = section(**{key: given[key] for key in section.model_fields if key in given})
+                checked[name] = section(**{key: given[key] for key in section.model_fields if key in given})
             except ValidationError as error:
                 # Not every command needs a model, so keys missing from it are reported when it is asked for.
                 errors = [each for each in error.errors() if each["type"] != "missing" or len(each["loc"]) > 1]
                 problems += [messages.invalid_value(each, section, settings) for each in errors]
         if problems:
             raise ConfigError("\n".join(dict.fromkeys(problems)))
-        vars(self).update(sections, _sections=sections, _settings=dict(settings), config_files=dict(config_files or {}))
+        vars(self).update(checked, _sections=checked, _settings=dict(settings), config_files=dict(config_files or {}))
         with self.explaining():
             self._check_sections_agree()
 
@@ -187,6 +200,8 @@ class NeoXArgs:
         if self.precision.pure_bf16 and self.layout.zero_optimization.offloads:
             raise KeyProblem("DeepSpeed offloads only an fp32 optimizer; keep one", "pure_bf16", "zero_optimization")
         if self.has_model:
+            for sublayer in self.model.sublayers:
+                check_keys([sublayer.config])
             self.adaptation.check_fits(self.model)
             if self.model.reinitialize and not self.checkpoint.finetune:
                 raise KeyProblem("it concerns a base model, so it needs finetune: true", "reinitialize")
@@ -228,14 +243,14 @@ def _explaining(settings: Mapping[str, Setting]) -> Iterator[None]:
 
 def _key_problems(settings: Mapping[str, Setting]) -> list[str]:
     """An unsupported feature is refused once, by all of its keys."""
-    known = [*KEYS, *HINTS, *MIRRORS, *UNSUPPORTED, *OLDER, *DEEPSPEED_KEYS]
+    ours = setting_keys()
     unknown: list[str] = []
     refused: dict[str, list[str]] = {}
     for key, setting in settings.items():
-        if key in KEYS or key in HINTS or key in MIRRORS:
+        if key in ours or key in HINTS or key in MIRRORS:
             continue
         if (unsupported := unsupported_feature(key)) is None:
-            unknown.append(messages.about_keys([key], messages.unknown_key(key, known), settings))
+            unknown.append(messages.about_keys([key], messages.unknown_key(key, known_keys()), settings))
         elif refusal := unsupported.refusal(setting.value):
             refused.setdefault(refusal, []).append(key)
     return unknown + [messages.about_keys(keys, refusal, settings) for refusal, keys in refused.items()]

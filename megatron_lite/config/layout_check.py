@@ -51,13 +51,13 @@ def layout_problem(layout: LayoutConfig, model: ModelConfig, batch: BatchConfig,
             TENSOR,
             PIPE,
         )
-    for name, size in model.split_sizes().items():
-        if size % tensor:
-            return KeyProblem(f"{name} is {size}, which {tensor} ranks cannot share equally", TENSOR)
-    if "mamba2" in model.attention_config and max(tensor, model.mamba2_groups) % min(tensor, model.mamba2_groups):
-        return KeyProblem("one of them must divide the other", TENSOR, "mamba2_groups")
+    try:
+        for sublayer in model.sublayers:
+            sublayer.config.check_tensor_parallel(tensor)
+    except KeyProblem as problem:
+        return problem
     if pipe > model.num_layers:
-        return KeyProblem(f"{model.num_layers} blocks cannot fill {pipe} stages", PIPE, "num_layers")
+        return KeyProblem(f"{model.num_layers} layers cannot fill {pipe} stages", PIPE, "num_layers")
     if pipe > 1 and stage > 1:
         return KeyProblem(f"DeepSpeed's pipeline engine cannot run with ZeRO stage {stage}", PIPE, "zero_optimization")
     if not batch.is_given:

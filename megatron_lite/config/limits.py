@@ -6,7 +6,7 @@ A key with no limit here, such as an interval, costs nothing however large it is
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from megatron_lite.config.blocks import MAX_LAYERS
+from megatron_lite.config.layers.shared import MAX_LAYERS
 from megatron_lite.config.layout import LayoutConfig
 from megatron_lite.config.schedule import BatchConfig, BatchSizes, RunConfig
 from megatron_lite.config.section import KeyProblem, Section

@@ -1,246 +1,125 @@
-"""The keys that define the model: its function, its parameters and their initial values."""
+"""The model's keys: its vocabulary and its list of layers. Each mixer and FFN type adds its own, from `layers/`."""
 
-from collections.abc import Mapping
-from typing import Annotated, Any, Literal, Self
+from collections.abc import Iterator, Mapping
+from functools import cache, cached_property
+from typing import Annotated, Any, Self
 
-from pydantic import Field, ValidationInfo, field_validator, model_validator
+from pydantic import Field, ValidationInfo, create_model, field_validator, model_validator
 
-from megatron_lite.config.blocks import ATTENTION_TYPES, MAX_LAYERS, block_list
-from megatron_lite.config.model_checks import check_model
-from megatron_lite.config.section import ONE_OR_MANY, Count, Fraction, Positive, Section
+from megatron_lite.config.conditions import OnlyIf, asks_for_something, inert_keys, unmet_condition
+from megatron_lite.config.layers import registry
+from megatron_lite.config.layers.patterns import Entry, entry_list, keys_of
+from megatron_lite.config.layers.shared import SAME_FUNCTION, PositionKey
+from megatron_lite.config.layers.spec import LayerSpec, SublayerSpec, layer_spec
+from megatron_lite.config.layers.sublayer import MixerConfig, SublayerConfig
+from megatron_lite.config.section import ONE_OR_MANY, KeyProblem, Positive
 
-GATED_ACTIVATIONS = ("swiglu", "geglu", "reglu", "glu", "bilinear")
-
-
-_NOT_THE_FUNCTION = {
-    *("init_method", "output_layer_init_method", "init_method_std", "init_truncation", "reinitialize"),
-    *("hidden_dropout", "attention_dropout", "mamba_selective_fp32_params", "mamba2_chunk_size"),
-    # These count through the sizes that they give.
-    *("make_vocab_size_divisible_by", "num_attention_heads", "num_kv_heads", "head_size"),
-    *("intermediate_size", "expansion_factor", "ffn_hidden_size", "mlp_multiple_of"),
-}
-
-InitMethod = Literal[
-    "normal",
-    "scaled_normal",
-    "single_residual_scaled_normal",
-    "small_init",
-    "wang_init",
-    "xavier_uniform",
-    "xavier_normal",
-    "orthogonal",
-    "scaled_orthogonal",
-    "fan_in_normal",
-    "depth_scaled_fan_in_normal",
-]
-AboveZero = Annotated[float, Field(gt=0)]
-Probability = Annotated[float, Field(ge=0, lt=1)]
+_WITH_BOTH_HALVES = OnlyIf(
+    lambda keys: any(layer.mixer and layer.ffn for layer in keys.layer_kinds), "no layer has both a mixer and an FFN"
+)
 
 
-def round_up(value: int, multiple: int) -> int:
-    return -(-value // multiple) * multiple
+class ModelConfig(PositionKey):
+    """Make one with `from_keys`, which also takes the keys of every layer type."""
 
+    attention_config: tuple[Entry, ...] = Field(default=(), validate_default=True)
+    """Each layer's mixer: `global` or `flash` (the same attention; `flash` prefers flash-attn), `mla`, `mamba`,
+    `mamba2` or `none`. Give one name per layer, or `[pattern, repeats]` pairs such as `[[[mamba, flash], 6]]`, where
+    `all` as the count fills the model. In place of a name, `{type: NAME, KEY: VALUE}` sets keys for that layer alone.
+    By default every mixer is `global`."""
 
-class RopeScaling(Section):
-    type: Literal["linear", "llama3"]
-    """`linear` slows every frequency by `factor`. `llama3` slows only the long wavelengths."""
+    ffn_config: tuple[Entry, ...] = ()
+    """Each layer's FFN, `mlp` or `none`, written as `attention_config` is. By default an MLP follows every mixer but
+    Mamba."""
 
-    factor: AboveZero
-    """How many times slower."""
+    gpt_j_residual: Annotated[bool, _WITH_BOTH_HALVES] = False
+    """Run the mixer and the FFN side by side on the layer's input."""
 
-    low_freq_factor: AboveZero = 1.0
-    """`llama3`: wavelengths above the original context over this number are slowed in full."""
+    gpt_j_tied: Annotated[bool, _WITH_BOTH_HALVES] = False
+    """With `gpt_j_residual`, feed both from one norm."""
 
-    high_freq_factor: AboveZero = 4.0
-    """`llama3`: wavelengths below the original context over this number are left alone."""
-
-    original_max_position_embeddings: Positive = 8192
-    """`llama3`: the context that the model was first trained on."""
-
-
-class ModelConfig(Section):
-    num_layers: Annotated[int, Field(gt=0, le=MAX_LAYERS)]
-    """The number of blocks."""
-
-    hidden_size: Positive
-    """The width of the residual stream."""
-
-    attention_config: tuple[str, ...] = Field(default=(), validate_default=True)
-    """The type of each block: `global` or `flash` (the same attention; `flash` prefers flash-attn), `mla`, `mamba`
-    or `mamba2`. Give one name per layer, or `[pattern, repeats]` pairs such as `[[[mamba, flash], 6]]`, where `all`
-    as the count fills the model. By default every block is `global`."""
+    max_position_embeddings: Positive
+    """The longest sequence, and the rows of a `learned` table. By default `seq_length`."""
 
     padded_vocab_size: Positive | None = None
     """Rows of the embedding and the head. By default the tokenizer's size, rounded up. It never depends on the
     layout."""
 
-    make_vocab_size_divisible_by: Positive = 128
+    make_vocab_size_divisible_by: Annotated[
+        Positive, SAME_FUNCTION, OnlyIf(lambda keys: not keys.padded_vocab_size, "padded_vocab_size is set")
+    ] = 128
     """The multiple to which the tokenizer's size is rounded up when `padded_vocab_size` is not given."""
 
     no_weight_tying: bool = False
     """Give the head a matrix of its own instead of the embedding's."""
 
-    norm: Literal["layernorm", "rmsnorm", "scalenorm", "non_parametric_layernorm"] = "layernorm"
-    """The norm before each branch and before the head."""
-
-    use_bias_in_norms: bool = True
-    """Whether `layernorm` has a bias. Without it the norm is gain-only."""
-
-    layernorm_epsilon: AboveZero = 1e-5
-    """Added to the variance in both LayerNorms."""
-
-    rms_norm_epsilon: AboveZero = 1e-8
-    """Added to the mean square in `rmsnorm`, and in the inner norms of `mamba2` and `mla`."""
-
-    rms_norm_epsilon_placement: Literal["inside", "outside"] = "inside"
-    """`inside` the root, x / sqrt(mean(x²) + eps), or `outside` it, x / (sqrt(mean(x²)) + eps), as in GPT-NeoX before
-    May 2025, which has no fused kernel. By default that of the checkpoint in `load`, if there is one."""
-
-    scalenorm_epsilon: AboveZero = 1e-8
-    """The smallest length that `scalenorm` divides by."""
-
-    pos_emb: Literal["learned", "rotary", "sinusoidal", "alibi", "none"] = "learned"
-    """How positions enter. `learned` and `sinusoidal` are added to the embedding, so they reach Mamba blocks too."""
-
-    max_position_embeddings: Positive
-    """The longest sequence, and the rows of a `learned` table. By default `seq_length`."""
-
-    rotary_pct: Fraction = 1.0
-    """The part of each head that is rotated."""
-
-    rotary_emb_base: AboveZero = 10000
-    """The base of the rotary frequencies."""
-
-    rotary_pairing: Literal["halves", "adjacent"] = "halves"
-    """Which channels turn together: i with i + half, or 2i with 2i + 1."""
-
-    rope_scaling: RopeScaling | None = None
-    """Stretches the rotary frequencies for a longer context."""
-
-    num_attention_heads: Positive | None = None
-    """Query heads. Needed if any block is an attention block."""
-
-    num_kv_heads: Positive | None = None
-    """Key and value heads, for grouped-query attention. By default as many as query heads."""
-
-    head_size: Positive | None = None
-    """Channels per head. By default `hidden_size / num_attention_heads`."""
-
-    sliding_window_width: Count | None = None
-    """A query sees itself and this many keys before it."""
-
-    use_qk_layernorm: bool = False
-    """GPT-NeoX's QK norm: one `norm` of shape [heads, head size], shared by queries and keys."""
-
-    qk_norm: Literal["none", "head", "full"] = "none"
-    """Separate norms for queries and keys, over each `head` or across the `full` width."""
-
-    q_lora_rank: Positive | None = None
-    """`mla`: the width of the query latent. By default queries are projected directly."""
-
-    kv_lora_rank: Positive = 512
-    """`mla`: the width of the key and value latent."""
-
-    qk_rope_head_size: Annotated[int, Field(gt=0, multiple_of=2)] = 64
-    """`mla`: the rotary channels that each head has beside its `head_size` content channels."""
-
-    gpt_j_residual: bool = False
-    """Run attention and the MLP side by side on the block's input."""
-
-    gpt_j_tied: bool = False
-    """With `gpt_j_residual`, feed both branches from one norm."""
-
-    use_bias_in_attn_linear: bool = True
-    """Biases in attention's projections."""
-
-    use_bias_in_mlp: bool = True
-    """Biases in the MLP."""
-
-    activation: Literal[
-        "gelu", "relu", "softsign", "swish", "silu", "mish", "swiglu", "geglu", "reglu", "glu", "bilinear"
-    ] = "gelu"
-    """The MLP's activation. The last five are gated."""
-
-    bias_gelu_fusion: bool = False
-    """Makes `gelu` the tanh approximation, as it does in GPT-NeoX."""
-
-    intermediate_size: Positive | None = None
-    """The inner width of Mamba blocks and plain MLPs. A gated MLP gets about a third of it."""
-
-    expansion_factor: AboveZero | None = None
-    """`intermediate_size` as a multiple of `hidden_size`. By default 4 for MLPs and 2 for Mamba."""
-
-    ffn_hidden_size: Positive | None = None
-    """The MLP's true hidden width, gated or not. For MLPs it replaces the two keys above."""
-
-    mlp_multiple_of: Positive = 1
-    """Rounds up the MLP width that `intermediate_size` or `expansion_factor` gives."""
-
-    hidden_dropout: Probability = 0.0
-    """Dropout after the embedding and after each branch of an attention block."""
-
-    attention_dropout: Probability = 0.0
-    """Dropout on the attention probabilities."""
-
-    mamba_state_size: Positive = 16
-    """`mamba`: state values per channel."""
-
-    mamba_conv_width: Positive = 4
-    """The width of the causal convolution in `mamba` and `mamba2`."""
-
-    mamba_use_bias_in_conv: bool = True
-    """A bias in that convolution."""
-
-    mamba_use_bias_in_linears: bool = False
-    """Biases in Mamba's input, state and output projections."""
-
-    mamba_selective_fp32_params: bool = True
-    """Keep `A_log` and `D` in fp32 when the rest is in 16 bits."""
-
-    mamba2_state_size: Positive = 128
-    """`mamba2`: state values per channel."""
-
-    mamba2_head_size: Positive = 64
-    """`mamba2`: channels per head."""
-
-    mamba2_groups: Positive = 1
-    """`mamba2`: groups of heads, each with its own B and C and its own statistics in the gated norm."""
-
-    mamba2_chunk_size: Positive = 256
-    """`mamba2`: tokens per chunk of the scan. It changes speed and memory, not the function."""
-
-    init_method: InitMethod = "normal"
-    """The initial values of embeddings, the head and the first matrices of each branch."""
-
-    output_layer_init_method: InitMethod = "scaled_normal"
-    """The initial values of the matrices that write into the residual stream."""
-
-    init_method_std: AboveZero = 0.02
-    """The deviation behind `normal`, `scaled_normal` and `single_residual_scaled_normal`."""
-
-    init_truncation: AboveZero | None = None
-    """Cut every normal initialisation at this many deviations."""
-
-    reinitialize: Annotated[tuple[str, ...], ONE_OR_MANY] = ()
+    reinitialize: Annotated[tuple[str, ...], ONE_OR_MANY, SAME_FUNCTION] = ()
     """With `finetune`: patterns, such as `*.mlp.*`, of the parameters to draw anew instead of loading them."""
 
-    @classmethod
-    def from_resolved(cls, keys: Mapping[str, Any]) -> Self:
-        """The model in a whole config, such as a checkpoint's."""
-        return cls(**{key: value for key, value in keys.items() if key in cls.model_fields})
+    @staticmethod
+    def with_layer_keys() -> type["ModelConfig"]:
+        """This class with a field for each key of each type that is registered now."""
+        return _with_keys_of(tuple(config for _, config in registry.sublayer_types()))
 
-    def function(self) -> dict[str, Any]:
-        """What must be equal for the same weights to mean the same model, however the config spells it."""
-        keys = self.model_dump(exclude=_NOT_THE_FUNCTION)
-        keys["attention_config"] = [name.replace("flash", "global") for name in self.attention_config]
-        keys["max_position_embeddings"] = self.max_position_embeddings if self.pos_emb == "learned" else None
-        keys["use_bias_in_norms"] = self.use_bias_in_norms and self.norm == "layernorm"
-        if self.has_attention:
-            keys |= {"num_attention_heads": self.heads, "num_kv_heads": self.kv_heads, "head_size": self.head_width}
-            keys["ffn_hidden_size"] = self.mlp_width
-        if not ATTENTION_TYPES.issuperset(self.attention_config):
-            keys["intermediate_size"] = self.mamba_width
-        return keys
+    @staticmethod
+    def from_keys(keys: Mapping[str, Any]) -> "ModelConfig":
+        return ModelConfig.with_layer_keys()(**keys)
+
+    @staticmethod
+    def from_resolved(keys: Mapping[str, Any]) -> "ModelConfig":
+        """The model in a whole config, such as a checkpoint's."""
+        fields = ModelConfig.with_layer_keys().model_fields
+        return ModelConfig.from_keys({key: value for key, value in keys.items() if key in fields})
+
+    def with_keys(self, **keys: Any) -> "ModelConfig":
+        return self.from_keys(self._given() | keys)
+
+    def keys_for_layers(self, depths: list[int]) -> dict[str, Any]:
+        """The keys that make a model of just those layers."""
+        lists = {key: getattr(self, key) for key in ("attention_config", "ffn_config") if getattr(self, key)}
+        return {"num_layers": len(depths)} | {key: [each[depth] for depth in depths] for key, each in lists.items()}
+
+    def keys_without_dropout(self) -> dict[str, Any]:
+        """The keys that turn every dropout off, if there is any. A dropout is a key whose name ends so."""
+        parts = (self, *(each.config for each in self.sublayers))
+        off = {key: 0.0 for part in parts for key, value in part if key.endswith("dropout") and value}
+        lists = {
+            key: [
+                entry if isinstance(entry, str) else entry | {each: 0.0 for each in off if each in entry}
+                for entry in value
+            ]
+            for key, value in self
+            if key in ("attention_config", "ffn_config")
+        }
+        return off and off | lists
+
+    @cached_property
+    def layers(self) -> tuple[LayerSpec, ...]:
+        """Layers with equal entries are one object."""
+        specs: dict[str, LayerSpec] = {}
+        entries = list(zip(self.attention_config, self.ffn_config or [None] * self.num_layers, strict=True))
+        for depth, (mixer, ffn) in enumerate(entries):
+            if repr((mixer, ffn)) not in specs:
+                specs[repr((mixer, ffn))] = layer_spec(depth, mixer, ffn, self._given())
+        return tuple(specs[repr(pair)] for pair in entries)
+
+    def first_like(self, depth: int) -> int:
+        """The depth of the first layer with the same types and keys."""
+        return self.layers.index(self.layers[depth])
+
+    @property
+    def layer_kinds(self) -> list[LayerSpec]:
+        """Each different layer once."""
+        return list({id(layer): layer for layer in self.layers}.values())
+
+    @property
+    def sublayers(self) -> list[SublayerSpec[SublayerConfig]]:
+        """Those of each different layer."""
+        return [sublayer for layer in self.layer_kinds for sublayer in layer.sublayers]
+
+    @property
+    def mixers(self) -> list[SublayerSpec[MixerConfig]]:
+        return [layer.mixer for layer in self.layer_kinds if layer.mixer]
 
     @property
     def vocab_size(self) -> int:
@@ -248,79 +127,103 @@ class ModelConfig(Section):
         return self.padded_vocab_size
 
     @property
-    def has_attention(self) -> bool:
-        return not ATTENTION_TYPES.isdisjoint(self.attention_config)
+    def reads_pos_emb(self) -> bool:
+        return self.pos_emb not in ("rotary", "alibi")
 
     @property
-    def heads(self) -> int:
-        assert self.num_attention_heads is not None
-        return self.num_attention_heads
+    def has_own_types(self) -> bool:
+        return any(each.name not in registry.BUILT_IN for each in self.sublayers)
 
     @property
-    def kv_heads(self) -> int:
-        return self.num_kv_heads or self.heads
+    def has_unbounded_context(self) -> bool:
+        return not self.has_absolute_positions and all(mixer.config.is_recurrent for mixer in self.mixers)
 
-    @property
-    def head_width(self) -> int:
-        return self.head_size or self.hidden_size // self.heads
+    def function(self) -> dict[str, Any]:
+        """Only keys with an effect are in it. One whose value differs between layers has a list of the values."""
+        # A whole layer of the user's may read any key.
+        reads_all = any(mixer.config.is_whole_layer for mixer in self.mixers)
+        own = self._function_of(type(self).model_fields if reads_all else self._keys_in_effect(ModelConfig))
+        own["attention_config"], own["ffn_config"] = (
+            [(each.config.same_function_as or each.name) if each else registry.NONE for each in halves]
+            for halves in zip(*self.layers, strict=True)
+        )
+        if self.pos_emb != "learned":
+            del own["max_position_embeddings"]
+        if not (self.has_absolute_positions or reads_all):
+            own.pop("pos_emb", None)
+        by_kind = {id(sublayer): sublayer.config.function() for sublayer in self.sublayers}
+        parts = [own, *(by_kind[id(sublayer)] for layer in self.layers for sublayer in layer.sublayers)]
+        keys = dict.fromkeys(key for part in (own, *by_kind.values()) for key in part)
+        values = {key: [part[key] for part in parts if key in part] for key in keys}
+        return {key: each[0] if each.count(each[0]) == len(each) else each for key, each in values.items()}
 
-    @property
-    def rotary_width(self) -> int:
-        return int(self.head_width * self.rotary_pct) if self.pos_emb == "rotary" else 0
+    def inert_keys(self) -> Iterator[tuple[str, str]]:
+        """Each key that was set and that neither the embedding, the head nor any layer reads, with the reason."""
+        for key, value in self:
+            if not asks_for_something(self, key):
+                continue
+            if condition := self._why_inert(key):
+                yield key, condition.otherwise
+            elif hasattr(value, "model_fields_set"):
+                yield from ((f"{key}.{inner}", why) for inner, why in inert_keys(value))
+        for sublayer in self.sublayers:
+            for key in sorted(sublayer.own_keys):
+                if asks_for_something(sublayer.config, key) and (condition := sublayer.unmet_condition(key)):
+                    yield f"{key} in {sublayer.list_key}", condition.otherwise
 
-    @property
-    def is_gated(self) -> bool:
-        return self.activation in GATED_ACTIVATIONS
+    def _why_inert(self, key: str) -> OnlyIf | None:
+        declaring = [sublayer for sublayer in self.sublayers if sublayer.declares(key)]
+        conditions = [each.unmet_condition(key) for each in declaring if key not in each.own_keys]
+        if key in ModelConfig.model_fields:
+            conditions.append(unmet_condition(self, key))
+        if None in conditions:
+            return None
+        if conditions:
+            return conditions[0]
+        absent = f"no layer is {' or '.join(registry.types_that_read(key))}"
+        return OnlyIf(bool, "each layer that reads it sets its own" if declaring else absent)
 
-    @property
-    def mlp_width(self) -> int:
-        return self.ffn_hidden_size or self.neox_mlp_widths()[1]
+    def _given(self) -> dict[str, Any]:
+        return {key: getattr(self, key) for key in self.model_fields_set} | {"attention_config": self.attention_config}
 
-    @property
-    def mamba_width(self) -> int:
-        return self.inner_size(default_factor=2)
-
-    @property
-    def mamba2_heads(self) -> int:
-        return self.mamba_width // self.mamba2_head_size
-
-    def split_sizes(self) -> dict[str, int]:
-        """The sizes that tensor parallelism divides, by their description."""
-        sizes: dict[str, int] = {}
-        if self.has_attention:
-            sizes |= {"num_attention_heads": self.heads, "num_kv_heads": self.kv_heads, "MLP width": self.mlp_width}
-        if "mamba" in self.attention_config:
-            sizes["Mamba's inner width"] = self.mamba_width
-        if "mamba2" in self.attention_config:
-            sizes["Mamba-2's head count"] = self.mamba2_heads
-            sizes["mamba2_groups x mamba2_state_size"] = self.mamba2_groups * self.mamba2_state_size
-        return sizes
-
-    def inner_size(self, default_factor: int) -> int:
-        return self.intermediate_size or int((self.expansion_factor or default_factor) * self.hidden_size)
-
-    def neox_mlp_widths(self) -> tuple[int, int]:
-        """The hidden width as GPT-NeoX rounds it for the first matrix, and for the second."""
-        size, multiple = self.inner_size(default_factor=4), self.mlp_multiple_of
-        if not self.is_gated:
-            return round_up(size, 2 * multiple), round_up(size, multiple)
-        size = int(2 * size / 3)
-        return round_up(size, 2 * multiple) // 2, round_up(size // 2, multiple)
-
-    @field_validator("pos_emb", mode="before")
-    @classmethod
-    def _refuse_relative_positions(cls, value: Any) -> Any:
-        if value == "rpe":
-            raise ValueError("T5's relative positions (rpe) are not supported. Any other kind gives another model")
-        return value
-
-    @field_validator("attention_config", mode="before")
+    @field_validator("attention_config", "ffn_config", mode="before")
     @classmethod
     def _expand_patterns(cls, value: Any, info: ValidationInfo) -> Any:
-        layers = info.data.get("num_layers")
-        return () if layers is None else block_list(value, layers)  # a bad num_layers is reported by its own key
+        if (layers := info.data.get("num_layers")) is None:  # which is reported by its own key
+            return ()
+        if info.field_name == "attention_config":
+            value = registry.DEFAULT_MIXER if value == () else value
+            return entry_list(value, layers, "attention_config", [*registry.MIXER_TYPES, registry.NONE])
+        return (
+            () if value in ((), []) else entry_list(value, layers, "ffn_config", [*registry.FFN_TYPES, registry.NONE])
+        )
 
     @model_validator(mode="after")
     def _check_keys_agree(self) -> Self:
-        check_model(self)
+        if self.pos_emb == "sinusoidal" and self.hidden_size % 2:
+            raise KeyProblem("sinusoidal positions need an even hidden_size", "pos_emb", "hidden_size")
+        for entry in self.attention_config:
+            own = str(keys_of(entry).get("pos_emb")).lower()
+            if own in ("learned", "sinusoidal") and own != self.pos_emb:
+                raise KeyProblem(f"{own} positions are the embedding's; set pos_emb at the top", "attention_config")
+        for layer in self.layer_kinds:
+            if self.gpt_j_tied and layer.mixer and layer.ffn:
+                if not self.gpt_j_residual:
+                    raise KeyProblem("gpt_j_tied needs gpt_j_residual: true", "gpt_j_tied", "gpt_j_residual")
+                if any(each.config.norm_placement != "before" for each in layer.sublayers):
+                    raise KeyProblem("one norm can feed both only from before them", "gpt_j_tied", "norm_placement")
+        for key in self.model_fields_set:
+            if asks_for_something(self, key) and (condition := self._why_inert(key)) and condition.refuse:
+                raise KeyProblem(condition.otherwise, key)
         return self
+
+
+@cache
+def _with_keys_of(types: tuple[type[SublayerConfig], ...]) -> type[ModelConfig]:
+    fields: dict[str, Any] = {
+        # Whether a type lacks a key that it needs shows only when a layer has that type.
+        key: (Any, Field(None, description=field.description)) if field.is_required() else (field.annotation, field)
+        for key, field in registry.fields_of(types).items()
+        if key not in ModelConfig.model_fields
+    }
+    return create_model("ModelConfig", __base__=ModelConfig, __module__=__name__, **fields)

@@ -7,7 +7,8 @@ from typing import Any
 from pydantic import TypeAdapter, ValidationError
 
 from megatron_lite.config.deepspeed_args import MONITORS, OWN_KEYS
-from megatron_lite.config.model import GATED_ACTIVATIONS, round_up
+from megatron_lite.config.layers.mlp import GATED_ACTIVATIONS
+from megatron_lite.config.layers.shared import round_up
 from megatron_lite.config.neox_keys import HINTS, UNSUPPORTED
 from megatron_lite.config.reader import Setting
 from megatron_lite.config.section import KeyProblem

@@ -114,15 +114,6 @@ class PrecisionConfig(Section):
 
 
 class KernelConfig(Section):
-    mamba_selective_scan_fusion: bool = False
-    """Use a fused kernel for Mamba's scan, in place of a slow loop of PyTorch operators."""
-
-    mamba_causal_conv_fusion: bool = False
-    """Use a fused kernel for Mamba's convolution."""
-
-    mamba_inner_func_fusion: bool = False
-    """Run the whole Mamba mixer as one operation, which also saves memory. It implies the other two."""
-
     kernel_backends: dict[str, str] = Field(default_factory=dict)
     """Forces backends, as in `{selective_scan: triton}`. `megatron-lite doctor` lists them. On a GPU where no fused
     scan works, a run is refused unless this names an unfused one."""

@@ -2,13 +2,16 @@
 
 import json
 import sys
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from typing import Literal, get_args, get_origin
 
 from pydantic.fields import FieldInfo
 
 from megatron_lite.config.args import SECTIONS
+from megatron_lite.config.conditions import OnlyIf
 from megatron_lite.config.deepspeed_args import NO_EFFECT, OWN_KEYS, REFUSED, PassedOn
+from megatron_lite.config.layers.registry import fields_of, sublayer_types, types_that_read
 from megatron_lite.config.neox_keys import HINTS, MIRRORS, UNSUPPORTED, UNSUPPORTED_FAMILIES
 from megatron_lite.config.older_keys import DEEPSPEED_KEYS, OLDER
 from megatron_lite.config.section import Section, inner_section
@@ -25,8 +28,9 @@ def key_reference() -> str:
     parts = [INTRODUCTION]
     rows: list[tuple[str, ...]]
     for name, section in SECTIONS.items():
-        rows = [(f"`{key}`", _default(field), _meaning(field)) for key, field in all_fields(section)]
-        parts.append(_table(name.capitalize(), "", ("Key", "Default", "Meaning"), rows))
+        parts.append(_key_table(name.capitalize(), section.model_fields))
+        if name == "model":
+            parts += [_key_table(title, fields) for title, fields in _layer_keys(section).items()]
 
     rows = _grouped(HINTS)
     text = "These GPT-NeoX keys cannot change a result. They are accepted, and listed at start-up."
@@ -64,13 +68,31 @@ def _grouped(remarks: Mapping[str, str]) -> list[tuple[str, ...]]:
     ]
 
 
-def all_fields(section: type[Section], prefix: str = "") -> Iterator[tuple[str, FieldInfo]]:
+def _layer_keys(model: type[Section]) -> dict[str, dict[str, FieldInfo]]:
+    """Grouped by the types that read them."""
+    groups: dict[str, dict[str, FieldInfo]] = defaultdict(dict)
+    for key, field in fields_of(config for _, config in sublayer_types()).items():
+        if key not in model.model_fields:
+            groups[f"Layers: {', '.join(f'`{name}`' for name in types_that_read(key))}"][key] = field
+    return groups
+
+
+def _key_table(title: str, fields: Mapping[str, FieldInfo]) -> str:
+    rows = [(f"`{key}`", _default(field), _meaning(field), _inert_when(field)) for key, field in all_fields(fields)]
+    return _table(title, "", ("Key", "Default", "Meaning", "No effect if"), list(rows))
+
+
+def all_fields(fields: Mapping[str, FieldInfo], prefix: str = "") -> Iterator[tuple[str, FieldInfo]]:
     seen = set()
-    for name, field in section.model_fields.items():
+    for name, field in fields.items():
         yield prefix + name, field
         if (inner := inner_section(field)) and inner not in seen:  # bf16 takes the keys of fp16
             seen.add(inner)
-            yield from all_fields(inner, f"{prefix}{name}.")
+            yield from all_fields(inner.model_fields, f"{prefix}{name}.")
+
+
+def _inert_when(field: FieldInfo) -> str:
+    return "; ".join(each.otherwise for each in field.metadata if isinstance(each, OnlyIf) and not each.refuse)
 
 
 def _default(field: FieldInfo) -> str:

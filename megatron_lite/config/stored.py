@@ -8,7 +8,7 @@ from typing import Any
 import yaml
 
 from megatron_lite.config.adaptation import AdaptationConfig
-from megatron_lite.config.args import KEYS
+from megatron_lite.config.args import setting_keys
 from megatron_lite.config.model import ModelConfig
 from megatron_lite.config.neox_keys import canonical_key
 from megatron_lite.config.reader import Setting, parse_settings
@@ -62,7 +62,7 @@ def _storable(key: str, value: Any) -> Any:
         return dict.fromkeys(value, HIDDEN)
     if key in _COMMAND_LINES and value is not None:
         return [_option_name(str(word)) for word in (value if isinstance(value, list | tuple) else [value])]
-    return redact_data(value, by_name=key in _FREE_FORM or key not in KEYS)
+    return redact_data(value, by_name=key in _FREE_FORM or key not in setting_keys())
 
 
 def _option_name(word: str) -> str:

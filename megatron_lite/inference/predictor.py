@@ -7,15 +7,11 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from megatron_lite.config.blocks import ATTENTION_TYPES
 from megatron_lite.inference.graphs import CudaGraphs
 from megatron_lite.model import Context, DecodingCache, LanguageModel
 
 Job = TypeVar("Job")
 Result = TypeVar("Result")
-
-_RECURRENT_TYPES = {"mamba", "mamba2"}
-BUILT_IN_TYPES = frozenset(ATTENTION_TYPES | _RECURRENT_TYPES)
 
 
 class Predictor:
@@ -26,11 +22,10 @@ class Predictor:
         self.model, self.batch_tokens = model, batch_tokens
         self.device = next(iter(model.weights.values())).device
         self.context_length = config.max_position_embeddings
-        is_recurrent = _RECURRENT_TYPES.issuperset(config.attention_config)
-        self.is_unbounded = is_recurrent and config.pos_emb not in ("learned", "sinusoidal")
-        # A registered block may know nothing of document boundaries, which are what hides the padding.
-        self.can_pad = BUILT_IN_TYPES.issuperset(config.attention_config)
-        obstacle = None if self.can_pad else "a registered block type may depend on values on the host"
+        self.is_unbounded = config.has_unbounded_context
+        self.can_pad = all(mixer.config.masks_documents for mixer in config.mixers)  # padding is a document apart
+        uncapturable = [each.name for each in config.sublayers if not each.config.supports_cuda_graphs]
+        obstacle = f"'{uncapturable[0]}' layers do not declare that they support one" if uncapturable else None
         self.graphs = CudaGraphs(self.device, obstacle) if self.device.type == "cuda" else None
 
     def transform(self, tokens: Tensor, documents: Tensor | None = None, cache: DecodingCache | None = None) -> Tensor:
@@ -42,10 +37,6 @@ class Predictor:
         """Chosen rows of that stream, [n, hidden], to fp32 [n, vocabulary]."""
         assert self.model.head is not None
         return self.model.head(stream, Context((1, len(stream)))).float()
-
-    def is_complete(self, cache: DecodingCache) -> bool:
-        """Whether every block has left its state there."""
-        return all(cache.states.values())
 
     def map(self, work: Callable[[Job], Result], jobs: Sequence[Job]) -> list[Result]:
         return [work(job) for job in tqdm(jobs, unit="batch", leave=False, delay=2, disable=None)]

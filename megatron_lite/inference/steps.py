@@ -11,7 +11,6 @@ from torch import Tensor
 from megatron_lite.inference.graphs import CudaGraphs, Step
 from megatron_lite.inference.predictor import Predictor, padded
 from megatron_lite.model import DecodingCache, StaticCache
-from megatron_lite.notices import notice
 
 Rows = Sequence[Sequence[int]]
 
@@ -29,9 +28,6 @@ class GrowingSteps:
         predictor, cache = self._predictor, self._cache
         new = self._tokens if cache is None else self._tokens[:, cache.length :]
         stream = predictor.transform(new, _documents(self._padding, self._tokens.shape[1]), cache)
-        if cache is not None and not predictor.is_complete(cache):
-            notice("a block type keeps no decoding state, so the whole text is recomputed for each token")
-            self._cache = None
         return predictor.logits(stream[:, -1])
 
     def advance(self, chosen: Tensor) -> Tensor:

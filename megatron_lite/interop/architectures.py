@@ -4,12 +4,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from megatron_lite.config.model import ModelConfig
+from megatron_lite.interop.layers import Inexpressible, uniform_keys
 from megatron_lite.interop.names import ALWAYS_ZERO, Stored, Table
 from megatron_lite.interop.settings import (
     Activation,
     Fixed,
     Heads,
-    Inexpressible,
     Keys,
     Mixer,
     RmsEpsilon,
@@ -35,7 +35,8 @@ class Architecture:
 
     def their_keys(self, config: ModelConfig) -> Keys:
         keys = {"model_type": self.model_type, "architectures": [self.class_name]}
-        return keys | {key: value for rule in self.rules for key, value in rule.to_theirs(config).items()}
+        ours = uniform_keys(config)
+        return keys | {key: value for rule in self.rules for key, value in rule.to_theirs(ours).items()}
 
 
 _SIZES = (
@@ -175,12 +176,12 @@ ARCHITECTURES: Mapping[str, Architecture] = {
 
 def architecture_of(config: ModelConfig) -> Architecture:
     """The nearest one. Its rules then name any setting that it cannot express."""
-    blocks = {name.replace("global", "flash") for name in config.attention_config}
+    blocks = {each.name.replace("global", "flash") for each in config.mixers}
     if blocks in ({"mamba"}, {"mamba2"}):
         return ARCHITECTURES[blocks.pop()]
     if blocks != {"flash"}:
-        found = ", ".join(dict.fromkeys(config.attention_config))
+        found = ", ".join(dict.fromkeys(each.name for each in config.layers))
         raise Inexpressible("attention_config", found, "a model of all global or flash, all mamba or all mamba2 blocks")
     if config.norm != "rmsnorm":
         return GPT_NEOX
-    return LLAMA if config.sliding_window_width is None else MISTRAL
+    return LLAMA if uniform_keys(config).sliding_window_width is None else MISTRAL

@@ -10,6 +10,7 @@ from megatron_lite.checkpoint.model import Weights, plain_model
 from megatron_lite.config.model import ModelConfig
 from megatron_lite.errors import CheckpointError
 from megatron_lite.extras import import_extra
+from megatron_lite.interop.layers import attention_of
 from megatron_lite.model import Context
 from megatron_lite.notices import say
 
@@ -26,8 +27,9 @@ def import_transformers(needed_for: str) -> Any:
 
 def compare_logits(config: ModelConfig, weights: Weights, folder: Path, their_config: Any = None) -> None:
     """Run both models in fp32, one after the other, on random tokens that reach beyond any sliding window."""
-    length = COMPARED_TOKENS + (config.sliding_window_width or 0)
-    length = min(length, config.max_position_embeddings) if config.has_attention else length
+    length = COMPARED_TOKENS
+    if attention := attention_of(config):
+        length = min(length + (attention.sliding_window_width or 0), config.max_position_embeddings)
     tokens = torch.randint(config.vocab_size, (1, length), generator=torch.Generator().manual_seed(0))
     ours, theirs = _our_logits(config, weights, tokens), _their_logits(folder, their_config, tokens)
 

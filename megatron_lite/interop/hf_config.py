@@ -13,7 +13,8 @@ from megatron_lite.errors import ConfigError
 from megatron_lite.interop.architectures import ARCHITECTURES, Architecture
 from megatron_lite.interop.comparison import import_transformers
 from megatron_lite.interop.hf_folder import read_json, write_json
-from megatron_lite.interop.settings import Inexpressible, Keys
+from megatron_lite.interop.layers import Inexpressible
+from megatron_lite.interop.settings import Keys
 
 MAMBA_CONTEXT = 2048  # their Mamba configs name none, and evaluation needs one
 _UNREAD = ("dtype", "torch_dtype")  # the tensors have their own

@@ -14,9 +14,10 @@ from megatron_lite.interop.comparison import compare_logits, import_transformers
 from megatron_lite.interop.hf_folder import write_json, write_shards
 from megatron_lite.interop.hf_tokenizer import token_ids, write_tokenizer
 from megatron_lite.interop.hf_tokenizer_check import compare_tokenizers
+from megatron_lite.interop.layers import Inexpressible
 from megatron_lite.interop.names import links
 from megatron_lite.interop.output import new_folder
-from megatron_lite.interop.settings import Inexpressible, Keys
+from megatron_lite.interop.settings import Keys
 from megatron_lite.notices import notice
 
 SHARD_BYTES = 1 << 30

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from megatron_lite.config.model import ModelConfig
 from megatron_lite.errors import CheckpointError
+from megatron_lite.interop.layers import attention_of
 from megatron_lite.model import Build, LanguageModel
 from megatron_lite.parallel.sharding import Shape, Sharding
 
@@ -84,7 +85,7 @@ class Link:
 
 def links(table: Table, config: ModelConfig, first_block: int = 0) -> list[Link]:
     """A link for each parameter of the model. They number their blocks from `first_block`."""
-    head_size = config.head_width if config.has_attention else 0
+    head_size = attention.head_width if (attention := attention_of(config)) else 0
     found = []
     for name, spec in LanguageModel(Build(config)).specs.items():
         block = re.match(r"blocks\.(\d+)", name)

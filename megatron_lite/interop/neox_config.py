@@ -11,11 +11,12 @@ from megatron_lite.config.neox_keys import canonical_key
 from megatron_lite.config.older_keys import in_current_spelling
 from megatron_lite.config.reader import Setting, parse_settings, read_text
 from megatron_lite.config.section import KeyProblem
+from megatron_lite.interop.layers import attention_of
 from megatron_lite.notices import notice
 
 # Only these keys are read, so a run may have used any optimizer, launcher or logger.
 _READ = {
-    *ModelConfig.model_fields,
+    *ModelConfig.with_layer_keys().model_fields,
     *TokenizerConfig.model_fields,
     *("seq_length", "apply_query_key_layer_scaling", "scaled_upper_triang_masked_softmax_fusion"),
     *("mlp_type", "attention_type", "rmsnorm_fusion"),
@@ -63,7 +64,11 @@ def read_neox_config(files: Sequence[Path], overrides: Mapping[str, Any], eviden
 
     with args.explaining():
         _refuse_other_functions(config, evidence.tensor_size)
-        if "attention_type" in settings and config.has_attention and config.kv_heads < config.heads:
+        if (
+            "attention_type" in settings
+            and (attention := attention_of(config))
+            and attention.kv_heads < attention.heads
+        ):
             raise KeyProblem(
                 "the branch of GPT-NeoX that had this key stored grouped heads in a layout that is not read here. "
                 "Convert the checkpoint to transformers with that branch, and import the result",
@@ -80,7 +85,7 @@ def read_neox_config(files: Sequence[Path], overrides: Mapping[str, Any], eviden
             "GPT-NeoX ignored use_bias_in_norms: false, so the model has those biases. "
             "To train on with its config, add --set use_bias_in_norms=true"
         )
-    keys = {key: value for key, value in keys.items() if key in ModelConfig.model_fields}
+    keys = {key: value for key, value in keys.items() if key in type(config).model_fields}
     return NeoXModel(args.with_keys(**keys), {key: value for key, value in keys.items() if value is not None}, is_old)
 
 
@@ -110,19 +115,20 @@ def _epsilon_placement(is_old: bool) -> str:
 
 
 def _refuse_other_functions(config: ModelConfig, tensor_size: int) -> None:
+    attention = attention_of(config)
     if tensor_size > 1 and "mamba" in config.attention_config:
         raise KeyProblem(
             f"this Mamba model was saved with model_parallel_size {tensor_size}. GPT-NeoX then gives each rank its own "
             "delta, B and C, which is another function than Mamba, so it cannot be imported",
             "attention_config",
         )
-    if tensor_size > 1 and config.use_qk_layernorm and config.norm != "rmsnorm":
+    if tensor_size > 1 and attention and attention.use_qk_layernorm and config.norm != "rmsnorm":
         raise KeyProblem(
             f"with model_parallel_size {tensor_size}, GPT-NeoX takes this norm's statistics over each rank's heads, "
             "which no model here does, so it cannot be imported",
             "use_qk_layernorm",
         )
-    if config.has_attention and config.gpt_j_residual and not config.use_bias_in_mlp:
+    if attention and config.gpt_j_residual and not config.function().get("use_bias_in_mlp", True):
         raise KeyProblem(
             "with these two GPT-NeoX discards the attention's output, so the model cannot be imported",
             "gpt_j_residual",
@@ -131,7 +137,7 @@ def _refuse_other_functions(config: ModelConfig, tensor_size: int) -> None:
 
 
 def _lost_its_window(config: ModelConfig, is_pipeline: bool, fused_softmax: bool) -> bool:
-    if config.sliding_window_width is None or "global" not in config.attention_config:
+    if config.function().get("sliding_window_width") is None or "global" not in config.attention_config:
         return False
     if is_pipeline and not fused_softmax:
         return False

@@ -11,9 +11,11 @@ from torch import Tensor
 
 from megatron_lite.checkpoint.folder import latest_in, steps_in
 from megatron_lite.config import NeoXArgs
+from megatron_lite.config.layers.attention import AttentionConfig
 from megatron_lite.config.model import ModelConfig
 from megatron_lite.data import Tokenizer, load_tokenizer
 from megatron_lite.errors import CheckpointError, DataError
+from megatron_lite.interop.layers import attention_of
 from megatron_lite.interop.names import Form, Link, Stored, Table, check_all_placed, links
 from megatron_lite.interop.neox_config import Evidence, read_neox_config
 from megatron_lite.interop.output import check_tokenizer, new_folder, write_base_model
@@ -76,15 +78,15 @@ def import_neox(
         tokenizer = tokenizer or _own_tokenizer(args)
         check_tokenizer(tokenizer, config, step)
 
-        names = _table(config, _qkv_form(config, is_old, gqa_layout), evidence.is_llama_mlp)
+        names = _table(config, _qkv_form(attention_of(config), is_old, gqa_layout), evidence.is_llama_mlp)
         table = {link.ours: link for link in links(names, config, _FIRST_BLOCK_SLOT)}
         check_all_placed(table.values(), {name for name in shards.places if not _is_unused(name, config)}, step)
         write_base_model(scratch, out, config, keys, lambda name: _joined(table[name], shards, config), tokenizer)
     notice("only the weights were imported: training on from them starts the optimizer and the schedule anew")
 
 
-def _qkv_form(config: ModelConfig, is_old: bool, layout: str | None) -> Form:
-    if not config.has_attention or config.kv_heads == config.heads:
+def _qkv_form(config: AttentionConfig | None, is_old: bool, layout: str | None) -> Form:
+    if config is None or config.kv_heads == config.heads:
         if layout:
             notice("--gqa-layout has no effect, since the model has no grouped heads")
         return "by_head"

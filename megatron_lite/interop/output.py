@@ -21,6 +21,11 @@ from megatron_lite.notices import notice
 from megatron_lite.parallel.sharding import Block
 
 CONFIG_FILE = "config.yml"
+_KERNEL_KEYS = (
+    "mamba_selective_scan_fusion",
+    "mamba_causal_conv_fusion",
+    "mamba_inner_func_fusion",
+)  # the user's choice
 
 
 @contextmanager
@@ -67,7 +72,7 @@ def write_base_model(
     description = Description(stored, {}, tokenizer, state={})
     checkpoint = Checkpoint.open(write_checkpoint(scratch, 0, pieces(), description))
 
-    given = {key: value for key, value in keys.items() if value != ModelConfig.default_of(key)}
+    given = {key: value for key, value in keys.items() if value != config.default_of(key) and key not in _KERNEL_KEYS}
     given |= checkpoint.manifest.tokenizer or {}
     if "vocab_file" in given:
         given["vocab_file"] = os.fspath(out.resolve() / checkpoint.path.name / TOKENIZER_FOLDER / given["vocab_file"])

@@ -4,18 +4,11 @@ import math
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from megatron_lite.config.model import ModelConfig
-from megatron_lite.errors import ConfigError
+from megatron_lite.config.conditions import KeyView
+from megatron_lite.interop.layers import Inexpressible
 from megatron_lite.notices import notice
 
 Keys = dict[str, Any]
-
-
-class Inexpressible(ConfigError):
-    """A setting that the other side has no way to say."""
-
-    def __init__(self, key: str, value: Any, possible: object) -> None:
-        super().__init__(f"{key} is {value!r}, where only {possible} can be converted")
 
 
 class Rule(Protocol):
@@ -23,7 +16,7 @@ class Rule(Protocol):
 
     def to_ours(self, theirs: Keys) -> Keys: ...
 
-    def to_theirs(self, config: ModelConfig) -> Keys: ...
+    def to_theirs(self, config: KeyView) -> Keys: ...
 
 
 @dataclass(frozen=True)
@@ -37,7 +30,7 @@ class Same:
     def to_ours(self, theirs: Keys) -> Keys:
         return {self.ours: theirs[self.theirs]}
 
-    def to_theirs(self, config: ModelConfig) -> Keys:
+    def to_theirs(self, config: KeyView) -> Keys:
         return {self.theirs: getattr(config, self.source or self.ours)}
 
 
@@ -50,7 +43,7 @@ class Fixed:
     def to_ours(self, theirs: Keys) -> Keys:
         return self.keys
 
-    def to_theirs(self, config: ModelConfig) -> Keys:
+    def to_theirs(self, config: KeyView) -> Keys:
         for key, value in self.keys.items():
             if getattr(config, key) != value:
                 raise Inexpressible(key, getattr(config, key), repr(value))
@@ -66,7 +59,7 @@ class RmsEpsilon:
     def to_ours(self, theirs: Keys) -> Keys:
         return {"rms_norm_epsilon": theirs[self.theirs]}
 
-    def to_theirs(self, config: ModelConfig) -> Keys:
+    def to_theirs(self, config: KeyView) -> Keys:
         if config.rms_norm_epsilon_placement == "inside":
             return {self.theirs: config.rms_norm_epsilon}
         notice(
@@ -80,7 +73,7 @@ class Tying:
     def to_ours(self, theirs: Keys) -> Keys:
         return {"no_weight_tying": not theirs["tie_word_embeddings"]}
 
-    def to_theirs(self, config: ModelConfig) -> Keys:
+    def to_theirs(self, config: KeyView) -> Keys:
         return {"tie_word_embeddings": not config.no_weight_tying}
 
 
@@ -95,7 +88,7 @@ class Activation:
             raise Inexpressible("hidden_act", theirs["hidden_act"], ", ".join(self.names))
         return {"activation": name.removesuffix("_tanh"), "bias_gelu_fusion": name == "gelu_tanh"}
 
-    def to_theirs(self, config: ModelConfig) -> Keys:
+    def to_theirs(self, config: KeyView) -> Keys:
         ours = "gelu_tanh" if config.activation == "gelu" and config.bias_gelu_fusion else config.activation
         if ours not in self.names.values():
             raise Inexpressible("activation", config.activation, ", ".join(dict.fromkeys(self.names.values())))
@@ -118,7 +111,7 @@ class Rotary:
         scaling = None if kind == "default" else {"type": kind} | {key: rope[key] for key in _SCALING_KEYS[kind]}
         return {"rotary_emb_base": rope["rope_theta"], "rotary_pct": share, "rope_scaling": scaling}
 
-    def to_theirs(self, config: ModelConfig) -> Keys:
+    def to_theirs(self, config: KeyView) -> Keys:
         if config.rotary_pct != 1 and not self.partial:
             raise Inexpressible("rotary_pct", config.rotary_pct, 1)
         scaling = None
@@ -149,7 +142,7 @@ class Window:
             raise Inexpressible("layer_types", sorted(kinds), "layers of one kind")
         return {"sliding_window_width": theirs["sliding_window"] and theirs["sliding_window"] - 1}
 
-    def to_theirs(self, config: ModelConfig) -> Keys:
+    def to_theirs(self, config: KeyView) -> Keys:
         width = config.sliding_window_width
         return {"sliding_window": None if width is None else width + 1}
 
@@ -166,7 +159,7 @@ class Heads:
             keys |= {"num_kv_heads": theirs["num_key_value_heads"], "head_size": theirs["head_dim"]}
         return keys
 
-    def to_theirs(self, config: ModelConfig) -> Keys:
+    def to_theirs(self, config: KeyView) -> Keys:
         keys = {"num_attention_heads": config.heads}
         if self.free:
             return keys | {"num_key_value_heads": config.kv_heads, "head_dim": config.head_width}
@@ -193,14 +186,14 @@ class Mixer:
             inner = theirs.get("intermediate_size") or inner
         return {"intermediate_size": inner, "pos_emb": "none"}
 
-    def to_theirs(self, config: ModelConfig) -> Keys:
+    def to_theirs(self, config: KeyView) -> Keys:
         if config.pos_emb in ("learned", "sinusoidal"):  # the others never reach a Mamba block
             raise Inexpressible("pos_emb", config.pos_emb, "none")
-        expand, remainder = divmod(config.mamba_width, config.hidden_size)
+        expand, remainder = divmod(config.inner_size, config.hidden_size)
         if remainder:
-            raise Inexpressible("intermediate_size", config.mamba_width, "a multiple of hidden_size")
+            raise Inexpressible("intermediate_size", config.inner_size, "a multiple of hidden_size")
         keys = {"expand": expand, "residual_in_fp32": False}
-        return keys | ({"num_heads": config.mamba2_heads} if self.block == "mamba2" else {})
+        return keys | ({"num_heads": config.heads} if self.block == "mamba2" else {})
 
 
 def _is_unlimited(lowest: float, highest: float) -> bool:

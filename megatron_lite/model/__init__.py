@@ -1,12 +1,11 @@
-"""The model: one list of layers, built from `attention_config`."""
+"""The model: one list of layers, built from `attention_config` and `ffn_config`."""
 
 from megatron_lite.model.build import Build
 from megatron_lite.model.context import Context, DecodingCache, Objective, StaticCache
-from megatron_lite.model.registry import BLOCK_TYPES, register_block_type
+from megatron_lite.model.registry import register_block_type, register_ffn, register_mixer
 from megatron_lite.model.stack import LanguageModel
 
 __all__ = [
-    "BLOCK_TYPES",
     "Build",
     "Context",
     "DecodingCache",
@@ -14,4 +13,6 @@ __all__ = [
     "Objective",
     "StaticCache",
     "register_block_type",
+    "register_ffn",
+    "register_mixer",
 ]

@@ -5,13 +5,10 @@ from collections.abc import Iterator
 from torch import nn
 
 from megatron_lite.config.adaptation import AdaptationConfig, LoraConfig
-from megatron_lite.model.attention import Attention
-from megatron_lite.model.latent_attention import LatentAttention
+from megatron_lite.errors import ConfigError
+from megatron_lite.model.layer import DecoderLayer
 from megatron_lite.model.linear import Linear
 from megatron_lite.model.lora import attach_adapters
-from megatron_lite.model.mamba import MambaMixer
-from megatron_lite.model.mamba2 import Mamba2Mixer
-from megatron_lite.model.mlp import MLP
 from megatron_lite.model.stack import LanguageModel
 from megatron_lite.model.vocabulary import Head
 from megatron_lite.notices import notice
@@ -30,12 +27,6 @@ def adapt(model: LanguageModel, config: AdaptationConfig) -> LanguageModel:
         added = {name: weight for name, weight in model.named_parameters() if ".lora." in name}
         model.weights |= added
         model.specs |= {name: vars(weight)["spec"] for name, weight in added.items()}
-        for mixer in model.modules():
-            if isinstance(mixer, MambaMixer) and mixer.inner is not None and "mamba" in config.lora.targets:
-                notice(
-                    "mamba_inner cannot take adapters, so Mamba's fused convolution and scan run one after the other"
-                )
-                mixer.inner = None
     return model
 
 
@@ -46,29 +37,23 @@ def trained_count(model: LanguageModel) -> int:
 def frozen_flops(whole: LanguageModel) -> float:
     """Per token, what the backward pass saves by forming no gradient of the frozen matrices."""
     frozen = [each for each in whole.modules() if isinstance(each, Linear | Head) and not each.weight.requires_grad]
-    return sum(each.flops_per_token if isinstance(each, Linear) else each.flops_per_token(1) for each in frozen)
+    return sum(each.matmul_flops for each in frozen)
 
 
 def _targets_in(layer: nn.Module, config: LoraConfig) -> Iterator[tuple[str, int | None]]:
-    for path, module in layer.named_modules():
-        for targets, child, part in _candidates(module):
-            if not set(targets.split()).isdisjoint(config.targets):
-                yield ".".join(filter(None, [path, child])), part
-
-
-def _candidates(module: nn.Module) -> list[tuple[str, str, int | None]]:
-    """The targets that ask for each adapter, the child that gets it, and the part of that if it is fused."""
-    match module:
-        case Attention():
-            return [("query", "qkv", 0), ("key", "qkv", 1), ("value", "qkv", 2), ("projection", "out", None)]
-        case LatentAttention():  # keys and values come from the same two matrices
-            children = {"q_down": "query", "q_up": "query", "kv_down": "key value", "kv_up": "key value"}
-            children["out"] = "projection"
-            return [(targets, child, None) for child, targets in children.items() if getattr(module, child)]
-        case MLP():
-            return [*(("mlp", "up", part) for part in range(len(module.up.local_parts))), ("mlp", "down", None)]
-        case MambaMixer() | Mamba2Mixer():
-            return [("mamba", name, None) for name, child in module.named_children() if isinstance(child, Linear)]
-        case Head():
-            return [("head", "", None)]
-    return []
+    """The path in the layer of each matrix that gets an adapter, and which part of it."""
+    if isinstance(layer, Head) and "head" in config.targets:
+        yield "", None
+    for spec, module in layer.sublayers() if isinstance(layer, DecoderLayer) else ():
+        wanted = set(config.targets).intersection(spec.lora_targets)
+        sites = [site for site in module.adapter_sites() if wanted.intersection(site.targets or wanted)]
+        if wanted and not sites:
+            raise ConfigError(
+                f"lora.targets names '{spec.name}', which has no matrix that can take an adapter. "
+                "Build it from megatron_lite.ColumnLinear and RowLinear, or remove that target"
+            )
+        fused = module.fused_linears()
+        if key := next(filter(None, (fused.get(module.get_submodule(site.path)) for site in sites)), None):
+            notice(f"the one kernel of {key} cannot take adapters, so its parts run one after the other")
+            module.unfuse()
+        yield from ((f"{spec.config.module_name}.{site.path}", site.part) for site in sites)

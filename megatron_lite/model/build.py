@@ -1,12 +1,13 @@
 """What a layer is built from, and how it declares its parameters."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import Any, Generic, TypeVar
 
 import torch
 from torch import Tensor, nn
 
+from megatron_lite.config.layers.shared import SharedKeys
 from megatron_lite.config.layout import LayoutConfig
-from megatron_lite.config.model import ModelConfig
 from megatron_lite.config.optimization import ParameterKind
 from megatron_lite.config.precision import KernelConfig
 from megatron_lite.kernels import KernelSelector
@@ -14,6 +15,9 @@ from megatron_lite.model.frugal import Chain, keeping_both, keeping_the_input
 from megatron_lite.model.initialization import Initializer, initializer
 from megatron_lite.parallel.sharding import Shape, Sharding
 from megatron_lite.parallel.tensor import TensorParallel
+
+Config = TypeVar("Config", bound=SharedKeys, covariant=True)
+Other = TypeVar("Other", bound=SharedKeys)
 
 
 @dataclass(frozen=True)
@@ -25,20 +29,29 @@ class ParameterSpec:
     kind: ParameterKind
     fp32: bool = False
     """Stays in fp32 when the model is in 16 bits."""
+    seeded_as: str | None = None
+    """Stands for its name in the seed of its initial values, so that several parameters can be drawn together."""
 
 
 @dataclass(frozen=True)
-class Build:
+class Build(Generic[Config]):
     """With the defaults, a layer can be counted and costed but is not meant to run."""
 
-    config: ModelConfig
+    config: Config
+    """The keys of what is being built: the model, or one mixer or FFN."""
     kernels: KernelSelector = field(default_factory=lambda: KernelSelector(torch.device("meta"), torch.float32))
     kernel_config: KernelConfig = field(default_factory=KernelConfig)
     layout: LayoutConfig = field(default_factory=LayoutConfig)
     tensor: TensorParallel = field(default_factory=TensorParallel)
     depth: int = 0
-    """The number of blocks before this one."""
+    """The number of layers before this one."""
     trains_on_a_cpu: bool = False
+    fusion: bool | None = None
+    """Overrides the keys that leave it to the user whether kernels are fused."""
+
+    def with_config(self, config: Other) -> "Build[Other]":
+        build: Build[Any] = self
+        return replace(build, config=config)
 
     @property
     def is_frugal(self) -> bool:

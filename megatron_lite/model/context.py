@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from megatron_lite.kernels.attention.packing import Packing
+from megatron_lite.model.auxiliary import Auxiliary, Term
 from megatron_lite.model.initialization import derived_seed
 
 DecodingState = dict[str, Tensor]
@@ -75,10 +76,32 @@ class Context:
     """For the prompt of a `StaticCache`: how many tokens the state's buffers must hold."""
     position: Tensor | None = None
     """For its later steps: the new token's index, [1]. It stands in for `past`, which stays the prompt's length."""
+    auxiliary: Auxiliary | None = None
+    """Takes the layers' own losses and metrics. Without it they are dropped."""
+    terms: dict[str, Term] = field(default_factory=dict)
+    """Those of the layer that is running."""
+
+    def add_loss(self, name: str, values: Tensor, sharded: bool = False) -> None:
+        """Add the mean of `values` over the global batch to the objective, and log it as `train/NAME`.
+
+        Give a value for each token or each row, so that the micro-batch size does not matter. With `sharded`, each
+        tensor-parallel rank gives those of its own heads or channels. Several layers' losses of one name are summed.
+        """
+        self._add(name, Term(values.float().mean(), is_loss=True, is_sharded=sharded))
+
+    def add_metric(self, name: str, values: Tensor) -> None:
+        """Log the mean of `values`, over the global batch and over the layers that give them, as `train/NAME`."""
+        self._add(name, Term(values.detach().float().mean(), is_loss=False, is_sharded=False))
+
+    def _add(self, name: str, term: Term) -> None:
+        if name in self.terms:
+            raise ValueError(f"this layer has added '{name}' already. Add it once, or use two names")
+        self.terms[name] = term
 
     def for_layer(self, index: int, cache: DecodingCache | None = None) -> "Context":
         seed = None if self.seed is None else torch.tensor(derived_seed(int(self.seed), index))
-        return replace(self, seed=seed, objective=None, state=None if cache is None else cache.states[index])
+        state = None if cache is None else cache.states[index]
+        return replace(self, seed=seed, objective=None, state=state, auxiliary=None, terms={})
 
     def positions(self, device: torch.device) -> Tensor:
         """[length]: the new tokens' indices in their rows."""

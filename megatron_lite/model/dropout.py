@@ -4,6 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from megatron_lite.config.layers.shared import SharedKeys
 from megatron_lite.model.build import Build
 from megatron_lite.model.context import Context
 from megatron_lite.model.initialization import derived_seed
@@ -22,10 +23,10 @@ def _(like: Tensor, seed: Tensor, salt: str, probability: float) -> Tensor:
     return like.new_empty(like.shape, dtype=torch.bool)
 
 
-class StreamDropout(nn.Module):
-    def __init__(self, build: Build, site: str) -> None:
+class ResidualDropout(nn.Module):
+    def __init__(self, build: Build[SharedKeys], site: str, is_on: bool = True) -> None:
         super().__init__()
-        self.probability = build.config.hidden_dropout
+        self.probability = build.config.hidden_dropout if is_on else 0.0
         # Ranks that hold the same tokens must drop the same values, or their streams would drift apart.
         self.salt = f"{site} {build.tensor.rank if build.tensor.sequence_parallel else 0}"
 

@@ -6,14 +6,14 @@ from fnmatch import fnmatchcase
 from functools import partial
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from megatron_lite.config.precision import PrecisionConfig
 from megatron_lite.config.section import KeyProblem
 from megatron_lite.extras import import_extra
 from megatron_lite.model.linear import Linear, LinearFunction, Matmuls
-from megatron_lite.model.mamba import MambaMixer
 from megatron_lite.model.stack import LanguageModel
+from megatron_lite.model.sublayer import Sublayer
 from megatron_lite.notices import notice
 
 ALIGNMENT = 16
@@ -119,16 +119,14 @@ def _choose(whole: LanguageModel, patterns: tuple[str, ...] | None, ranks: int) 
 
 def _linear_layers(whole: LanguageModel, ranks: int) -> Iterator[tuple[str, str | None]]:
     """Each one's name, and what keeps it from float8."""
+    sublayers = (each for each in whole.modules() if isinstance(each, Sublayer))
+    fused = {layer: key for each in sublayers for layer, key in each.fused_linears().items()}
     for name, layer in whole.named_modules():
         if isinstance(layer, Linear):
             rows, columns = whole.specs[f"{name}.weight"].sharding.local_shape(ranks)
-            if _is_fused_away(whole.get_submodule(name.rpartition(".")[0]), layer):
-                yield name, "mamba_inner_func_fusion computes it"
+            if layer in fused:
+                yield name, f"{fused[layer]} computes it"
             elif rows % ALIGNMENT or columns % ALIGNMENT:
                 yield name, f"a rank has {rows} x {columns} of it, and both must be multiples of {ALIGNMENT}"
             else:
                 yield name, None
-
-
-def _is_fused_away(parent: nn.Module, layer: Linear) -> bool:
-    return isinstance(parent, MambaMixer) and parent.inner is not None and layer is not parent.in_proj

@@ -7,7 +7,7 @@ from collections.abc import Callable
 import torch
 from torch import Generator, Tensor, nn
 
-from megatron_lite.config.model import InitMethod, ModelConfig
+from megatron_lite.config.layers.shared import InitMethod, SharedKeys
 from megatron_lite.parallel.sharding import Shape
 
 Initializer = Callable[[Tensor, Generator], object]
@@ -25,8 +25,8 @@ def initial_values(name: str, shape: Shape, init: Initializer, seed: int) -> Ten
     return values
 
 
-def initializer(method: InitMethod, config: ModelConfig, depth: int) -> Initializer:
-    """One of the config's methods, for a matrix of shape [outputs, inputs] that has `depth` blocks before it."""
+def initializer(method: InitMethod, config: SharedKeys, depth: int) -> Initializer:
+    """One of the config's methods, for a matrix of shape [outputs, inputs] that has `depth` layers before it."""
     layers, width, sigma = config.num_layers, config.hidden_size, config.init_method_std
 
     def fill(matrix: Tensor, generator: Generator) -> object:

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from megatron_lite.config.layers.shared import SharedKeys
 from megatron_lite.kernels.products import fastest_cpu_products
 from megatron_lite.model.build import Build, declare
 from megatron_lite.model.initialization import Initializer, zeros
@@ -81,7 +82,7 @@ class Linear(nn.Module):
 
     def __init__(
         self,
-        build: Build,
+        build: Build[SharedKeys],
         inputs: int,
         *outputs: int,
         bias: bool,
@@ -91,7 +92,7 @@ class Linear(nn.Module):
         super().__init__()
         self.tensor = build.tensor
         self.product = Matmuls()
-        self.flops_per_token = 2 * inputs * sum(outputs)
+        self.matmul_flops = 2 * inputs * sum(outputs)
         parts = outputs if axis == 0 else None
         self.weight = declare((sum(outputs), inputs), init or build.input_init, "matrix", axis=axis, parts=parts)
         self.bias = declare((sum(outputs),), zeros, "bias", axis=0 if parts else None, parts=parts) if bias else None
@@ -103,7 +104,9 @@ class Linear(nn.Module):
 class ColumnLinear(Linear):
     """Each rank computes its share of the outputs. Several `outputs` make a fused projection, each part split alone."""
 
-    def __init__(self, build: Build, inputs: int, *outputs: int, bias: bool, init: Initializer | None = None) -> None:
+    def __init__(
+        self, build: Build[SharedKeys], inputs: int, *outputs: int, bias: bool, init: Initializer | None = None
+    ) -> None:
         super().__init__(build, inputs, *outputs, bias=bias, init=init, axis=0)
         self.local_parts = [part // build.tensor.size for part in outputs]
 
@@ -122,7 +125,9 @@ class ColumnLinear(Linear):
 class RowLinear(Linear):
     """Ends a branch: each rank holds a share of the inputs, and the sum of their results joins the residual stream."""
 
-    def __init__(self, build: Build, inputs: int, outputs: int, bias: bool, init: Initializer | None = None) -> None:
+    def __init__(
+        self, build: Build[SharedKeys], inputs: int, outputs: int, bias: bool, init: Initializer | None = None
+    ) -> None:
         super().__init__(build, inputs, outputs, bias=bias, init=init or build.output_init, axis=1)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -142,6 +147,9 @@ class InnerRowLinear(RowLinear):
         return y if self.bias is None else y + self.tensor.shared(self.bias)
 
 
-def matrix_flops(module: nn.Module) -> int:
+def matmul_flops(module: nn.Module) -> int:
     """Forward FLOPs per token of all the linear layers in a module, over all ranks."""
-    return sum(each.flops_per_token for each in module.modules() if isinstance(each, Linear))
+    return sum(vars(each).get("matmul_flops", 0) for each in module.modules())
+
+
+matrix_flops = matmul_flops  # its name in release 0.1

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from megatron_lite.config.model import ModelConfig
+from megatron_lite.config.layers.shared import SharedKeys
 from megatron_lite.kernels.gated_norm.reference import Average
 from megatron_lite.kernels.tensors import widened
 from megatron_lite.model.build import Build, declare
@@ -18,7 +18,12 @@ class Norm(nn.Module):
     """
 
     def __init__(
-        self, build: Build, width: int, kind: str | None = None, in_branch: bool = False, axis: int | None = None
+        self,
+        build: Build[SharedKeys],
+        width: int,
+        kind: str | None = None,
+        in_branch: bool = False,
+        axis: int | None = None,
     ) -> None:
         super().__init__()
         self.kind = kind or build.config.norm
@@ -50,7 +55,9 @@ class Norm(nn.Module):
 class SplitNorm(Norm):
     """A norm over channels that are split among the ranks, with statistics for each of `groups` equal runs."""
 
-    def __init__(self, build: Build, width: int, groups: int = 1, kind: str | None = None, gated: bool = False) -> None:
+    def __init__(
+        self, build: Build[SharedKeys], width: int, groups: int = 1, kind: str | None = None, gated: bool = False
+    ) -> None:
         super().__init__(build, width, kind, axis=0)
         self.groups, self.own_groups = groups, max(1, groups // self.tensor.size)
         self.sharers = max(1, self.tensor.size // groups)
@@ -88,7 +95,7 @@ def _over_rms_plus_eps(x: Tensor, eps: float, average: Average | None = None) ->
     return x / (mean_square.clamp(min=torch.finfo(x.dtype).tiny).sqrt() + eps)  # the root has no gradient at 0
 
 
-def _epsilon(kind: str, config: ModelConfig) -> float:
+def _epsilon(kind: str, config: SharedKeys) -> float:
     return {"rmsnorm": config.rms_norm_epsilon, "scalenorm": config.scalenorm_epsilon}.get(
         kind, config.layernorm_epsilon
     )

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor, nn
 
-from megatron_lite.config.model import RopeScaling
+from megatron_lite.config.layers.attention import AttentionConfig, RopeScaling
 from megatron_lite.kernels.tensors import document_starts
 from megatron_lite.model.build import Build, Constant
 from megatron_lite.model.context import Context
@@ -17,7 +17,7 @@ class Rotary(nn.Module):
     Only differences of position reach the scores, so nothing needs to restart where a document does.
     """
 
-    def __init__(self, build: Build, width: int, head_size: int) -> None:
+    def __init__(self, build: Build[AttentionConfig], width: int, head_size: int) -> None:
         super().__init__()
         config = build.config
         frequencies = geometric_frequencies(width, config.rotary_emb_base)

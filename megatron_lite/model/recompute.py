@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -10,6 +11,8 @@ from torch import Tensor
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts, noop_context_fn
 
 from megatron_lite.config.layout import LayoutConfig
+from megatron_lite.model.auxiliary import Term
+from megatron_lite.model.context import Context
 from megatron_lite.parallel.tensor import TensorParallel, all_gather
 
 SAVED_OPERATORS = frozenset(
@@ -53,8 +56,14 @@ def recomputed(run: Callable[[Tensor], Tensor], x: Tensor, layout: LayoutConfig,
 def selectively_recomputed(run: Callable[..., Tensor]) -> Callable[..., Tensor]:
     """For the compiler to trace. From outside compiled code, a checkpoint cannot keep the results of its matmuls."""
 
-    def forward(*inputs: Any) -> Tensor:
-        return checkpoint(run, *inputs, use_reentrant=False, context_fn=_selective)
+    def forward(x: Tensor, context: Context) -> Tensor:
+        def without_side_effects(x: Tensor) -> tuple[Tensor, dict[str, Term]]:
+            own = replace(context, terms={})
+            return run(x, own), own.terms
+
+        y, terms = checkpoint(without_side_effects, x, use_reentrant=False, context_fn=_selective)
+        context.terms.update(terms)
+        return y
 
     return forward
 

@@ -1,32 +1,57 @@
-"""The block types that `attention_config` can name.
+"""The module behind each mixer and FFN type. Their keys are registered in `config/layers/registry.py`."""
 
-A block is a module with `forward(x, context)`, from the residual stream [tokens, hidden] to the same, and with
-`flops_per_token(seq_length)`, its forward cost. It makes its parameters with `declare`. A registered one may
-leave out the cost, and have ordinary parameters.
-"""
+from collections.abc import Callable
+from typing import Any
 
-from functools import partial
+from torch import nn
 
-from megatron_lite.config.blocks import BLOCK_TYPE_NAMES
-from megatron_lite.model.adoption import BlockType, adopted
-from megatron_lite.model.attention import Attention
-from megatron_lite.model.latent_attention import LatentAttention
-from megatron_lite.model.mamba import MambaMixer, MixerBlock
-from megatron_lite.model.mamba2 import Mamba2Mixer
-from megatron_lite.model.transformer import TransformerBlock
+from megatron_lite.config.layers.registration import add_type
+from megatron_lite.config.layers.spec import SublayerSpec
+from megatron_lite.config.layers.sublayer import FFNConfig, MixerConfig, SublayerConfig, WholeLayerConfig
+from megatron_lite.model.build import Build
+from megatron_lite.model.ffn.mlp import MLP
+from megatron_lite.model.mixers.attention import Attention
+from megatron_lite.model.mixers.latent_attention import LatentAttention
+from megatron_lite.model.mixers.mamba import Mamba
+from megatron_lite.model.mixers.mamba2 import Mamba2
+from megatron_lite.model.plain_modules import with_declared_parameters
+from megatron_lite.model.sublayer import Sublayer
 
-BLOCK_TYPES: dict[str, BlockType] = {
-    "global": lambda build: TransformerBlock(build, Attention(build, fused=False)),
-    "flash": lambda build: TransformerBlock(build, Attention(build, fused=True)),
-    "mla": lambda build: TransformerBlock(build, LatentAttention(build)),
-    "mamba": lambda build: MixerBlock(build, MambaMixer(build)),
-    "mamba2": lambda build: MixerBlock(build, Mamba2Mixer(build)),
+Constructor = Callable[[Build[Any]], nn.Module]
+
+MODULES: dict[str, Constructor] = {
+    "global": Attention,
+    "flash": Attention,
+    "mla": LatentAttention,
+    "mamba": Mamba,
+    "mamba2": Mamba2,
+    "mlp": MLP,
 }
 
 
-def register_block_type(name: str, block_type: BlockType) -> None:
-    """Let `attention_config` name a block of your own. Call this before reading the config."""
-    if name in BLOCK_TYPES or name != name.lower():
-        raise ValueError(f"a block type needs a new, lower-case name, which '{name}' is not")
-    BLOCK_TYPES[name] = partial(adopted, name, block_type)
-    BLOCK_TYPE_NAMES.add(name)
+def build_module(spec: SublayerSpec[SublayerConfig], build: Build[Any]) -> nn.Module:
+    return MODULES[spec.name](build)
+
+
+def register_mixer(name: str, module: type[Sublayer], config: type[MixerConfig] = MixerConfig) -> None:
+    """Let `attention_config` name a mixer of your own. The fields of `config` become config keys."""
+    _register(name, module, config, Sublayer, MixerConfig)
+
+
+def register_ffn(name: str, module: type[Sublayer], config: type[FFNConfig] = FFNConfig) -> None:
+    """Let `ffn_config` name an FFN of your own. The fields of `config` become config keys."""
+    _register(name, module, config, Sublayer, FFNConfig)
+
+
+def register_block_type(name: str, block_type: Constructor) -> None:
+    """Let `attention_config` name a whole layer of your own, with its norms and residual connections."""
+    add_type(name, WholeLayerConfig)
+    MODULES[name] = with_declared_parameters(name, block_type)
+
+
+def _register(name: str, module: type[Sublayer], config: type[SublayerConfig], *bases: type) -> None:
+    for given, base in zip((module, config), bases, strict=True):
+        if not (isinstance(given, type) and issubclass(given, base)):
+            raise TypeError(f"'{name}' needs a subclass of megatron_lite.{base.__name__}, and was given {given!r}")
+    add_type(name, config)
+    MODULES[name] = with_declared_parameters(name, module)

@@ -8,21 +8,25 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from megatron_lite.config.layers.spec import LayerSpec
+from megatron_lite.config.model import ModelConfig
 from megatron_lite.kernels.attention.packing import Packing
 from megatron_lite.model.build import Build, ParameterSpec
 from megatron_lite.model.context import Context, DecodingCache
 from megatron_lite.model.initialization import derived_seed, initial_values
+from megatron_lite.model.layer import build_layer
 from megatron_lite.model.recompute import recomputed
-from megatron_lite.model.registry import BLOCK_TYPES
 from megatron_lite.model.vocabulary import Embedding, Head
+from megatron_lite.notices import notice
 
 TIED_WEIGHT = "embedding.weight"
+_INPUTS = "layer inputs"
 
 
 class LanguageModel(nn.Module):
     """Building declares the parameters and costs no memory. `allocate` gives them storage, and `fill` values."""
 
-    def __init__(self, build: Build, depths: range | None = None) -> None:
+    def __init__(self, build: Build[ModelConfig], depths: range | None = None) -> None:
         super().__init__()
         config = self.config = build.config
         self.layout, self.tensor = build.layout, build.tensor
@@ -30,7 +34,7 @@ class LanguageModel(nn.Module):
 
         self.embedding = Embedding(build) if depths.start == 0 else None
         self.blocks = nn.ModuleDict(
-            {str(depth): BLOCK_TYPES[config.attention_config[depth]](replace(build, depth=depth)) for depth in depths}
+            {str(depth): build_layer(replace(build, depth=depth), config.layers[depth]) for depth in depths}
         )
         self.head = Head(build) if depths.stop == config.num_layers else None
         if self.embedding and self.head and not config.no_weight_tying:
@@ -87,11 +91,24 @@ class LanguageModel(nn.Module):
 
     def _run_blocks(self, depths: list[str], context: Context, cache: DecodingCache | None, x: Tensor) -> Tensor:
         for depth in depths:
-            own = context.for_layer(int(depth), cache)
-            if own.seed is not None:  # attention kernels draw their dropout from the global generator
-                torch.manual_seed(derived_seed(int(own.seed), self.tensor.rank))
-            x = self.blocks[depth](x, own)
+            layer, spec, own = self.blocks[depth], self.config.layers[int(depth)], context.for_layer(int(depth), cache)
+            if own.seed is not None:
+                self._seed_global_generator(int(own.seed), spec, x.device)
+            x = layer(x, own) if cache is None or spec.mixer is None else _decode(layer, spec.name, x, own)
+            if context.auxiliary is not None:
+                x = context.auxiliary.collect(x, own.terms, int(depth), self.tensor)
         return x
+
+    def _seed_global_generator(self, seed: int, spec: LayerSpec, device: torch.device) -> None:
+        """Attention kernels draw their dropout from it, and a user's layer may draw anything.
+
+        Ranks that compute the same values must draw the same numbers, or their residual streams would drift apart.
+        """
+        differs = self.tensor.sequence_parallel or any(each.config.has_sharded_dropout for each in spec.sublayers)
+        seed = derived_seed(seed, self.tensor.rank if differs else 0)
+        torch.default_generator.manual_seed(seed)
+        if device.type == "cuda":
+            torch.cuda.manual_seed(seed)
 
     def allocate(self, device: torch.device, dtype: torch.dtype, part: nn.Module | None = None) -> None:
         """Give zeroed storage to all parameters, or to those of one part, unless they have some."""
@@ -114,7 +131,22 @@ class LanguageModel(nn.Module):
 
     def initial_values(self, name: str, seed: int) -> Tensor:
         spec = self.specs[name]
-        return initial_values(name, spec.sharding.shape, spec.init, seed)
+        return initial_values(spec.seeded_as or name, spec.sharding.shape, spec.init, seed)
+
+
+def _decode(layer: nn.Module, name: str, x: Tensor, context: Context) -> Tensor:
+    """A mixer that keeps no decoding state is run on all its inputs so far, which the cache then holds for it."""
+    assert context.state is not None
+    if _INPUTS not in context.state:
+        y = layer(x, context)
+        if not context.state:
+            notice(f"'{name}' keeps no decoding state, so those layers run on the whole text for each new token")
+            context.remember(_INPUTS, x.unflatten(0, context.shape))
+        return y
+    inputs = context.remember(_INPUTS, x.unflatten(0, context.shape))
+    shape = (len(inputs), inputs.shape[1])
+    outputs = layer(inputs.flatten(0, 1), replace(context, shape=shape, past=0, state=None))
+    return outputs.unflatten(0, shape)[:, context.past :].flatten(0, 1)
 
 
 def _report_progress(report: Callable[[float], None], output: Tensor, share: float) -> None:

@@ -4,17 +4,18 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from megatron_lite.config.model import ModelConfig
 from megatron_lite.kernels import LossResult, VocabularyShard
 from megatron_lite.model.build import Build, Constant, declare
 from megatron_lite.model.context import Context
-from megatron_lite.model.dropout import StreamDropout
+from megatron_lite.model.dropout import ResidualDropout
 from megatron_lite.model.linear import product
 from megatron_lite.model.norms import Norm
 from megatron_lite.model.positions import absolute_positions, geometric_frequencies
 from megatron_lite.parallel.tensor import all_gather
 
 
-def _shard(build: Build) -> VocabularyShard | None:
+def _shard(build: Build[ModelConfig]) -> VocabularyShard | None:
     tensor, total = build.tensor, build.config.vocab_size
     if tensor.size == 1:
         return None
@@ -25,7 +26,7 @@ def _shard(build: Build) -> VocabularyShard | None:
 
 
 class Embedding(nn.Module):
-    def __init__(self, build: Build) -> None:
+    def __init__(self, build: Build[ModelConfig]) -> None:
         super().__init__()
         config = build.config
         self.tensor, self.shard, self.pos_emb = build.tensor, _shard(build), config.pos_emb
@@ -35,7 +36,7 @@ class Embedding(nn.Module):
             self.positions = declare(shape, build.input_init, "embedding")
         if config.pos_emb == "sinusoidal":
             self.frequencies = Constant(geometric_frequencies(config.hidden_size, 10000))
-        self.dropout = StreamDropout(build, "embedding")
+        self.dropout = ResidualDropout(build, "embedding")
 
     def forward(self, tokens: Tensor, context: Context) -> Tensor:
         """[batch, length] to [tokens, hidden]."""
@@ -66,11 +67,12 @@ class Embedding(nn.Module):
 class Head(nn.Module):
     """The final norm and the projection to the vocabulary."""
 
-    def __init__(self, build: Build) -> None:
+    def __init__(self, build: Build[ModelConfig]) -> None:
         super().__init__()
         config = build.config
         self.tensor, self.shard = build.tensor, _shard(build)
         self.shape = (config.vocab_size, config.hidden_size)
+        self.matmul_flops = 2 * config.vocab_size * config.hidden_size
         self.norm = Norm(build, config.hidden_size)
         self.weight = declare(self.shape, build.input_init, "head" if config.no_weight_tying else "embedding", axis=0)
         self.lora: nn.Module | None = None
@@ -93,4 +95,4 @@ class Head(nn.Module):
         return logits if self.shard is None else all_gather(logits.detach().T, self.tensor.group)[: self.shape[0]].T
 
     def flops_per_token(self, seq_length: int) -> float:
-        return 2 * self.shape[0] * self.shape[1]
+        return self.matmul_flops

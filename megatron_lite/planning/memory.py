@@ -158,10 +158,9 @@ def _gradients(work: Workload, stage: Stage, share: float) -> _Gradients:
 def _activations(work: Workload, stage: Stage) -> tuple[float, float]:
     """What a micro-batch keeps for the backward pass, and the most that a block needs beyond that."""
     layout, micro = work.layout, work.sizes.micro
-    types = work.args.model.attention_config
-    counts = Counter(types[depth] for depth in stage.depths)
-    costs = {name: work.census.block_cost(types.index(name), layout) for name in counts}
-    kept = micro * sum(count * costs[name].kept for name, count in counts.items()) + work.stream_bytes
+    counts = Counter(map(work.args.model.first_like, stage.depths))
+    costs = {depth: work.census.block_cost(depth, layout) for depth in counts}
+    kept = micro * sum(count * costs[depth].kept for depth, count in counts.items()) + work.stream_bytes
     working = micro * max(cost.peak - cost.kept for cost in costs.values())
     if layout.checkpoint_activations:
         blocks = len(stage.depths)
@@ -170,7 +169,7 @@ def _activations(work: Workload, stage: Stage) -> tuple[float, float]:
         kept -= work.stream_bytes * (blocks - inputs / (layout.tensor_size if is_divided else 1))
         if (together := min(blocks, layout.checkpoint_num_layers)) > 1:
             plain = layout.model_copy(update={"checkpoint_activations": False, "checkpoint_selectively": False})
-            rebuilt = (work.census.block_cost(types.index(name), plain).kept - costs[name].kept for name in counts)
+            rebuilt = (work.census.block_cost(depth, plain).kept - costs[depth].kept for depth in counts)
             working += (together - 1) * (micro * max(rebuilt) + work.stream_bytes)
     return kept, working
 

@@ -44,15 +44,14 @@ class BlockCost(NamedTuple):
 
 def trace_block(args: NeoXArgs, depth: int, layout: LayoutConfig, dtype: torch.dtype, on_gpu: bool) -> BlockCost:
     """The CPU's kernels stand in for a GPU's: they keep the same tensors, except that those fuse attention dropout."""
-    config = args.model.model_copy(update={"attention_dropout": 0.0}) if on_gpu else args.model
     forced = {name: backend for name, backend in args.kernels.kernel_backends.items() if backend == "reference"}
     kernels = KernelSelector(torch.device("cpu"), dtype, args.loss.document_masking, forced)
     tensor = _Rehearsal(Group(size=layout.tensor_size), layout.sequence_parallel and layout.tensor_size > 1)
     layout = layout.model_copy(update={"partition_activations": False})
 
     # A stage from the middle of a longer model has neither embedding nor head.
-    blocks = (config.attention_config[depth],) * 3
-    config = config.model_copy(update={"num_layers": 3, "attention_config": blocks})
+    keys = args.model.keys_for_layers([depth] * 3) | ({"attention_dropout": 0.0} if on_gpu else {})
+    config = args.model.with_keys(**keys)
     model = LanguageModel(Build(config, kernels, args.kernels, layout, tensor, trains_on_a_cpu=not on_gpu), range(1, 2))
     adapt(model, args.adaptation)
 

@@ -14,6 +14,8 @@ from megatron_lite import training
 from megatron_lite.config import NeoXArgs
 from megatron_lite.data import load_tokenizer
 from megatron_lite.errors import UserError
+from megatron_lite.model import Build, LanguageModel
+from megatron_lite.model.linear import matmul_flops
 from megatron_lite.notices import notice
 from megatron_lite.planning.fitting import keys_that_fit
 from megatron_lite.planning.hardware import GIBIBYTE, USABLE_SHARE
@@ -26,7 +28,7 @@ from megatron_lite.training.loop import Outcome
 from megatron_lite.units import format_bytes
 
 _CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
-_LARGEST_VOCABULARY = 1 << 18
+_VOCABULARY = 1 << 18  # until the tokenizer is read
 
 
 def train(args: NeoXArgs, device: torch.device, stop_requested: Callable[[], str | None]) -> Outcome:
@@ -69,14 +71,12 @@ def warn_unless_it_fits(
 
 def _far_too_high_a_guess(args: NeoXArgs, world_size: int) -> float:
     """Spares a small run the second that tracing takes."""
-    model, sizes = args.model, args.batch_sizes(world_size)
-    width = max(model.hidden_size, model.mamba_width // 2, model.mlp_width // 4 if model.has_attention else 0)
-    width = max(width, model.heads * model.head_width if model.has_attention else 0, model.mamba_state_size)
-    rows = 2 * (model.padded_vocab_size or _LARGEST_VOCABULARY)
-    rows += model.max_position_embeddings if model.pos_emb == "learned" else 0
-    parameters = width * (16 * width * model.num_layers + rows)
-    per_value = 200 + 50 * model.mamba_state_size  # the reference scan keeps every token's state
-    return 1e9 + 32 * parameters + per_value * sizes.micro * sizes.seq_length * width * model.num_layers
+    sizes = args.batch_sizes(world_size)
+    model = LanguageModel(Build(args.model.with_keys(padded_vocab_size=args.model.padded_vocab_size or _VOCABULARY)))
+    outputs = sum(spec.sharding.shape[0] for name, spec in model.specs.items() if name.startswith("blocks."))
+    # Outside its matmuls, a reference kernel keeps a few bytes for each FLOP: every score, or every token's state.
+    others = sum(each.flops_per_token(sizes.seq_length) - matmul_flops(each) for each in model.layers[1:-1])
+    return 1e9 + 32 * model.parameter_count + sizes.micro * sizes.seq_length * (40 * outputs + 8 * others)
 
 
 def _memory_of_a_rank(device: torch.device) -> int:

@@ -56,7 +56,7 @@ class Census:
         return len(build_optimizer([{"params": []}], config).state_kinds) if config.optimizer else 2
 
     def block_cost(self, depth: int, layout: LayoutConfig) -> BlockCost:
-        key = (self.args.model.attention_config[depth], layout.tensor_size, layout.sequence_parallel)
+        key = (self.args.model.first_like(depth), layout.tensor_size, layout.sequence_parallel)
         recomputation = (layout.checkpoint_activations, layout.checkpoint_selectively)
         if key + recomputation not in self._costs:
             on_gpu = self.device.type == "cuda"

@@ -54,7 +54,7 @@ def assemble(args: NeoXArgs, sizes: BatchSizes, device: torch.device, timers: Ti
 def _switch_to_float8(
     model: LanguageModel, args: NeoXArgs, sizes: BatchSizes, device: torch.device, dtype: torch.dtype
 ) -> None:
-    whole = adapt(LanguageModel(Build(args.model, kernel_config=args.kernels)), args.adaptation)
+    whole = adapt(LanguageModel(Build(args.model)), args.adaptation)
     sharers = model.tensor.size if model.tensor.sequence_parallel else 1
     with args.explaining():
         check_float8_can_run(args.precision, device, dtype, sizes.micro * sizes.seq_length / sharers)

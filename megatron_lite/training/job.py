@@ -8,8 +8,8 @@ from typing import Any
 
 from megatron_lite.checkpoint import Start, peek_start
 from megatron_lite.config import NeoXArgs
+from megatron_lite.config.layers.shared import round_up
 from megatron_lite.config.limits import check_run_length
-from megatron_lite.config.model import round_up
 from megatron_lite.config.schedule import Amount, BatchSizes
 from megatron_lite.config.section import KeyProblem
 from megatron_lite.data import Corpus, SampleStream, Tokenizer, load_tokenizer, open_corpus

@@ -19,7 +19,6 @@ class SplitPredictor(Predictor):
     def __init__(self, engine: Engine, args: NeoXArgs) -> None:
         super().__init__(engine.model, args.evaluation.inference_batch_tokens)
         self.device, self._dtype, self._grid = engine.device, engine.dtype, engine.grid
-        self._has_built_in_blocks = self.can_pad
         self.can_pad = self.can_pad and args.loss.document_masking  # else its kernels may not know boundaries
         obstacle = "the model is in use for training (eval_launcher: slurm evaluates a checkpoint instead)"
         self.graphs = CudaGraphs(self.device, obstacle) if self.device.type == "cuda" else None
@@ -59,9 +58,6 @@ class SplitPredictor(Predictor):
         if pipe.size > 1:
             dist.broadcast(logits, group=pipe.handle, group_src=pipe.size - 1)
         return logits
-
-    def is_complete(self, cache: DecodingCache) -> bool:
-        return self._has_built_in_blocks  # a stage sees only its own blocks' state, and all must agree
 
     def map(self, work: Callable[[Job], Result], jobs: Sequence[Job]) -> list[Result]:
         """The replicas take turns."""

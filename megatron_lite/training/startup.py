@@ -72,7 +72,6 @@ def _point_out_settings(args: NeoXArgs) -> None:
         asked = args.checkpoint.checkpoint_factor or args.checkpoint.extra_save_iters
         advice = "Add --set save=checkpoints --set load=checkpoints"
         notice(f"`save` is not set, so {'NO CHECKPOINT WILL BE KEPT' if asked else 'no checkpoint is kept'}. {advice}")
-    kernels = args.kernels
-    is_fused = kernels.mamba_inner_func_fusion or kernels.mamba_selective_scan_fusion
-    if "mamba" in args.model.attention_config and not is_fused and "selective_scan" not in kernels.kernel_backends:
-        notice("Mamba's scan is not fused, which is many times slower. Set mamba_inner_func_fusion: true")
+    for sublayer in args.model.sublayers:
+        for message in sublayer.config.notices(args.kernels):
+            notice(message)

@@ -25,7 +25,7 @@ def describe_run(job: Job, engine: Engine, kernels: KernelSelector, start: Start
     choices: list[Any] = [None] * grid.pipe.size
     dist.all_gather_object(choices, [str(choice) for choice in kernels.choices], grid.pipe.handle)
 
-    blocks = " + ".join(f"{count} {name}" for name, count in Counter(args.model.attention_config).items())
+    blocks = " + ".join(f"{count} {name}" for name, count in Counter(each.name for each in args.model.layers).items())
     device = torch.cuda.get_device_name(engine.device) if engine.device.type == "cuda" else "CPU"
     layout = [
         f"{dist.get_world_size()} x {device}",

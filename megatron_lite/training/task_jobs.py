@@ -20,7 +20,6 @@ from megatron_lite.checkpoint.manifest import MANIFEST
 from megatron_lite.config import NeoXArgs
 from megatron_lite.config.section import KeyProblem
 from megatron_lite.inference.job import write_order
-from megatron_lite.inference.predictor import BUILT_IN_TYPES
 from megatron_lite.inference.tasks import Results
 from megatron_lite.monitoring.log_folder import EVALUATION_FOLDER
 from megatron_lite.monitoring.metrics_file import METRICS_FILE, read_metrics
@@ -40,7 +39,7 @@ def check_launcher(args: NeoXArgs) -> None:
     with args.explaining():
         if launcher != "inline" and args.checkpoint.save is None:
             raise KeyProblem("it evaluates saved checkpoints; set save", "eval_launcher")
-        if launcher != "inline" and not BUILT_IN_TYPES.issuperset(args.model.attention_config):
+        if launcher != "inline" and args.model.has_own_types:
             raise KeyProblem("another process would not know the registered block types; use inline", "eval_launcher")
         if launcher == "slurm" and shutil.which("sbatch") is None:
             raise KeyProblem("sbatch is not on PATH; add it, or use process", "eval_launcher")

@@ -52,8 +52,6 @@ class Trainer:
         self._dealer = Dealer(job.train, job.sizes, args.loss, job.tokenizer.eod_id, replica, engine.device)
         self._probes = Probes(args, engine, monitor)
         self.tasks = TaskEvaluation(job, engine, monitor, stop_requested)
-        has_dropout = args.model.hidden_dropout or args.model.attention_dropout or args.adaptation.dropout
-        self._dropout_seed = args.run.seed if has_dropout else None
         self.stopped_by: str | None = None
         self._start_is_abandoned = False
         self._restore(start, job.state.model_copy(deep=True))
@@ -67,7 +65,7 @@ class Trainer:
             share = self._dealer.share(state.order.first_sample(step), upcoming)
         # DeepSpeed averages over micro-batches and replicas. Masked targets are made up for in the divisor.
         scale = state.loss_scale.scale if state.loss_scale else 1.0
-        batch = self._dealer.micro_batches(share, scale / (sizes.micro * sizes.seq_length), self._dropout_seed)
+        batch = self._dealer.micro_batches(share, scale / (sizes.micro * sizes.seq_length), self.args.run.seed)
 
         self._probes.before_step(step, batch)
         loss_sums = self.engine.forward_backward(batch)

@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from megatron_lite.config import NeoXArgs
+from megatron_lite.config.model import ModelConfig
 from megatron_lite.config.optimization import OptimizerConfig
 from megatron_lite.data.samples import Rows
 from megatron_lite.kernels import KernelSelector
@@ -39,9 +40,9 @@ def norm(values: Tensor) -> float:
     return float(torch.stack(pieces).double().norm())
 
 
-def reference_build(args: NeoXArgs, device: torch.device, dtype: torch.dtype) -> Build:
+def reference_build(args: NeoXArgs, device: torch.device, dtype: torch.dtype) -> Build[ModelConfig]:
     forced = dict.fromkeys(OPERATIONS, "reference")
-    return Build(args.model, KernelSelector(device, dtype, args.loss.document_masking, forced))
+    return Build(args.model, KernelSelector(device, dtype, args.loss.document_masking, forced), fusion=False)
 
 
 def named_layers(model: LanguageModel) -> dict[str, Any]:
@@ -66,7 +67,7 @@ class Reference:
         dtype = rounds_to or torch.float32
         self.model = adapt(LanguageModel(reference_build(args, device, dtype)), args.adaptation)
         if rounds_to and args.precision.float8_recipe:
-            as_run = adapt(LanguageModel(Build(args.model, kernel_config=args.kernels)), args.adaptation)
+            as_run = adapt(LanguageModel(Build(args.model)), args.adaptation)
             use_float8(self.model, as_run, args.precision.model_copy(update={"float8_emulate": True}))
         self.model.allocate(device, dtype)
 

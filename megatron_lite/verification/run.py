@@ -128,12 +128,12 @@ def _for_a_few_steps(args: NeoXArgs, steps: int, scratch: Path) -> NeoXArgs:
 
 
 def _without_dropout(args: NeoXArgs) -> NeoXArgs:
-    if not (args.model.hidden_dropout or args.model.attention_dropout or args.adaptation.dropout):
+    if not ((keys := args.model.keys_without_dropout()) or args.adaptation.dropout):
         return args
     notice("dropout's masks depend on the layout, so it is off against the reference, and on for the resumed run")
     lora = args.adaptation.lora and args.adaptation.lora.model_dump() | {"dropout": 0.0}
     log_dir = f"{args.logging.log_dir}-without-dropout"
-    return args.with_keys(hidden_dropout=0.0, attention_dropout=0.0, lora=lora, log_dir=log_dir)
+    return args.with_keys(**keys, lora=lora, log_dir=log_dir)
 
 
 @contextmanager

@@ -51,8 +51,7 @@ class Sizing:
 
     def apply(self, args: NeoXArgs) -> NeoXArgs:
         keys: dict[str, Any] = {
-            "num_layers": len(self.depths),
-            "attention_config": [args.model.attention_config[depth] for depth in self.depths],
+            **args.model.keys_for_layers(self.depths),
             "max_position_embeddings": args.model.max_position_embeddings,
             "seq_length": self.sizes.seq_length,
             "allow_chopped": args.data.allow_chopped or self.sizes.seq_length != args.batch.seq_length,
@@ -102,7 +101,7 @@ def choose_sizing(args: NeoXArgs, world_size: int, device: torch.device) -> Sizi
 
 def _smaller_and_smaller(args: NeoXArgs, sizes: BatchSizes) -> Iterator[tuple[list[int], BatchSizes]]:
     """First goes what only repeats. The shapes that the kernels see change last."""
-    kinds = list(zip(args.model.attention_config, _float8_layers(args), strict=True))
+    kinds = list(zip(args.model.layers, _float8_layers(args), strict=True))
     firsts = {kinds.index(kind) for kind in kinds}
     by_need = sorted(range(len(kinds)), key=lambda depth: depth not in firsts)
     depths = sorted(by_need)
@@ -137,8 +136,9 @@ class _Costs:
     """Of the reference. Each type of block is run on a few tokens, so no type has to be known here."""
 
     def __init__(self, args: NeoXArgs, device: torch.device) -> None:
-        self._types, self._whole = args.model.attention_config, LanguageModel(Build(args.model))
-        self._curves = {name: _fit_block(args, self._types.index(name), device) for name in set(self._types)}
+        self._whole = LanguageModel(Build(args.model))
+        self._types = [args.model.first_like(depth) for depth in range(args.model.num_layers)]
+        self._curves = {depth: _fit_block(args, depth, device) for depth in set(self._types)}
 
     def parameters(self, depths: list[int]) -> int:
         return self._whole.parameter_count - self._in_blocks(set(range(len(self._types))) - set(depths))

@@ -74,7 +74,9 @@ def precision_of(args: NeoXArgs, dtype: torch.dtype, device: torch.device) -> st
     if dtype != torch.float32:
         return "fp16" if dtype == torch.float16 else "bfloat16"
     # A GPU kernel may round to TF32 whatever the config says. One input that rounds across ReLU's kink does as much.
-    return "tf32" if device.type == "cuda" or args.model.activation in ("relu", "reglu") else "fp32"
+    return (
+        "tf32" if device.type == "cuda" or not all(each.config.is_smooth for each in args.model.sublayers) else "fp32"
+    )
 
 
 def judge(measurements: Iterable[Measurement], precision: str) -> list[Finding]:

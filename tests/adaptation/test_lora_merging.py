@@ -8,7 +8,6 @@ from megatron_lite.checkpoint import WEIGHT, Checkpoint, Description, Piece, wri
 from megatron_lite.checkpoint.model import plain_model, stored_model
 from megatron_lite.config.adaptation import AdaptationConfig
 from megatron_lite.config.model import ModelConfig
-from megatron_lite.config.precision import KernelConfig
 from megatron_lite.kernels import KernelSelector
 from megatron_lite.model import Build, Context, DecodingCache, LanguageModel
 from megatron_lite.model.adaptation import adapt, trained_count
@@ -22,7 +21,7 @@ ATTENTION = ["query", "key", "value", "projection", "mlp", "head"]
 def with_adapters(config, folder, stored=None, **lora):
     """A model whose adapters are not zero, which is also saved in `folder`."""
     adaptation = AdaptationConfig(lora={"rank": 3, "alpha": 6} | lora)
-    build = Build(config, KernelSelector(CPU, torch.float32), KernelConfig(mamba_inner_func_fusion=True))
+    build = Build(config, KernelSelector(CPU, torch.float32), fusion=True)
     model = adapt(LanguageModel(build), adaptation)
     model.allocate(CPU, torch.float32)
     model.fill(lambda name: stored(name) if stored and ".lora." not in name else model.initial_values(name, 1))
@@ -67,7 +66,7 @@ def test_a_target_changes_its_own_rows(mistral, tmp_path, target, changed):
 
 
 def test_mamba_and_latent_attention_decode_and_merge(tmp_path):
-    config = ModelConfig(
+    config = ModelConfig.with_layer_keys()(
         num_layers=3,
         attention_config=["mamba", "mla", "mamba2"],
         hidden_size=32,

@@ -7,7 +7,7 @@ import pytest
 
 from megatron_lite.cli import main
 from megatron_lite.config import load_config
-from megatron_lite.config.args import KEYS, SECTIONS
+from megatron_lite.config.args import sections, setting_keys
 from megatron_lite.config.loading import shipped_configs
 from megatron_lite.config.neox_keys import HINTS, MIRRORS, UNSUPPORTED
 from megatron_lite.config.reference import all_fields, key_reference
@@ -49,9 +49,9 @@ def test_batch_sizes_on_four_replicas(micro, accumulation, total, expected):
 @pytest.mark.parametrize(
     ("keys", "words"),
     [
-        ({"attention_config": [[["rwkv"], 2]]}, "'rwkv' blocks are not supported"),
-        ({"attention_config": ["mamba", "mambaa"]}, "did you mean mamba"),
-        ({"attention_config": [[["mamba"], 3]]}, "3 blocks for 2 layers"),
+        ({"attention_config": [[["rwkv"], 2]]}, "'rwkv' layers are not supported"),
+        ({"attention_config": ["mamba", "mambaa"]}, "Did you mean mamba"),
+        ({"attention_config": [[["mamba"], 3]]}, "3 entries for 2 layers"),
         ({"activation": "swiglu", "intermediate_size": 14336}, r"4779 and 4778.*ffn_hidden_size"),
         ({"intermediate_size": 64, "expansion_factor": 3}, "keep one"),
         ({"num_attention_heads": 5}, "divide hidden_size"),
@@ -90,7 +90,7 @@ def test_keys_that_cannot_mean_what_they_say(keys, words):
         ({"model_parallel_size": 2}, 1, "--nproc 2", (1, 1, 0)),
         ({"model_parallel_size": 8}, 8, "num_attention_heads is 4", (4, 1, 0)),
         ({"model_parallel_size": 4, "num_kv_heads": 2}, 4, "num_kv_heads is 2", (2, 1, 0)),
-        ({"pipe_parallel_size": 4}, 4, "2 blocks cannot fill 4 stages", (1, 2, 0)),
+        ({"pipe_parallel_size": 4}, 4, "2 layers cannot fill 4 stages", (1, 2, 0)),
         ({"pipe_parallel_size": 2, "zero_optimization": {"stage": 3}}, 2, "ZeRO stage 3", (1, 2, 1)),
         ({}, 8, "train_batch_size is 8", (1, 2, 0)),
     ],
@@ -158,14 +158,14 @@ def test_a_resolved_config_loads_as_itself(name):
 
 
 def test_a_key_has_one_meaning():
-    names = [*(key for section in SECTIONS.values() for key in section.model_fields), *HINTS, *MIRRORS, *UNSUPPORTED]
+    names = [*(key for section in sections().values() for key in section.model_fields), *HINTS, *MIRRORS, *UNSUPPORTED]
     assert len(names) == len(set(names))
 
 
 def test_every_key_is_named_by_a_test():
     text = "".join(path.read_text() for path in (ROOT / "tests").rglob("*.py"))
-    keys = {key.rpartition(".")[2] for section in SECTIONS.values() for key, _ in all_fields(section)}
-    assert keys > KEYS
+    keys = {key.rpartition(".")[2] for section in sections().values() for key, _ in all_fields(section.model_fields)}
+    assert keys > setting_keys()
     assert sorted(keys - set(re.findall(r"\w+", text))) == []
 
 

@@ -52,7 +52,11 @@ def test_a_dump_with_the_values_that_gpt_neox_derives(tmp_path):
     (tmp_path / "dump.json").write_text(json.dumps(DEFAULTS | TINY | derived))
     args = load_config(tmp_path / "dump.json")
     args.check_trainable(2)
-    assert (args.precision.format, args.batch_sizes(2)[:3], args.model.mlp_width) == ("bfloat16", (2, 2, 2), 128)
+    assert (args.precision.format, args.batch_sizes(2)[:3], args.model.function()["ffn_hidden_size"]) == (
+        "bfloat16",
+        (2, 2, 2),
+        128,
+    )
     assert NeoXArgs.from_json(args.to_json()).resolved() == args.resolved()
 
 
@@ -121,7 +125,7 @@ def test_an_older_key_is_read_as_what_it_became(old, new):
 )
 def test_mlp_type_llama_gives_the_published_widths(keys, width):
     model = config(**LLAMA | keys).model
-    assert (model.activation, model.mlp_width, model.use_bias_in_mlp) == ("swiglu", width, False)
+    assert (model.activation, model.function()["ffn_hidden_size"], model.use_bias_in_mlp) == ("swiglu", width, False)
     assert f"ffn_hidden_size: {width}" in notices_so_far()[0]
 
 

@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from megatron_lite.config import NeoXArgs, load_config
-from megatron_lite.config.args import KEYS
+from megatron_lite.config.args import setting_keys
 from megatron_lite.config.loading import parse_override
 from megatron_lite.errors import ConfigError
 from megatron_lite.notices import notices_so_far
@@ -225,12 +225,12 @@ def test_a_damaged_file_gives_our_error_or_what_pyyaml_reads(tmp_path_factory, e
     except ConfigError:
         return
     for key, value in yaml.safe_load(content.decode()).items():
-        if isinstance(value, int) and key in KEYS and (args.has_model or key in args.resolved()):
+        if isinstance(value, int) and key in setting_keys() and (args.has_model or key in args.resolved()):
             assert args.resolved()[key] in (value, str(value))
 
 
 @seeded
-@given(st.dictionaries(st.sampled_from(sorted(KEYS)), values, min_size=1, max_size=2))
+@given(st.dictionaries(st.sampled_from(sorted(setting_keys())), values, min_size=1, max_size=2))
 def test_any_value_of_any_key_is_taken_or_gives_our_error(tmp_path_factory, keys):
     try:
         args = read(tmp_path_factory.getbasetemp(), CLEAN + "train_iters: 5\n", **keys)

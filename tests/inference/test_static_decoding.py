@@ -7,7 +7,6 @@ import pytest
 import torch
 
 from megatron_lite import build_model, load_config
-from megatron_lite.config.precision import KernelConfig
 from megatron_lite.inference.decoding import Decoder, Prompt
 from megatron_lite.inference.graphs import CudaGraphs
 from megatron_lite.inference.predictor import Predictor
@@ -124,7 +123,7 @@ def rehearse_steps():
         for name in ("hybrid", "alibi", "learned"):
             config = load_config([], TINY | {"padded_vocab_size": 512, "hidden_size": 64} | MODELS[name]).model
             kernels = KernelSelector(DEVICE, torch.bfloat16, documents=True)
-            model = LanguageModel(Build(config, kernels, KernelConfig(mamba_inner_func_fusion=True))).eval()
+            model = LanguageModel(Build(config, kernels, fusion=True)).eval()
             gpu.allocate(model, torch.bfloat16)
             cache, tokens = StaticCache(capacity=16), torch.zeros(2, 5, dtype=torch.long, device=DEVICE)
             documents = torch.zeros(2, 16, dtype=torch.int32, device=DEVICE)

@@ -186,7 +186,11 @@ def test_a_llama_of_2024_gives_gpt_neoxs_logits(tmp_path, capsys):
     assert "rms_norm_epsilon_placement: outside" in said
     assert error_against_gpt_neox(tmp_path / "ours", "2024-llama") < 1e-5
     model = load_config(tmp_path / "ours/config.yml").model
-    assert (model.activation, model.mlp_width, model.rms_norm_epsilon_placement) == ("swiglu", 96, "outside")
+    assert (model.activation, model.function()["ffn_hidden_size"], model.rms_norm_epsilon_placement) == (
+        "swiglu",
+        96,
+        "outside",
+    )
 
 
 def test_a_mamba_of_2024_does_not_show_its_age(tmp_path, capsys):

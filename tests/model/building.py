@@ -6,7 +6,7 @@ import torch
 import transformers
 
 from megatron_lite.config.model import ModelConfig
-from megatron_lite.config.precision import KernelConfig
+from megatron_lite.interop.layers import uniform_keys
 from megatron_lite.kernels import KernelSelector
 from megatron_lite.model import Build, LanguageModel
 
@@ -24,7 +24,7 @@ SMALL = {
 def build(fused=True, documents=False, dtype=torch.float32, **keys):
     """Biases and gains are moved off their initial 0 and 1, so that a test notices if one is left out."""
     kernels = KernelSelector(torch.device("cpu"), dtype, documents)
-    model = LanguageModel(Build(ModelConfig(**SMALL | keys), kernels, KernelConfig(mamba_inner_func_fusion=fused)))
+    model = LanguageModel(Build(ModelConfig.from_keys(SMALL | keys), kernels, fusion=fused))
     model.allocate(torch.device("cpu"), dtype)
 
     def values(name):
@@ -46,8 +46,8 @@ def relative_error(actual, expected):
 
 def twin_in_transformers(config):
     """transformers' model for a config, and a function from our tensors, by name, to its tensors."""
-    block = config.attention_config[0]
-    make = {"mamba": _mamba, "mamba2": _mamba2, "mla": _deepseek}.get(block, _llama if config.is_gated else _neox)
+    block, config = config.attention_config[0], uniform_keys(config)
+    make = {"mamba": _mamba, "mamba2": _mamba2, "mla": _deepseek}.get(block) or (_llama if config.is_gated else _neox)
     shared = {
         "vocab_size": config.vocab_size,
         "hidden_size": config.hidden_size,
@@ -95,7 +95,7 @@ def _mamba_keys(config):
         "conv_kernel": config.mamba_conv_width,
         "use_conv_bias": config.mamba_use_bias_in_conv,
         "layer_norm_epsilon": config.rms_norm_epsilon,
-        "expand": config.mamba_width // config.hidden_size,
+        "expand": config.inner_size // config.hidden_size,
     }
 
 
@@ -108,7 +108,7 @@ def _mamba2(config, shared):
     theirs = transformers.Mamba2Config(
         state_size=config.mamba2_state_size,
         head_dim=config.mamba2_head_size,
-        num_heads=config.mamba2_heads,
+        num_heads=config.heads,
         n_groups=config.mamba2_groups,
         chunk_size=16,
         use_bias=config.mamba_use_bias_in_linears,

@@ -14,7 +14,7 @@ from tests.model.building import SMALL, build, tokens
 
 
 def declared(**keys):
-    return LanguageModel(Build(ModelConfig(**SMALL | keys)))
+    return LanguageModel(Build(ModelConfig.from_keys(SMALL | keys)))
 
 
 @pytest.mark.parametrize(

@@ -54,7 +54,7 @@ def test_a_batch_carries_its_cumulative_lengths():
 
 
 def test_attention_takes_them_as_they_are():
-    attend = build(documents=True).blocks["0"].attention.attend
+    attend = build(documents=True).blocks["0"].attention.core
     attend.kernel, q = backend_named("attention", "torch_varlen").load(), torch.empty(2, 96, 4, 8, device="meta")
     context = micro_batches("meta")[1].context
     with Operators() as seen:
@@ -87,7 +87,7 @@ def test_on_a_gpu_masked_training_never_waits_or_recompiles(dtype, keys, compile
     keys = keys | {"hidden_size": 128, "attention_config": ["flash"] * 2, "init_method_std": 0.05}
     device, exact = torch.device("cuda"), build(documents=True, **keys)
     kernels = KernelSelector(device, dtype, documents=True, compiled=compiled)
-    model = LanguageModel(Build(ModelConfig(**SMALL | keys), kernels))
+    model = LanguageModel(Build(ModelConfig.from_keys(SMALL | keys), kernels))
     model.allocate(device, dtype)
     model.fill(exact.weights.__getitem__)
     assert {each.backend for each in kernels.choices if each.operation == "attention"}.isdisjoint({"sdpa", "reference"})

@@ -22,7 +22,7 @@ OLD_RMS_NORM = {"norm": "rmsnorm", "rms_norm_epsilon": 0.1, "rms_norm_epsilon_pl
 
 def written_out(model, ids):
     """One row through a one-block transformer."""
-    config, length, heads = model.config, len(ids), model.config.heads
+    config, length, heads = model.config, len(ids), model.config.num_attention_heads
     weights = {name.removeprefix("blocks.0."): weight.detach().double() for name, weight in model.weights.items()}
 
     def linear(x, name):

@@ -9,10 +9,9 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from megatron_lite.cli import main
 from megatron_lite.config import load_config
-from megatron_lite.config.blocks import BLOCK_TYPE_NAMES
 from megatron_lite.config.loading import parse_override, shipped_configs
 from megatron_lite.kernels import KernelSelector
-from megatron_lite.model import BLOCK_TYPES, Build, Context, LanguageModel
+from megatron_lite.model import Build, Context, LanguageModel, register_block_type
 from megatron_lite.model.build import declare
 from megatron_lite.model.initialization import ones
 from megatron_lite.notices import notices_so_far
@@ -74,7 +73,7 @@ def test_a_trace_keeps_what_a_real_pass_keeps(tmp_path, block, keys, tolerance):
         assert traced.peak > traced.kept == pytest.approx(really_kept(args), rel=tolerance)
 
 
-def test_a_new_block_type_needs_no_formula(tmp_path, monkeypatch):
+def test_a_new_block_type_needs_no_formula(tmp_path):
     class Sines(torch.nn.Module):
         def __init__(self, build):
             super().__init__()
@@ -86,13 +85,9 @@ def test_a_new_block_type_needs_no_formula(tmp_path, monkeypatch):
         def flops_per_token(self, seq_length):
             return 0
 
-    monkeypatch.setitem(BLOCK_TYPES, "sines", Sines)
-    BLOCK_TYPE_NAMES.add("sines")
-    try:
-        args = config(tmp_path, attention_config=["sines"] * 2)
-        assert trace_block(args, 0, args.layout, torch.float32, on_gpu=False).kept == 4 * (16 * 32 * 4)
-    finally:
-        BLOCK_TYPE_NAMES.remove("sines")
+    register_block_type("sines", Sines)
+    args = config(tmp_path, attention_config=["sines"] * 2)
+    assert trace_block(args, 0, args.layout, torch.float32, on_gpu=False).kept == 4 * (16 * 32 * 4)
 
 
 def test_memory_by_kind_follows_the_zero_papers_arithmetic():

@@ -105,10 +105,9 @@ def train(gpu, args, with_loss=True):
     if not with_loss:  # as on a pipeline stage before the last
         model.head = None
     dealer = Dealer(SimpleNamespace(rows=partial(_rows, sizes.seq_length)), sizes, args.loss, 0, 0, DEVICE)
-    seed = 1 if args.model.hidden_dropout or args.model.attention_dropout else None
 
     with gpu.without_waiting():
-        first, second = dealer.micro_batches(dealer.share(0), 1 / (sizes.micro * sizes.seq_length), seed)
+        first, second = dealer.micro_batches(dealer.share(0), 1 / (sizes.micro * sizes.seq_length), seed=1)
         stage.contexts.extend([first.context, second.context])
         output = stage(first.tokens)
         output.backward(torch.ones_like(output))

@@ -18,7 +18,7 @@ from megatron_lite.checkpoint import Checkpoint
 from megatron_lite.config import load_config
 from megatron_lite.config.layout import LayoutConfig
 from megatron_lite.config.optimization import OptimizerConfig
-from megatron_lite.model.mlp import MLP
+from megatron_lite.model.ffn.mlp import MLP
 from megatron_lite.model.recompute import SAVED_OPERATORS, recomputed
 from megatron_lite.notices import notices_so_far
 from megatron_lite.parallel.grid import GROUP_TIMEOUT
@@ -141,7 +141,7 @@ def test_fusion_keys_choose_the_kernels(tmp_path):
 
 def test_recomputation_repeats_what_it_should(observe, monkeypatch):
     calls, forward = [], MLP.forward
-    monkeypatch.setattr(MLP, "forward", lambda mlp, x: (calls.append(None), forward(mlp, x))[1])
+    monkeypatch.setattr(MLP, "forward", lambda *given: (calls.append(None), forward(*given))[1])
 
     def work(trainer, step):
         calls.clear()

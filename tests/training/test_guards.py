@@ -10,7 +10,7 @@ from megatron_lite.checkpoint import Checkpoint
 from megatron_lite.config import load_config
 from megatron_lite.config.optimization import GuardConfig
 from megatron_lite.errors import TrainingError
-from megatron_lite.model.mlp import MLP
+from megatron_lite.model.ffn.mlp import MLP
 from megatron_lite.training.guards import SpikeHistory
 from megatron_lite.training.lookup import batch_of_step
 from tests.support import metric_lines, run_record, series, train_here, train_on_ranks, write_config
@@ -122,9 +122,9 @@ def spoil(monkeypatch):
     def arrange(first_call, last_call, in_gradient=False):
         calls, forward = [], MLP.forward
 
-        def spoiled(mlp, x):
+        def spoiled(mlp, x, context):
             calls.append(None)
-            y = forward(mlp, x)
+            y = forward(mlp, x, context)
             if first_call <= len(calls) <= last_call and not in_gradient:
                 return y * torch.nan
             if first_call <= len(calls) <= last_call and y.requires_grad:

@@ -7,7 +7,7 @@ import torch
 
 from megatron_lite.checkpoint import Checkpoint
 from megatron_lite.checkpoint.model import stored_model
-from megatron_lite.config.model import round_up
+from megatron_lite.config.layers.shared import round_up
 from megatron_lite.data import Tokenizer
 from megatron_lite.errors import CheckpointError
 from megatron_lite.interop.output import new_folder, write_base_model
@@ -40,7 +40,7 @@ def swap_tokenizer(checkpoint: Checkpoint, out: Path, tokenizer: Tokenizer, opti
         def weights(name: str) -> torch.Tensor:
             return made[name].to(dtype).contiguous() if name in made else stored(name)
 
-        config = config.model_copy(update={"padded_vocab_size": row_count, "reinitialize": ()})
+        config = config.with_keys(padded_vocab_size=row_count, reinitialize=())
         keys = config.model_dump(mode="json", exclude={"reinitialize"})
         write_base_model(
             scratch, out, config, keys, weights, tokenizer, _prepend_bos(checkpoint, old_tokenizer, tokenizer)

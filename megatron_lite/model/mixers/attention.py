@@ -1,19 +1,23 @@
 """Causal self-attention. Tensor parallelism splits it by heads."""
 
+from collections.abc import Iterator
+
 from torch import Tensor, nn
 
+from megatron_lite.config.layers.attention import AttentionConfig
 from megatron_lite.kernels.attention.sdpa import static_attention
 from megatron_lite.model.build import Build, Constant
 from megatron_lite.model.context import Context
-from megatron_lite.model.linear import ColumnLinear, RowLinear
+from megatron_lite.model.linear import ColumnLinear, RowLinear, matmul_flops
 from megatron_lite.model.norms import Norm, SplitNorm
 from megatron_lite.model.positions import Rotary, alibi_slopes
+from megatron_lite.model.sublayer import AdapterSite, Sublayer
 
 
-class Attend(nn.Module):
+class CoreAttention(nn.Module):
     """softmax(q k^T / sqrt(head size)) v, with the config's window, ALiBi and dropout."""
 
-    def __init__(self, build: Build, fused: bool, head_size: int, value_size: int) -> None:
+    def __init__(self, build: Build[AttentionConfig], head_size: int, value_size: int) -> None:
         super().__init__()
         config, tensor = build.config, build.tensor
         self.scale, self.window, self.dropout = head_size**-0.5, config.sliding_window_width, config.attention_dropout
@@ -22,7 +26,7 @@ class Attend(nn.Module):
         self.slopes = Constant(slopes) if config.pos_emb == "alibi" else None
         self.kernel = build.kernels.select(
             "attention",
-            fused,
+            config.prefers_flash_attn,
             head_size=head_size,
             value_head_size=value_size,
             window=self.window,
@@ -53,18 +57,18 @@ class Attend(nn.Module):
         return self.flops_per_key * (reach - reach * (reach - 1) / (2 * seq_length))
 
 
-class Attention(nn.Module):
-    def __init__(self, build: Build, fused: bool) -> None:
+class Attention(Sublayer):
+    def __init__(self, build: Build[AttentionConfig]) -> None:
         super().__init__()
         config = build.config
-        self.tensor, self.head_size, self.is_frugal = build.tensor, config.head_width, build.is_frugal
+        self.head_size, self.is_frugal = config.head_width, build.is_frugal
         q_width, kv_width = config.heads * self.head_size, config.kv_heads * self.head_size
         bias = config.use_bias_in_attn_linear
 
         self.qkv = ColumnLinear(build, config.hidden_size, q_width, kv_width, kv_width, bias=bias)
         self.qk_norm = QueryKeyNorm(build) if config.use_qk_layernorm or config.qk_norm != "none" else None
         self.rotary = Rotary(build, config.rotary_width, self.head_size) if config.rotary_width else None
-        self.attend = Attend(build, fused, self.head_size, self.head_size)
+        self.core = CoreAttention(build, self.head_size, self.head_size)
         self.out = RowLinear(build, q_width, config.hidden_size, bias=bias)
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
@@ -77,13 +81,20 @@ class Attention(nn.Module):
             v = v.contiguous() if self.is_frugal else v  # as a view it would keep the unrotated q and k alive
         if context.state is not None:
             k, v = context.remember("keys", k), context.remember("values", v)
-        return self.out(self.attend(q, k, v, context).flatten(2))
+        return self.out(self.core(q, k, v, context).flatten(2))
+
+    def flops_per_token(self, seq_length: int) -> float:
+        return matmul_flops(self) + self.core.flops_per_token(seq_length)
+
+    def adapter_sites(self) -> Iterator[AdapterSite]:
+        yield from (AdapterSite("qkv", part, (target,)) for part, target in enumerate(("query", "key", "value")))
+        yield AdapterSite("out", targets=("projection",))
 
 
 class QueryKeyNorm(nn.Module):
     """Takes and returns q and k as [batch, length, heads, head size]."""
 
-    def __init__(self, build: Build) -> None:
+    def __init__(self, build: Build[AttentionConfig]) -> None:
         super().__init__()
         config, size = build.config, build.config.head_width
         self.form = "neox" if config.use_qk_layernorm else config.qk_norm

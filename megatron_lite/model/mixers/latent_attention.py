@@ -1,21 +1,25 @@
 """Multi-head latent attention (DeepSeek-V2): keys and values are expanded from one narrow latent per token."""
 
-import torch
-from torch import Tensor, nn
+from collections.abc import Iterator
 
-from megatron_lite.model.attention import Attend
+import torch
+from torch import Tensor
+
+from megatron_lite.config.layers.attention import LatentAttentionConfig
 from megatron_lite.model.build import Build
 from megatron_lite.model.context import Context
-from megatron_lite.model.linear import ColumnLinear, Linear, RowLinear
+from megatron_lite.model.linear import ColumnLinear, Linear, RowLinear, matmul_flops
 from megatron_lite.model.lora import weight_with_adapters
+from megatron_lite.model.mixers.attention import CoreAttention
 from megatron_lite.model.norms import Norm
 from megatron_lite.model.positions import Rotary
+from megatron_lite.model.sublayer import AdapterSite, Sublayer
 
 
-class LatentAttention(nn.Module):
+class LatentAttention(Sublayer):
     """Each head has content channels and rotary channels. All heads share one rotary key."""
 
-    def __init__(self, build: Build) -> None:
+    def __init__(self, build: Build[LatentAttentionConfig]) -> None:
         super().__init__()
         config = build.config
         hidden, heads, bias = config.hidden_size, config.heads, config.use_bias_in_attn_linear
@@ -30,7 +34,7 @@ class LatentAttention(nn.Module):
         self.kv_norm = Norm(build, self.latent, "rmsnorm")
         self.kv_up = ColumnLinear(build, self.latent, heads * 2 * self.content, bias=False)
         self.rotary = Rotary(build, self.rotated, self.rotated)
-        self.attend = Attend(build, True, self.content + self.rotated, self.content)
+        self.core = CoreAttention(build, self.content + self.rotated, self.content)
         self.out = RowLinear(build, heads * self.content, hidden, bias=bias)
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
@@ -48,11 +52,20 @@ class LatentAttention(nn.Module):
                 return self.out(self._attend_to_latents(q, q_rotary, remembered, context).flatten(2))
         k, v = self.kv_up(latent).view(*context.shape, -1, 2 * self.content).chunk(2, dim=-1)
         k = torch.cat([k, k_rotary.expand(*k.shape[:-1], -1)], dim=-1)
-        return self.out(self.attend(torch.cat([q, q_rotary], dim=-1), k, v, context).flatten(2))
+        return self.out(self.core(torch.cat([q, q_rotary], dim=-1), k, v, context).flatten(2))
+
+    def flops_per_token(self, seq_length: int) -> float:
+        return matmul_flops(self) + self.core.flops_per_token(seq_length)
+
+    def adapter_sites(self) -> Iterator[AdapterSite]:
+        queries = ["q_up"] if self.q_down is None else ["q_down", "q_up"]
+        yield from (AdapterSite(path, targets=("query",)) for path in queries)
+        yield from (AdapterSite(path, targets=("key", "value")) for path in ("kv_down", "kv_up"))
+        yield AdapterSite("out", targets=("projection",))
 
     def _attend_to_latents(self, q: Tensor, q_rotary: Tensor, remembered: Tensor, context: Context) -> Tensor:
         """Decode without expanding the past: fold the key matrix into the query, and apply the value matrix last."""
         to_keys, to_values = weight_with_adapters(self.kv_up).view(-1, 2, self.content, self.latent).unbind(1)
         q = torch.cat([torch.einsum("bthc,hcl->bthl", q, to_keys), q_rotary], dim=-1)
-        mixed = self.attend(q, remembered, remembered[..., : self.latent], context)
+        mixed = self.core(q, remembered, remembered[..., : self.latent], context)
         return torch.einsum("bthl,hcl->bthc", mixed, to_values)

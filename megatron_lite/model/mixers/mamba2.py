@@ -1,28 +1,32 @@
 """The Mamba-2 mixer (Dao and Gu 2024). Tensor parallelism splits it by heads."""
 
 import torch
-from torch import Generator, Tensor, nn
+from torch import Generator, Tensor
 
+from megatron_lite.config.layers.mamba import Mamba2Config
 from megatron_lite.model.build import Build, declare
 from megatron_lite.model.context import Context
 from megatron_lite.model.initialization import ones
-from megatron_lite.model.linear import ColumnLinear, RowLinear
-from megatron_lite.model.mamba import CausalConv, initial_dt_bias, scan_state
+from megatron_lite.model.linear import ColumnLinear, RowLinear, matmul_flops
+from megatron_lite.model.mixers.recurrent import CausalConv, initial_dt_bias, scan_state
 from megatron_lite.model.norms import SplitNorm
+from megatron_lite.model.sublayer import Sublayer
 
 
-class Mamba2Mixer(nn.Module):
-    def __init__(self, build: Build) -> None:
+class Mamba2(Sublayer):
+    def __init__(self, build: Build[Mamba2Config]) -> None:
         super().__init__()
         config = build.config
-        hidden, inner, heads = config.hidden_size, config.mamba_width, config.mamba2_heads
+        hidden, inner, heads = config.hidden_size, config.inner_size, config.heads
         bias, fp32 = config.mamba_use_bias_in_linears, config.mamba_selective_fp32_params
         self.tensor, self.groups, self.chunk_size = build.tensor, config.mamba2_groups, config.mamba2_chunk_size
         self.head_size, self.state_size = config.mamba2_head_size, config.mamba2_state_size
         states = self.groups * self.state_size
 
         self.in_proj = ColumnLinear(build, hidden, inner, inner, states, states, heads, bias=bias)  # z, x, B, C, dt
-        self.conv = CausalConv(build, inner, states, states, fused=True)
+        self.conv = CausalConv(
+            build, inner, states, states, width=config.mamba_conv_width, bias=config.mamba_use_bias_in_conv
+        )
         self.dt_bias = declare((heads,), initial_dt_bias, "bias", axis=0)
         self.A_log = declare((heads,), _initial_A_log, "state", axis=0, fp32=fp32)
         self.D = declare((heads,), ones, "state", axis=0, fp32=fp32)
@@ -31,8 +35,8 @@ class Mamba2Mixer(nn.Module):
 
         needs = {"head_size": self.head_size, "state_size": self.state_size, "chunk_size": self.chunk_size}
         self.ssd = build.kernels.select("ssd", fused=True, groups=max(1, self.groups // self.tensor.size), **needs)
-        # The causal half of a chunk's two products, then writing and reading the state.
-        self.other_flops = self.conv.flops_per_token + self.chunk_size * (states + inner) + 4 * inner * self.state_size
+        # The causal half of a chunk's two matmuls, then writing and reading the state.
+        self.scan_flops = self.chunk_size * (states + inner) + 4 * inner * self.state_size
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
         inner, _, states, _, heads = self.in_proj.local_parts
@@ -46,6 +50,9 @@ class Mamba2Mixer(nn.Module):
         x = x.unflatten(-1, (heads, self.head_size))
         y = self.ssd(x, dt, A, B, C, D, dt_bias, self.chunk_size, context.recent_documents(), state)
         return self.out_proj(self.norm(y.flatten(2), z))
+
+    def flops_per_token(self, seq_length: int) -> float:
+        return matmul_flops(self) + self.conv.flops_per_token + self.scan_flops
 
     def _whole_groups(self, BC: Tensor) -> Tensor:
         """[batch, length, 2, this rank's channels] to [batch, length, 2, this rank's groups, state size]."""

@@ -1,0 +1,153 @@
+"""The keys of the mixers `global`, `flash` and `mla`."""
+
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+from pydantic import Field, model_validator
+
+from megatron_lite.config.conditions import OnlyIf
+from megatron_lite.config.layers.shared import SAME_FUNCTION, AboveZero, PositionKey, Probability
+from megatron_lite.config.layers.sublayer import MixerConfig
+from megatron_lite.config.section import Count, Fraction, KeyProblem, Positive, Section
+
+_ROTARY = OnlyIf(lambda keys: keys.pos_emb == "rotary", "pos_emb is not rotary")
+_LLAMA3 = OnlyIf(lambda keys: keys.type == "llama3", "rope_scaling.type is not llama3")
+
+
+class RopeScaling(Section):
+    type: Literal["linear", "llama3"]
+    """`linear` slows every frequency by `factor`. `llama3` slows only the long wavelengths."""
+
+    factor: AboveZero
+    """How many times slower."""
+
+    low_freq_factor: Annotated[AboveZero, _LLAMA3] = 1.0
+    """`llama3`: wavelengths above the original context over this number are slowed in full."""
+
+    high_freq_factor: Annotated[AboveZero, _LLAMA3] = 4.0
+    """`llama3`: wavelengths below the original context over this number are left alone."""
+
+    original_max_position_embeddings: Annotated[Positive, _LLAMA3] = 8192
+    """`llama3`: the context that the model was first trained on."""
+
+
+class AttentionConfig(MixerConfig, PositionKey):
+    num_attention_heads: Positive | None = None
+    """Query heads. Needed if any layer has attention."""
+
+    num_kv_heads: Positive | None = None
+    """Key and value heads, for grouped-query attention. By default as many as query heads."""
+
+    head_size: Positive | None = None
+    """Channels per head. By default `hidden_size / num_attention_heads`."""
+
+    sliding_window_width: Count | None = None
+    """A query sees itself and this many keys before it."""
+
+    rotary_pct: Annotated[Fraction, _ROTARY] = 1.0
+    """The part of each head that is rotated."""
+
+    rotary_emb_base: Annotated[AboveZero, _ROTARY] = 10000
+    """The base of the rotary frequencies."""
+
+    rotary_pairing: Annotated[Literal["halves", "adjacent"], _ROTARY] = "halves"
+    """Which channels turn together: i with i + half, or 2i with 2i + 1."""
+
+    rope_scaling: Annotated[RopeScaling | None, OnlyIf(_ROTARY.holds, "it needs pos_emb: rotary", refuse=True)] = None
+    """Stretches the rotary frequencies for a longer context."""
+
+    use_qk_layernorm: bool = False
+    """GPT-NeoX's QK norm: one `norm` of shape [heads, head size], shared by queries and keys."""
+
+    qk_norm: Literal["none", "head", "full"] = "none"
+    """Separate norms for queries and keys, over each `head` or across the `full` width."""
+
+    use_bias_in_attn_linear: bool = True
+    """Biases in attention's projections."""
+
+    attention_dropout: Annotated[Probability, SAME_FUNCTION] = 0.0
+    """Dropout on the attention probabilities."""
+
+    module_name = "attention"
+    norm_name = "attention_norm"
+    lora_targets = ("query", "key", "value", "projection")
+    masks_documents = supports_cuda_graphs = has_sharded_dropout = True
+    prefers_flash_attn: ClassVar[bool] = False
+
+    @property
+    def heads(self) -> int:
+        assert self.num_attention_heads is not None
+        return self.num_attention_heads
+
+    @property
+    def kv_heads(self) -> int:
+        return self.num_kv_heads or self.heads
+
+    @property
+    def head_width(self) -> int:
+        return self.head_size or self.hidden_size // self.heads
+
+    @property
+    def rotary_width(self) -> int:
+        return int(self.head_width * self.rotary_pct) if self.pos_emb == "rotary" else 0
+
+    def function(self) -> dict[str, Any]:
+        return super().function() | {"num_kv_heads": self.kv_heads, "head_size": self.head_width}
+
+    def tensor_parallel_sizes(self) -> dict[str, int]:
+        return {"num_attention_heads": self.heads, "num_kv_heads": self.kv_heads}
+
+    @model_validator(mode="after")
+    def _check_heads(self) -> Self:
+        if self.num_attention_heads is None:
+            raise KeyProblem("attention needs num_attention_heads; set it", "num_attention_heads")
+        if self.head_size is None and self.hidden_size % self.heads:
+            raise KeyProblem(
+                "the heads must divide hidden_size; change one, or set head_size", "hidden_size", "num_attention_heads"
+            )
+        if self.heads % self.kv_heads:
+            raise KeyProblem("num_kv_heads must divide num_attention_heads", "num_kv_heads", "num_attention_heads")
+        if self.rotary_width % 2:
+            raise KeyProblem(f"rotation needs an even number of channels, not {self.rotary_width}", "rotary_pct")
+        if self.use_qk_layernorm and (self.kv_heads != self.heads or self.qk_norm != "none"):
+            raise KeyProblem(
+                "use_qk_layernorm fits neither grouped heads nor qk_norm. Use qk_norm alone, which gives another model",
+                "use_qk_layernorm",
+            )
+        if self.norm == "scalenorm" and (self.use_qk_layernorm or self.qk_norm == "full"):
+            raise KeyProblem("with scalenorm, only qk_norm: head is defined", "norm", "use_qk_layernorm", "qk_norm")
+        return self
+
+
+class FlashAttentionConfig(AttentionConfig):
+    prefers_flash_attn = True
+    same_function_as = "global"
+
+
+class LatentAttentionConfig(AttentionConfig):
+    q_lora_rank: Positive | None = None
+    """The width of the query latent. By default queries are projected directly."""
+
+    kv_lora_rank: Positive = 512
+    """The width of the key and value latent."""
+
+    qk_rope_head_size: Annotated[int, Field(gt=0, multiple_of=2)] = 64
+    """The rotary channels that each head has beside its `head_size` content channels."""
+
+    prefers_flash_attn = True
+
+    @property
+    def norms(self) -> set[str]:
+        return {self.norm, "rmsnorm"}
+
+    @model_validator(mode="after")
+    def _check_plain_heads(self) -> Self:
+        clashes = {
+            "pos_emb": self.pos_emb != "rotary",
+            "rotary_pct": self.rotary_pct != 1,
+            "num_kv_heads": self.kv_heads != self.heads,
+            "qk_norm": self.qk_norm != "none",
+            "use_qk_layernorm": self.use_qk_layernorm,
+        }
+        if keys := [key for key, clash in clashes.items() if clash]:
+            raise KeyProblem("mla needs pos_emb: rotary, and no rotary_pct, grouped heads or QK norm", *keys)
+        return self

@@ -1,0 +1,139 @@
+"""The keys that every part of the model reads: its size, its norm and its initial values."""
+
+from collections.abc import Iterable
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field
+
+from megatron_lite.config.conditions import OnlyIf, unmet_condition
+from megatron_lite.config.section import Positive, Section
+
+MAX_LAYERS = 10_000
+
+
+class _SameFunction:
+    def __repr__(self) -> str:
+        return "SAME_FUNCTION"
+
+
+SAME_FUNCTION = _SameFunction()
+"""Goes into the `Annotated` of a key that a resumed run may change: the same weights still mean the same model."""
+
+
+def _refuse_relative_positions(value: Any) -> Any:
+    if value == "rpe":
+        raise ValueError("T5's relative positions (rpe) are not supported. Any other kind gives another model")
+    return value
+
+
+def round_up(value: int, multiple: int) -> int:
+    return -(-value // multiple) * multiple
+
+
+def _for_norm(*kinds: str) -> OnlyIf:
+    return OnlyIf(lambda keys: not keys.norms.isdisjoint(kinds), f"no norm is a {kinds[0]}")
+
+
+def _for_init(otherwise: str, *methods: str) -> OnlyIf:
+    return OnlyIf(lambda keys: {keys.init_method, keys.output_layer_init_method} & {*methods}, otherwise)
+
+
+InitMethod = Literal[
+    "normal",
+    "scaled_normal",
+    "single_residual_scaled_normal",
+    "small_init",
+    "wang_init",
+    "xavier_uniform",
+    "xavier_normal",
+    "orthogonal",
+    "scaled_orthogonal",
+    "fan_in_normal",
+    "depth_scaled_fan_in_normal",
+]
+_WITH_STD = ("normal", "scaled_normal", "single_residual_scaled_normal")
+_NORMAL = (*_WITH_STD, "small_init", "wang_init", "xavier_normal", "fan_in_normal", "depth_scaled_fan_in_normal")
+
+AboveZero = Annotated[float, Field(gt=0)]
+Probability = Annotated[float, Field(ge=0, lt=1)]
+
+
+class SharedKeys(Section):
+    num_layers: Annotated[int, Field(gt=0, le=MAX_LAYERS)]
+    """The number of layers."""
+
+    hidden_size: Positive
+    """The width of the residual stream."""
+
+    norm: Literal["layernorm", "rmsnorm", "scalenorm", "non_parametric_layernorm"] = "layernorm"
+    """The norm of each mixer and FFN, and the one before the head."""
+
+    use_bias_in_norms: Annotated[bool, _for_norm("layernorm")] = True
+    """Whether `layernorm` has a bias. Without it the norm is gain-only."""
+
+    layernorm_epsilon: Annotated[AboveZero, _for_norm("layernorm", "non_parametric_layernorm")] = 1e-5
+    """Added to the variance in both LayerNorms."""
+
+    rms_norm_epsilon: Annotated[AboveZero, _for_norm("rmsnorm")] = 1e-8
+    """Added to the mean square in `rmsnorm`, and in the inner norms of `mamba2` and `mla`."""
+
+    rms_norm_epsilon_placement: Annotated[Literal["inside", "outside"], _for_norm("rmsnorm")] = "inside"
+    """`inside` the root, x / sqrt(mean(x²) + eps), or `outside` it, x / (sqrt(mean(x²)) + eps), as in GPT-NeoX before
+    May 2025, which has no fused kernel. By default that of the checkpoint in `load`, if there is one."""
+
+    scalenorm_epsilon: Annotated[AboveZero, _for_norm("scalenorm")] = 1e-8
+    """The smallest length that `scalenorm` divides by."""
+
+    hidden_dropout: Annotated[Probability, SAME_FUNCTION] = 0.0
+    """Dropout after the embedding, and after each FFN and each mixer other than Mamba."""
+
+    init_method: Annotated[InitMethod, SAME_FUNCTION] = "normal"
+    """The initial values of embeddings, the head and the first matrices of each mixer and FFN."""
+
+    output_layer_init_method: Annotated[InitMethod, SAME_FUNCTION] = "scaled_normal"
+    """The initial values of the matrices that write into the residual stream."""
+
+    init_method_std: Annotated[
+        AboveZero, SAME_FUNCTION, _for_init("both init methods set their own deviation", *_WITH_STD)
+    ] = 0.02
+    """The deviation behind `normal`, `scaled_normal` and `single_residual_scaled_normal`."""
+
+    init_truncation: Annotated[
+        AboveZero | None, SAME_FUNCTION, _for_init("neither init method is a normal distribution", *_NORMAL)
+    ] = None
+    """Cut every normal initialisation at this many deviations."""
+
+    @property
+    def norms(self) -> set[str]:
+        """The kinds of norm that this part of the model has."""
+        return {self.norm}
+
+    def function(self) -> dict[str, Any]:
+        """What must be equal for the same weights to mean the same model, however the config spells it."""
+        return self._function_of(self._keys_in_effect(type(self)))
+
+    def _keys_in_effect(self, section: type[Section]) -> list[str]:
+        return [key for key in section.model_fields if not unmet_condition(self, key)]
+
+    def _function_of(self, keys: Iterable[str]) -> dict[str, Any]:
+        fields = type(self).model_fields
+        return self.model_dump(include={key for key in keys if SAME_FUNCTION not in fields[key].metadata})
+
+
+class PositionKey(SharedKeys):
+    """For the embedding and for attention, which each read some of its values."""
+
+    pos_emb: Annotated[
+        Literal["learned", "rotary", "sinusoidal", "alibi", "none"],
+        BeforeValidator(_refuse_relative_positions),
+        OnlyIf(lambda keys: keys.reads_pos_emb, "no layer has attention"),
+    ] = "learned"
+    """How positions enter. `learned` and `sinusoidal` are added to the embedding, so they reach every mixer."""
+
+    @property
+    def reads_pos_emb(self) -> bool:
+        return True
+
+    @property
+    def has_absolute_positions(self) -> bool:
+        return self.pos_emb in ("learned", "sinusoidal")

@@ -1,0 +1,112 @@
+"""What a mixer or an FFN type declares before torch is loaded.
+
+A type subclasses `MixerConfig` or `FFNConfig`. Its fields are its config keys, and its validators are their checks.
+Each layer gets an instance: the top-level keys, overridden by those in the layer's own entry.
+"""
+
+from collections.abc import Iterator
+from typing import Annotated, ClassVar, Literal, Self
+
+from pydantic import model_validator
+
+from megatron_lite.config.conditions import OnlyIf
+from megatron_lite.config.layers.shared import SAME_FUNCTION, AboveZero, SharedKeys
+from megatron_lite.config.precision import KernelConfig
+from megatron_lite.config.section import KeyProblem, Positive
+
+
+class SublayerConfig(SharedKeys):
+    norm_placement: Literal["before", "after"] = "before"
+    """`before`: x + f(norm(x)). `after`: x + norm(f(x)), as in OLMo 2."""
+
+    module_name: ClassVar[str]
+    norm_name: ClassVar[str]
+    """These two name it and its norm in the layer, and so in checkpoints."""
+    lora_targets: ClassVar[tuple[str, ...]] = ()
+    """The values of `lora.targets` that reach its matrices. By default the type's name."""
+    has_residual_dropout: ClassVar[bool] = True
+    has_sharded_dropout: ClassVar[bool] = False
+    """It draws random numbers for its own shard of a tensor, so each tensor-parallel rank needs other ones."""
+    supports_cuda_graphs: ClassVar[bool] = False
+    """When decoding, it updates its state in place and never reads a value on the host."""
+    same_function_as: ClassVar[str | None] = None
+    """The name of another type that takes the same weights."""
+    is_whole_layer: ClassVar[bool] = False
+
+    @property
+    def is_smooth(self) -> bool:
+        """Whether its gradient is continuous. Across a kink, a rounding error changes the gradient a great deal."""
+        return True
+
+    def tensor_parallel_sizes(self) -> dict[str, int]:
+        """The sizes that `model_parallel_size` must divide, by their description."""
+        return {}
+
+    def check_tensor_parallel(self, ranks: int) -> None:
+        for name, size in self.tensor_parallel_sizes().items():
+            if size % ranks:
+                raise KeyProblem(f"{name} is {size}, which {ranks} ranks cannot share equally", "model_parallel_size")
+
+    def notices(self, kernels: KernelConfig) -> Iterator[str]:
+        """Anything to point out when training starts."""
+        yield from ()
+
+
+class MixerConfig(SublayerConfig):
+    """For a sublayer that passes information between tokens."""
+
+    module_name = "mixer"
+    norm_name = "norm"
+    default_ffn: ClassVar[str] = "mlp"
+    """What follows it when `ffn_config` is not set."""
+    masks_documents: ClassVar[bool] = False
+    """It stops at the boundaries in `context.documents`, as `document_masking` and padded prompts need."""
+    is_recurrent: ClassVar[bool] = False
+    """Its decoding state has a fixed size, so it can read beyond `max_position_embeddings`."""
+
+
+class WholeLayerConfig(MixerConfig):
+    """For a type that brings its own norms and residual connections, and is given the whole model's keys."""
+
+    default_ffn = "none"
+    is_whole_layer = True
+
+
+class FFNConfig(SublayerConfig):
+    """For a sublayer that acts on each token alone."""
+
+    module_name = "mlp"
+    norm_name = "mlp_norm"
+
+
+_SETS_THE_WIDTH = OnlyIf(
+    lambda keys: keys.reads_inner_size, "ffn_hidden_size sets the MLP's width; keep one of them", refuse=True
+)
+
+
+class InnerSizeKeys(SublayerConfig):
+    """GPT-NeoX's two keys for the width inside both Mamba and the MLP."""
+
+    intermediate_size: Annotated[Positive | None, SAME_FUNCTION, _SETS_THE_WIDTH] = None
+    """The inner width of Mamba mixers and plain MLPs. A gated MLP gets about a third of it."""
+
+    expansion_factor: Annotated[AboveZero | None, SAME_FUNCTION, _SETS_THE_WIDTH] = None
+    """`intermediate_size` as a multiple of `hidden_size`. By default 4 for MLPs and 2 for Mamba."""
+
+    default_expansion: ClassVar[int]
+
+    @property
+    def reads_inner_size(self) -> bool:
+        return True
+
+    @property
+    def inner_size(self) -> int:
+        return self.intermediate_size or int((self.expansion_factor or self.default_expansion) * self.hidden_size)
+
+    @model_validator(mode="after")
+    def _check_inner_size(self) -> Self:
+        if self.expansion_factor and self.inner_size != int(self.expansion_factor * self.hidden_size):
+            raise KeyProblem("both set the inner width; keep one", "intermediate_size", "expansion_factor")
+        if self.inner_size < 1:
+            raise KeyProblem("this leaves no inner width; raise it", "expansion_factor")
+        return self

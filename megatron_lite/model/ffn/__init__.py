@@ -1,0 +1,1 @@
+"""Sublayers that act on each token alone. `ffn_config` names one for each layer."""

@@ -1,0 +1,68 @@
+"""One decoder layer: a mixer and an FFN, each with a norm, in turn or side by side. Either may be absent."""
+
+from collections.abc import Callable
+
+from torch import Tensor, nn
+
+from megatron_lite.config.layers.spec import LayerSpec, SublayerSpec
+from megatron_lite.config.layers.sublayer import SublayerConfig
+from megatron_lite.config.model import ModelConfig
+from megatron_lite.model.build import Build
+from megatron_lite.model.context import Context
+from megatron_lite.model.dropout import ResidualDropout
+from megatron_lite.model.norms import Norm
+from megatron_lite.model.registry import build_module
+from megatron_lite.model.sublayer import Sublayer
+
+
+class DecoderLayer(nn.Module):
+    def __init__(self, build: Build[ModelConfig], spec: LayerSpec) -> None:
+        super().__init__()
+        self.spec, self.chain = spec, build.chain
+        self.is_parallel = build.config.gpt_j_residual
+        self.shares_norm = build.config.gpt_j_tied and len(spec.sublayers) == 2
+        self.dropouts = nn.ModuleDict()
+        for half in spec.sublayers:
+            config, own = half.config, build.with_config(half.config)
+            if not (self.shares_norm and half is spec.ffn):
+                self.add_module(config.norm_name, Norm(own, config.hidden_size))
+            self.add_module(config.module_name, build_module(half, own))
+            self.dropouts[config.module_name] = ResidualDropout(own, config.module_name, config.has_residual_dropout)
+
+    def forward(self, x: Tensor, context: Context) -> Tensor:
+        """The residual stream, [tokens, hidden], to the same."""
+        halves = self.spec.sublayers
+        if self.shares_norm:
+            mix, feed_forward = (self._branch(half.config, context) for half in halves)
+            norm = getattr(self, halves[0].config.norm_name)
+            return self.chain(norm, lambda normed: x + mix(normed) + feed_forward(normed), x)
+        y = x
+        for half in halves:
+            config, source = half.config, x if self.is_parallel else y
+            norm = getattr(self, config.norm_name)
+            if config.norm_placement == "after":
+                y = y + self._branch(config, context, norm)(source)
+            else:
+                y = y + self.chain(norm, self._branch(config, context), source)
+        return y
+
+    def sublayers(self) -> list[tuple[SublayerSpec[SublayerConfig], Sublayer]]:
+        return [(half, getattr(self, half.config.module_name)) for half in self.spec.sublayers]
+
+    def flops_per_token(self, seq_length: int) -> float:
+        return sum(module.flops_per_token(seq_length) for _, module in self.sublayers())
+
+    def _branch(
+        self, config: SublayerConfig, context: Context, norm_after: nn.Module | None = None
+    ) -> Callable[[Tensor], Tensor]:
+        def run(x: Tensor) -> Tensor:
+            y = getattr(self, config.module_name)(x, context)
+            return self.dropouts[config.module_name](y if norm_after is None else norm_after(y), context)
+
+        return run
+
+
+def build_layer(build: Build[ModelConfig], spec: LayerSpec) -> nn.Module:
+    if spec.mixer and spec.mixer.config.is_whole_layer:
+        return build_module(spec.mixer, build)
+    return DecoderLayer(build, spec)

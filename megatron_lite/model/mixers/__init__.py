@@ -1,0 +1,1 @@
+"""Sublayers that pass information between tokens. `attention_config` names one for each layer."""

@@ -1,0 +1,53 @@
+"""What recurrent mixers share: a short convolution, a state for decoding, and the initial step size."""
+
+import math
+
+import torch
+from torch import Generator, Tensor, nn
+
+from megatron_lite.config.layers.shared import SharedKeys
+from megatron_lite.model.build import Build, declare
+from megatron_lite.model.context import Context
+from megatron_lite.model.initialization import uniform
+
+
+class CausalConv(nn.Module):
+    """A short depthwise convolution over past tokens, and its SiLU."""
+
+    def __init__(self, build: Build[SharedKeys], *parts: int, width: int, bias: bool, fused: bool = True) -> None:
+        super().__init__()
+        init = uniform(width**-0.5)
+        self.history = width - 1
+        self.flops_per_token = 2 * width * sum(parts)
+        self.weight = declare((sum(parts), width), init, "matrix", axis=0, parts=parts)
+        self.bias = declare((sum(parts),), init, "bias", axis=0, parts=parts) if bias else None
+        self.kernel = build.kernels.select("causal_conv", fused, width=width, bias=bias)
+
+    def forward(self, x: Tensor, context: Context) -> Tensor:
+        """[batch, length, channels] to the same."""
+        if context.state is None:
+            return self.kernel(x, self.weight, self.bias, context.documents)
+        if "conv" not in context.state:
+            context.state["conv"] = x.new_zeros(len(x), self.history, x.shape[2])
+        x = torch.cat([context.state["conv"], x], dim=1)
+        context.state["conv"].copy_(x[:, context.shape[1] :])
+        return self.kernel(x, self.weight, self.bias, context.recent_documents(self.history))[:, self.history :]
+
+
+def scan_state(context: Context, like: Tensor, *shape: int) -> Tensor | None:
+    """The recurrent state when decoding, which is zero where a document starts."""
+    if context.state is None:
+        return None
+    if "scan" not in context.state:
+        context.state["scan"] = like.new_zeros(context.shape[0], *shape)
+    elif context.documents is not None and context.position is None:  # the scan sees no boundary before its first token
+        starts = context.documents[:, context.past] != context.documents[:, context.past - 1]
+        if not starts.is_cpu or starts.any():
+            context.state["scan"].masked_fill_(starts.view(-1, *[1] * len(shape)), 0)
+    return context.state["scan"]
+
+
+def initial_dt_bias(values: Tensor, generator: Generator) -> Tensor:
+    """Such that its softplus, the step size, is log-uniform between 0.001 and 0.1."""
+    step = values.uniform_(math.log(0.001), math.log(0.1), generator=generator).exp()
+    return values.copy_(step.expm1().log())

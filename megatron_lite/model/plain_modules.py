@@ -1,0 +1,74 @@
+"""Let a layer type be written with ordinary PyTorch modules, such as `nn.Linear`."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Generator, Tensor, nn
+
+from megatron_lite.config.optimization import ParameterKind
+from megatron_lite.errors import ConfigError
+from megatron_lite.model.build import Build, ParameterSpec
+from megatron_lite.model.initialization import Initializer
+from megatron_lite.model.linear import matmul_flops
+from megatron_lite.parallel.sharding import Sharding
+
+Constructor = Callable[[Build[Any]], nn.Module]
+
+
+def with_declared_parameters(name: str, constructor: Constructor) -> Constructor:
+    """Declare for a type what it has not: its ordinary parameters are replicated on every tensor-parallel rank, and
+    start from the values that its own constructor gives them under the run's seed."""
+
+    def construct(build: Build[Any]) -> nn.Module:
+        module = _seeded(constructor, build, seed=build.depth)  # any buffers come out the same on all ranks
+        plain = {path: weight for path, weight in module.named_parameters() if "spec" not in vars(weight)}
+        source = _InitialValues(constructor, build, list(plain))
+        for path, weight in plain.items():
+            _check(name, path, weight, build)
+            kind: ParameterKind = "matrix" if weight.dim() > 1 else "bias" if path.endswith("bias") else "norm"
+            sharding, seeded_as = Sharding(tuple(weight.shape)), f"{name} {build.depth}"
+            vars(weight)["spec"] = ParameterSpec(sharding, source.initializer(path), kind, seeded_as=seeded_as)
+            if weight.dim() > 1:
+                owner = module.get_submodule(path.rpartition(".")[0])
+                vars(owner)["matmul_flops"] = vars(owner).get("matmul_flops", 0) + 2 * weight.numel()
+            weight.data = torch.empty(0)
+        if not hasattr(module, "flops_per_token"):
+            vars(module)["flops_per_token"] = lambda seq_length: matmul_flops(module)
+        return module
+
+    return construct
+
+
+def _check(name: str, path: str, weight: nn.Parameter, build: Build[Any]) -> None:
+    if build.tensor.sequence_parallel:
+        raise ConfigError(
+            f"the type '{name}' has an ordinary parameter, {path}, which under sequence_parallel would see only some "
+            "of the tokens. Turn that off, or use megatron_lite.ColumnLinear, RowLinear and declare"
+        )
+    if weight.dim() == 0:
+        raise ConfigError(f"the type '{name}' has a parameter without axes, {path}. Give it the shape (1,)")
+
+
+class _InitialValues:
+    """One run of the constructor serves all of a layer's parameters. Each value is freed once it has been taken."""
+
+    def __init__(self, constructor: Constructor, build: Build[Any], paths: list[str]) -> None:
+        self._constructor, self._build, self._paths = constructor, build, paths
+        self._values: dict[tuple[int, str], Tensor] = {}
+
+    def initializer(self, path: str) -> Initializer:
+        def fill(values: Tensor, generator: Generator) -> None:
+            seed = generator.initial_seed()
+            if (seed, path) not in self._values:
+                module = _seeded(self._constructor, self._build, seed)
+                self._values = {(seed, each): module.get_parameter(each).detach() for each in self._paths}
+            values.copy_(self._values.pop((seed, path)))
+
+        return fill
+
+
+def _seeded(constructor: Constructor, build: Build[Any], seed: int) -> nn.Module:
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        return constructor(build)
