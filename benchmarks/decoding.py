@@ -18,7 +18,7 @@ from megatron_lite.inference.decoding import Decoder, Prompt
 from megatron_lite.inference.predictor import Predictor, padded
 from megatron_lite.interop.comparison import import_transformers
 from megatron_lite.interop.hf_import import import_model
-from megatron_lite.kernels.products import fastest_cpu_products, suits_onednn
+from megatron_lite.kernels.matmul import fastest_cpu_products, suits_onednn
 
 _SIZES = {"hidden_size": 512, "num_hidden_layers": 6, "vocab_size": 8192}
 MODELS: dict[str, dict[str, Any]] = {

@@ -20,10 +20,10 @@ from torch import Tensor
 
 from benchmarks.settings import Settings
 from benchmarks.timing import Job, describe_machine, interleaved_medians, matrix_product_rate
-from megatron_lite.errors import ConfigError
 from megatron_lite.kernels import OPERATIONS, Kernel, KernelSelector
 from megatron_lite.kernels.backend import Example, Request
-from megatron_lite.kernels.products import fastest_cpu_products
+from megatron_lite.kernels.matmul import fastest_cpu_products
+from megatron_lite.utils.errors import ConfigError
 
 WIDTH, CHANNELS, STATE, HEAD, VOCABULARY = 768, 1536, 16, 64, 50304
 # These references loop over tokens in Python, or hold all scores: they define a result, and nobody trains with them.

@@ -11,7 +11,7 @@ from unittest.mock import patch
 import torch
 
 from megatron_lite import allocator
-from megatron_lite.kernels.products import fastest_cpu_products, suits_onednn
+from megatron_lite.kernels.matmul import fastest_cpu_products, suits_onednn
 
 _WORDS = {"reuse": "freed memory reused", "huge_pages": "huge pages", "onednn": "oneDNN"}
 

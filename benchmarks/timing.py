@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from megatron_lite.kernels.products import fastest_cpu_products
+from megatron_lite.kernels.matmul import fastest_cpu_products
 
 Job = Callable[[], object]
 

@@ -9,13 +9,19 @@ if TYPE_CHECKING:
 
     from megatron_lite.api import build_model, load_model, load_tokenizer, train
     from megatron_lite.config import load_config
-    from megatron_lite.errors import TrainingError, UserError
+    from megatron_lite.config.layers.sublayer import FFNConfig, MixerConfig
     from megatron_lite.model import DecodingCache, register_block_type
+    from megatron_lite.model.registry import register_ffn, register_mixer
+    from megatron_lite.model.sublayer import Sublayer
+    from megatron_lite.utils.errors import TrainingError, UserError
 
 __version__ = "0.1.0"
 
 __all__ = [
     "DecodingCache",
+    "FFNConfig",
+    "MixerConfig",
+    "Sublayer",
     "TrainingError",
     "UserError",
     "build_model",
@@ -23,15 +29,22 @@ __all__ = [
     "load_model",
     "load_tokenizer",
     "register_block_type",
+    "register_ffn",
+    "register_mixer",
     "train",
 ]
 
 _HOMES = {
     "DecodingCache": "model",
-    "TrainingError": "errors",
-    "UserError": "errors",
+    "TrainingError": "utils.errors",
+    "UserError": "utils.errors",
     "load_config": "config",
     "register_block_type": "model",
+    "register_ffn": "model.registry",
+    "register_mixer": "model.registry",
+    "FFNConfig": "config.layers.sublayer",
+    "MixerConfig": "config.layers.sublayer",
+    "Sublayer": "model.sublayer",
 }
 
 

@@ -11,7 +11,6 @@ from megatron_lite.checkpoint.model import plain_model, stored_model
 from megatron_lite.config import NeoXArgs
 from megatron_lite.data import Tokenizer
 from megatron_lite.data import load_tokenizer as read_tokenizer
-from megatron_lite.errors import CheckpointError, ConfigError, TrainingError, UserError
 from megatron_lite.launch import run_job
 from megatron_lite.launch.environment import prepare_environment
 from megatron_lite.launch.identity import Identity, given_identity
@@ -19,6 +18,7 @@ from megatron_lite.launch.process_group import join_group, leave_group
 from megatron_lite.launch.rules import check_job
 from megatron_lite.model import Build, LanguageModel
 from megatron_lite.training.job import with_vocabulary
+from megatron_lite.utils.errors import CheckpointError, ConfigError, TrainingError, UserError
 
 PathLike = str | os.PathLike[str]
 Device = str | torch.device

@@ -7,8 +7,8 @@ from typing import Any
 
 from benchmarks.gpu.aims import compare_with_aims
 from benchmarks.gpu.runner import Job
-from megatron_lite.files import write_text_atomically
-from megatron_lite.notices import say
+from megatron_lite.utils.files import write_text_atomically
+from megatron_lite.utils.notices import say
 
 RESULTS_VERSION = 1
 LOG_CHARACTERS = 100_000  # of each job's output, from its end

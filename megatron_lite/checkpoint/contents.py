@@ -9,18 +9,18 @@ from megatron_lite.config.stored import storable_config, storable_texts
 if TYPE_CHECKING:
     from megatron_lite.config import NeoXArgs
     from megatron_lite.data import Tokenizer
-    from megatron_lite.parallel.sharding import Block, Shape
+    from megatron_lite.parallel.sharding import Shape, Shard
 
 WEIGHT = "weight"
 
 
-class Piece(NamedTuple):
+class NamedShard(NamedTuple):
     """A block of the logical tensor `name`. Over all ranks, pieces cover each tensor of each kind exactly once."""
 
     name: str
     kind: str  # WEIGHT, or an optimizer state such as "exp_avg"
     shape: Shape  # of the whole logical tensor
-    block: Block
+    block: Shard
 
 
 class Description(NamedTuple):

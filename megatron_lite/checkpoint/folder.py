@@ -14,8 +14,8 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from megatron_lite.checkpoint.manifest import MANIFEST
-from megatron_lite.errors import CheckpointError
-from megatron_lite.files import flush_to_disk, write_text_atomically
+from megatron_lite.utils.errors import CheckpointError
+from megatron_lite.utils.files import flush_to_disk, write_text_atomically
 
 LATEST = "latest"
 

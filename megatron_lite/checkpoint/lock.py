@@ -10,9 +10,9 @@ from contextlib import suppress
 from pathlib import Path
 
 from megatron_lite.checkpoint.folder import steps_in, tidy
-from megatron_lite.errors import CheckpointError
-from megatron_lite.files import write_text_atomically
-from megatron_lite.notices import notice
+from megatron_lite.utils.errors import CheckpointError
+from megatron_lite.utils.files import write_text_atomically
+from megatron_lite.utils.notices import notice
 
 PATIENCE_SECONDS = 5.0  # a job that was just killed may need a moment to die
 

@@ -15,7 +15,7 @@ from typing import Annotated, Any, NamedTuple, Self
 import xxhash
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError, model_validator
 
-from megatron_lite.errors import CheckpointError
+from megatron_lite.utils.errors import CheckpointError
 
 MANIFEST = "manifest.json"
 FORMAT = "megatron-lite checkpoint"

@@ -5,15 +5,15 @@ import threading
 import time
 from pathlib import Path
 
+from megatron_lite.checkpoint.directory import CheckpointDirectory
 from megatron_lite.checkpoint.folder import staging_folder, step_name, steps_in
 from megatron_lite.checkpoint.manifest import DamagedCheckpoint, Manifest
 from megatron_lite.checkpoint.remote import Remote, RemoteFailure, branches_from
-from megatron_lite.checkpoint.shelf import Shelf
 from megatron_lite.checkpoint.start import Damage, Report, same_folder, source_of, would_overwrite
 from megatron_lite.checkpoint.writer import explaining_failure
 from megatron_lite.config.checkpoint import CheckpointConfig
-from megatron_lite.errors import CheckpointError
-from megatron_lite.notices import notice, say
+from megatron_lite.utils.errors import CheckpointError
+from megatron_lite.utils.notices import notice, say
 
 FIRST_RETRY_SECONDS = 1.0
 LONGEST_RETRY_SECONDS = 60.0
@@ -22,7 +22,9 @@ LONGEST_RETRY_SECONDS = 60.0
 class Mirror:
     """Lives on the first rank."""
 
-    def __init__(self, url: str, config: CheckpointConfig, shelf: Shelf, damage: Damage, report: Report) -> None:
+    def __init__(
+        self, url: str, config: CheckpointConfig, shelf: CheckpointDirectory, damage: Damage, report: Report
+    ) -> None:
         self._config, self._shelf, self._damage, self._report = config, shelf, damage, report
         try:
             self._remote = Remote(f"{url.rstrip('/')}/{Path(os.path.abspath(shelf.path)).name}", config)

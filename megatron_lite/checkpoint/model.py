@@ -10,9 +10,9 @@ from torch import Tensor
 from megatron_lite.checkpoint.merging import merged_weight
 from megatron_lite.checkpoint.reader import Checkpoint
 from megatron_lite.config.model import ModelConfig
-from megatron_lite.errors import CheckpointError
 from megatron_lite.kernels import KernelSelector
 from megatron_lite.model import Build, LanguageModel
+from megatron_lite.utils.errors import CheckpointError
 
 DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bfloat16": torch.bfloat16}
 

@@ -4,7 +4,7 @@ import traceback
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
-from megatron_lite.errors import TrainingError, UserError
+from megatron_lite.utils.errors import TrainingError, UserError
 
 Part = TypeVar("Part")
 Result = TypeVar("Result")

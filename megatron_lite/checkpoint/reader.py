@@ -13,13 +13,13 @@ from megatron_lite.checkpoint.contents import WEIGHT
 from megatron_lite.checkpoint.folder import is_step_folder, refuse_foreign, steps_in
 from megatron_lite.checkpoint.manifest import DamagedCheckpoint, Manifest, StoredPiece, check_file, read_manifest
 from megatron_lite.config.data import TokenizerConfig
-from megatron_lite.errors import CheckpointError
+from megatron_lite.utils.errors import CheckpointError
 
 if TYPE_CHECKING:
     from torch import Tensor
 
     from megatron_lite.data import Tokenizer
-    from megatron_lite.parallel.sharding import Block, Shape
+    from megatron_lite.parallel.sharding import Shape, Shard
 
 TOKENIZER_FOLDER = "tokenizer"
 
@@ -64,15 +64,15 @@ class Checkpoint:
         """The whole logical tensor, on the host, in the dtype in which it was stored."""
         import torch
 
-        from megatron_lite.parallel.sharding import Block
+        from megatron_lite.parallel.sharding import Shard
 
         pieces = self._pieces(name, kind)
         dtype = self._map(name, kind, pieces[0]).dtype if pieces else torch.float32
         whole = torch.empty(self.shapes[name], dtype=dtype, device="cpu")
-        self.read_into(name, kind, Block((0,) * whole.dim(), whole))
+        self.read_into(name, kind, Shard((0,) * whole.dim(), whole))
         return whole
 
-    def read_into(self, name: str, kind: str, block: Block) -> None:
+    def read_into(self, name: str, kind: str, block: Shard) -> None:
         """Fill `block`, of any dtype and on any device, from the stored pieces that overlap it."""
         pieces, shape, wanted = self._pieces(name, kind), self.shapes[name], block.slices
         if len(wanted) != len(shape) or any(

@@ -13,9 +13,9 @@ from typing import Any
 from megatron_lite.checkpoint.folder import LATEST, step_name, step_named
 from megatron_lite.checkpoint.manifest import MANIFEST, DamagedCheckpoint, Manifest, check_file, parse_manifest
 from megatron_lite.config.checkpoint import CheckpointConfig
-from megatron_lite.errors import CheckpointError, UserError
-from megatron_lite.extras import import_extra
-from megatron_lite.files import flush_to_disk
+from megatron_lite.utils.errors import CheckpointError, UserError
+from megatron_lite.utils.extras import import_extra
+from megatron_lite.utils.files import flush_to_disk
 
 
 class RemoteFailure(CheckpointError):

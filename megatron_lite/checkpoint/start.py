@@ -8,8 +8,8 @@ from megatron_lite.checkpoint.folder import LATEST, is_step_folder, latest_in, r
 from megatron_lite.checkpoint.manifest import MANIFEST, DamagedCheckpoint, Origin, read_manifest
 from megatron_lite.checkpoint.reader import Checkpoint
 from megatron_lite.config.checkpoint import CheckpointConfig
-from megatron_lite.errors import CheckpointError
-from megatron_lite.notices import notice
+from megatron_lite.utils.errors import CheckpointError
+from megatron_lite.utils.notices import notice
 
 Report = Callable[..., None]  # report(event, **details), for the run record
 

@@ -11,19 +11,19 @@ from pathlib import Path
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Self
 
-from megatron_lite.checkpoint.contents import WEIGHT, Description, Piece
+from megatron_lite.checkpoint.contents import WEIGHT, Description, NamedShard
+from megatron_lite.checkpoint.directory import CheckpointDirectory
 from megatron_lite.checkpoint.folder import LATEST, latest_in, step_name, steps_in, update_latest
 from megatron_lite.checkpoint.manifest import DamagedCheckpoint, Origin, check_file
 from megatron_lite.checkpoint.mirror import Mirror
 from megatron_lite.checkpoint.ranks import Ranks
 from megatron_lite.checkpoint.reader import Checkpoint
-from megatron_lite.checkpoint.shelf import Shelf
 from megatron_lite.checkpoint.start import Damage, Decision, Start, decide
-from megatron_lite.checkpoint.writer import Receipt, explaining_failure, write_manifest, write_pieces
+from megatron_lite.checkpoint.writer import WrittenFiles, explaining_failure, write_manifest, write_pieces
 from megatron_lite.config.checkpoint import CheckpointConfig
-from megatron_lite.errors import CheckpointError, TrainingError
-from megatron_lite.notices import notice, say
-from megatron_lite.phases import enter_phase
+from megatron_lite.utils.errors import CheckpointError, TrainingError
+from megatron_lite.utils.notices import notice, say
+from megatron_lite.utils.phases import enter_phase
 
 if TYPE_CHECKING:
     from megatron_lite.checkpoint.tensor_files import HostBuffer
@@ -47,7 +47,9 @@ class CheckpointStore:
         self._failure: Exception | None = None  # of the last save; the same on all ranks
         # The rest is used on the first rank only.
         self._damage = Damage(self._report)
-        self._shelf = Shelf(Path(config.save), config, self._damage, self._report) if config.save else None
+        self._shelf = (
+            CheckpointDirectory(Path(config.save), config, self._damage, self._report) if config.save else None
+        )
         self._mirror: Mirror | None = None
         self._origin: Origin | None = None
         self._went_back_to: int | None = None
@@ -97,7 +99,7 @@ class CheckpointStore:
         self._join_writer()
         self._went_back_to = step if self._went_back_to is None else min(step, self._went_back_to)
 
-    def save(self, step: int, pieces: Iterable[Piece], description: Description, keep: bool = False) -> None:
+    def save(self, step: int, pieces: Iterable[NamedShard], description: Description, keep: bool = False) -> None:
         """Save this rank's pieces. The caller may change them, and the description, once this returns.
 
         If a write fails in the background, that is said at once and training goes on. The next save then
@@ -211,9 +213,9 @@ class CheckpointStore:
 
     def _write(
         self,
-        shelf: Shelf,
+        shelf: CheckpointDirectory,
         step: int,
-        pieces: list[Piece],
+        pieces: list[NamedShard],
         description: Description,
         keep: bool,
         began: float,
@@ -225,13 +227,13 @@ class CheckpointStore:
             with explaining_failure(shelf.path, step):
                 return shelf.new_staging(step)
 
-        def write_own() -> Receipt:
+        def write_own() -> WrittenFiles:
             assert staging is not None
             with explaining_failure(shelf.path, step):
                 staging.mkdir(parents=True, exist_ok=True)  # this node may not have seen it yet
                 return write_pieces(staging, pieces, self._ranks.rank)
 
-        def commit(receipts: list[Receipt]) -> None:
+        def commit(receipts: list[WrittenFiles]) -> None:
             assert staging is not None
             with explaining_failure(shelf.path, step):
                 details = self._commit(shelf, staging, step, receipts, description, keep)
@@ -251,7 +253,13 @@ class CheckpointStore:
                 say(f"warning: {error}. Training goes on for now, and stops if the next save fails too")
 
     def _commit(
-        self, shelf: Shelf, staging: Path, step: int, receipts: list[Receipt], description: Description, keep: bool
+        self,
+        shelf: CheckpointDirectory,
+        staging: Path,
+        step: int,
+        receipts: list[WrittenFiles],
+        description: Description,
+        keep: bool,
     ) -> dict[str, Any]:
         self._saved_at = max(time.time(), self._saved_at + 1e-3)  # ordered even if this node's clock is behind
         keep = keep or step in (self._config.extra_save_iters or ()) or shelf.is_kept(step)

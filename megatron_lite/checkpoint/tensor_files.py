@@ -11,10 +11,10 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from megatron_lite.checkpoint.contents import Piece
+from megatron_lite.checkpoint.contents import NamedShard
 from megatron_lite.checkpoint.manifest import DamagedCheckpoint, StoredFile, StoredPiece, checksum_of
-from megatron_lite.errors import CheckpointError
-from megatron_lite.parallel.sharding import Block, Shape
+from megatron_lite.parallel.sharding import Shape, Shard
+from megatron_lite.utils.errors import CheckpointError
 
 _DTYPE_NAMES = {
     torch.float64: "F64",
@@ -32,7 +32,7 @@ def piece_key(name: str, kind: str, offset: Shape) -> str:
     return f"{kind}/{name}@{','.join(map(str, offset))}"
 
 
-def is_finite(piece: Piece) -> bool:
+def is_finite(piece: NamedShard) -> bool:
     # The extremes show a NaN or an infinity without a temporary of the tensor's size.
     data = piece.block.data.detach()
     return data.numel() == 0 or bool(torch.stack(data.aminmax()).isfinite().all())
@@ -44,7 +44,7 @@ class HostBuffer:
     def __init__(self) -> None:
         self._bytes = torch.empty(0, dtype=torch.uint8, device="cpu")
 
-    def copy(self, pieces: list[Piece]) -> list[Piece]:
+    def copy(self, pieces: list[NamedShard]) -> list[NamedShard]:
         """Contiguous copies, valid until the next call."""
         aligned_sizes = (piece.block.data.nbytes + -piece.block.data.nbytes % 64 for piece in pieces)
         *starts, size = itertools.accumulate(aligned_sizes, initial=0)
@@ -59,11 +59,11 @@ class HostBuffer:
         for piece, start in zip(pieces, starts, strict=True):
             offset, data = piece.block
             room = self._bytes[start : start + data.nbytes].view(data.dtype).view(data.shape)
-            copies.append(piece._replace(block=Block(offset, room.copy_(data.detach()))))
+            copies.append(piece._replace(block=Shard(offset, room.copy_(data.detach()))))
         return copies
 
 
-def write_tensor_file(path: Path, pieces: list[Piece]) -> StoredFile:
+def write_tensor_file(path: Path, pieces: list[NamedShard]) -> StoredFile:
     """Write a safetensors file one piece at a time.
 
     The library's writer wants every tensor contiguous and on the host at once, and a checksum of its output
@@ -92,7 +92,7 @@ def write_tensor_file(path: Path, pieces: list[Piece]) -> StoredFile:
         return StoredFile(size=file.tell(), checksum=checksum)
 
 
-def _raw_bytes(piece: Piece) -> bytes | memoryview:
+def _raw_bytes(piece: NamedShard) -> bytes | memoryview:
     data = piece.block.data.detach().cpu().contiguous()
     return data.as_strided((data.numel(),), (1,)).view(torch.uint8).numpy().data
 

@@ -10,19 +10,19 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from megatron_lite.checkpoint.contents import WEIGHT, Description, Piece
+from megatron_lite.checkpoint.contents import WEIGHT, Description, NamedShard
 from megatron_lite.checkpoint.folder import publish, refuse_foreign, staging_folder, steps_in
 from megatron_lite.checkpoint.lock import FolderLock
 from megatron_lite.checkpoint.manifest import MANIFEST, Manifest, StoredFile, StoredPiece, describe_file, first_problem
 from megatron_lite.checkpoint.reader import TOKENIZER_FOLDER
-from megatron_lite.errors import CheckpointError
-from megatron_lite.files import flush_to_disk
+from megatron_lite.utils.errors import CheckpointError
+from megatron_lite.utils.files import flush_to_disk
 
 SHARD_BYTES = 512 << 20
 
 
 @dataclass
-class Receipt:
+class WrittenFiles:
     """What one rank wrote."""
 
     files: dict[str, StoredFile] = field(default_factory=dict)
@@ -32,7 +32,7 @@ class Receipt:
 def write_checkpoint(
     folder: str | os.PathLike[str],
     step: int,
-    pieces: Iterable[Piece],
+    pieces: Iterable[NamedShard],
     description: Description,
     shard_bytes: int = SHARD_BYTES,
 ) -> Path:
@@ -56,12 +56,14 @@ def write_checkpoint(
         lock.release()
 
 
-def write_pieces(staging: Path, pieces: Iterable[Piece], rank: int, shard_bytes: int = SHARD_BYTES) -> Receipt:
+def write_pieces(
+    staging: Path, pieces: Iterable[NamedShard], rank: int, shard_bytes: int = SHARD_BYTES
+) -> WrittenFiles:
     """Weights and optimizer states go to separate files, so that using the model reads only the former."""
     from megatron_lite.checkpoint.tensor_files import write_tensor_file
 
-    receipt = Receipt()
-    shards: dict[str, list[Piece]] = {"weights": [], "optimizer": []}
+    receipt = WrittenFiles()
+    shards: dict[str, list[NamedShard]] = {"weights": [], "optimizer": []}
     filled = dict.fromkeys(shards, 0)
 
     def write_shard(group: str) -> None:
@@ -86,7 +88,7 @@ def write_pieces(staging: Path, pieces: Iterable[Piece], rank: int, shard_bytes:
 
 
 def write_manifest(
-    staging: Path, step: int, receipts: list[Receipt], description: Description, **run_fields: Any
+    staging: Path, step: int, receipts: list[WrittenFiles], description: Description, **run_fields: Any
 ) -> Manifest:
     files = {name: file for receipt in receipts for name, file in receipt.files.items()}
     if missing := [name for name in files if not _exists(staging / name)]:
@@ -139,7 +141,7 @@ def _exists(path: Path) -> bool:
     return path.exists() or path.name in os.listdir(path.parent)
 
 
-def _tensor_index(receipts: list[Receipt]) -> dict[str, Any]:
+def _tensor_index(receipts: list[WrittenFiles]) -> dict[str, Any]:
     tensors: dict[str, Any] = {}
     for receipt in receipts:
         for name, kind, shape, piece in receipt.pieces:
@@ -161,7 +163,7 @@ def _write_config_files(staging: Path, texts: dict[str, str]) -> dict[str, str]:
     return files
 
 
-def _refuse_non_finite(piece: Piece) -> Piece:
+def _refuse_non_finite(piece: NamedShard) -> NamedShard:
     from megatron_lite.checkpoint.tensor_files import is_finite
 
     if not is_finite(piece):

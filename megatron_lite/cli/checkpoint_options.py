@@ -10,7 +10,7 @@ from megatron_lite.checkpoint import Checkpoint
 from megatron_lite.config import NeoXArgs, load_config
 from megatron_lite.config.loading import parse_override
 from megatron_lite.config.neox_keys import canonical_key
-from megatron_lite.errors import UserError
+from megatron_lite.utils.errors import UserError
 
 _KEYS_OF_BOTH = {"device", "precision", "force_precision", "allow_tf32", "kernel_backends", "inference_batch_tokens"}
 

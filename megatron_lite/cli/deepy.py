@@ -31,7 +31,7 @@ def _run(argv: list[str]) -> int | None:
     from megatron_lite.cli import train  # here, where Ctrl-C is handled
     from megatron_lite.cli.options import config_from
     from megatron_lite.cli.parser import Parser
-    from megatron_lite.errors import UserError
+    from megatron_lite.utils.errors import UserError
 
     parser = Parser(prog="deepy.py", description=__doc__)
     parser.add_argument("script", metavar="SCRIPT", help=", ".join(["train.py", *_OTHER_SCRIPTS]))

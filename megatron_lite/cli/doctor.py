@@ -9,8 +9,8 @@ import platform
 from importlib import metadata
 
 from megatron_lite import __version__
-from megatron_lite.errors import ConfigError, UserError
-from megatron_lite.files import cache_folder
+from megatron_lite.utils.errors import ConfigError, UserError
+from megatron_lite.utils.files import cache_folder
 
 PACKAGES = (
     *("torch", "deepspeed", "numba", "triton"),

@@ -7,7 +7,7 @@ from pathlib import Path
 from megatron_lite.cli.checkpoint_options import add_checkpoint_arguments, check_writable, checkpoint_config, show
 from megatron_lite.cli.options import positive_integer
 from megatron_lite.config import NeoXArgs
-from megatron_lite.notices import is_first_rank, say
+from megatron_lite.utils.notices import is_first_rank, say
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

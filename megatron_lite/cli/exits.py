@@ -36,7 +36,7 @@ def _interruptible(command: "Callable[[], int | None]") -> int:
 
 
 def _explained(command: "Callable[[], int | None]") -> int:
-    from megatron_lite.errors import TrainingError, UserError
+    from megatron_lite.utils.errors import TrainingError, UserError
 
     try:
         code = command() or 0
@@ -49,7 +49,7 @@ def _explained(command: "Callable[[], int | None]") -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
     except (MemoryError, RuntimeError) as error:
-        from megatron_lite.machine import out_of_memory_message
+        from megatron_lite.utils.machine import out_of_memory_message
 
         if (message := out_of_memory_message(error)) is None:
             raise

@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 
 from megatron_lite.checkpoint import Checkpoint
-from megatron_lite.notices import say
+from megatron_lite.utils.notices import say
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

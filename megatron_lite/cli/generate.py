@@ -13,10 +13,10 @@ from typing import TYPE_CHECKING
 from megatron_lite.cli.checkpoint_options import add_checkpoint_arguments, check_writable, checkpoint_config, show
 from megatron_lite.cli.options import positive_integer
 from megatron_lite.config import NeoXArgs
-from megatron_lite.errors import ConfigError
-from megatron_lite.files import write_text_atomically
 from megatron_lite.inference.prompts import read_prompts, typed_prompts
-from megatron_lite.notices import is_first_rank, notice, say
+from megatron_lite.utils.errors import ConfigError
+from megatron_lite.utils.files import write_text_atomically
+from megatron_lite.utils.notices import is_first_rank, notice, say
 
 if TYPE_CHECKING:
     from megatron_lite.inference.loading import Loaded

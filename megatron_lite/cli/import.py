@@ -9,8 +9,8 @@ import shlex
 from pathlib import Path
 
 from megatron_lite.config.loading import find_config, parse_override
-from megatron_lite.errors import UserError
-from megatron_lite.notices import say
+from megatron_lite.utils.errors import UserError
+from megatron_lite.utils.notices import say
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import get_args
 
 from megatron_lite.config.data import TokenizerConfig, TokenizerType
-from megatron_lite.errors import DataError, UserError
-from megatron_lite.notices import notice
+from megatron_lite.utils.errors import DataError, UserError
+from megatron_lite.utils.notices import notice
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -3,8 +3,8 @@
 import argparse
 from pathlib import Path
 
-from megatron_lite.errors import UserError
-from megatron_lite.files import atomic_path
+from megatron_lite.utils.errors import UserError
+from megatron_lite.utils.files import atomic_path
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

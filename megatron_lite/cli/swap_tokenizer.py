@@ -9,9 +9,9 @@ from pathlib import Path
 
 from megatron_lite.checkpoint import Checkpoint
 from megatron_lite.config.data import TokenizerConfig
-from megatron_lite.errors import UserError
 from megatron_lite.interop.tokenizer_swap.options import MATCHES, METHODS, NARROW_SPREAD, SwapOptions
-from megatron_lite.notices import notice
+from megatron_lite.utils.errors import UserError
+from megatron_lite.utils.notices import notice
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

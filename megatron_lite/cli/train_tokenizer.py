@@ -8,8 +8,8 @@ import argparse
 from pathlib import Path
 
 from megatron_lite.config.data import TokenizerConfig
-from megatron_lite.errors import UserError
-from megatron_lite.notices import notice
+from megatron_lite.utils.errors import UserError
+from megatron_lite.utils.notices import notice
 
 SAMPLE_CHARACTERS = 1_000_000
 FIXED_TOKENS = {"byte-level": 257, "sentencepiece": 260}  # the bytes, and the special tokens

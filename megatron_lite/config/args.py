@@ -25,7 +25,7 @@ from megatron_lite.config.precision import KernelConfig, PrecisionConfig
 from megatron_lite.config.reader import Setting
 from megatron_lite.config.schedule import BatchConfig, BatchSizes, RunConfig, ScheduleConfig
 from megatron_lite.config.section import KeyProblem, Section
-from megatron_lite.errors import ConfigError
+from megatron_lite.utils.errors import ConfigError
 
 SECTIONS: dict[str, type[Section]] = {
     "model": ModelConfig,

@@ -8,7 +8,7 @@ from pydantic import AfterValidator, Field, field_validator, model_validator
 
 from megatron_lite.config.schedule import check_period
 from megatron_lite.config.section import ONE_OR_MANY, Count, FilePath, KeyProblem, NonNegative, Positive, Section
-from megatron_lite.redaction import holds_credential
+from megatron_lite.utils.redaction import holds_credential
 
 MEBIBYTE = 1 << 20
 

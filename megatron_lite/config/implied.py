@@ -3,7 +3,7 @@
 from typing import Any
 
 from megatron_lite.config.reader import Setting
-from megatron_lite.errors import ConfigError
+from megatron_lite.utils.errors import ConfigError
 
 _AS_ALWAYS = {"adam_w_mode": True, "bias_correction": True, "amsgrad": False, "nesterov": False, "maximize": False}
 _IMPLEMENTATION = ("torch_adam", "fused", "foreach")

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from megatron_lite.config.section import ONE_OR_MANY, Count, FilePath, KeyProblem, NonNegative, Positive, Section
-from megatron_lite.redaction import holds_credential
+from megatron_lite.utils.redaction import holds_credential
 
 HOST_NAME = r"[A-Za-z0-9_][A-Za-z0-9_.-]*"  # no leading dash, which ssh would read as an option
 

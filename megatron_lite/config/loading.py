@@ -12,8 +12,8 @@ from megatron_lite.config.implied import with_implied_keys
 from megatron_lite.config.neox_keys import canonical_key
 from megatron_lite.config.reader import Setting, parse_settings, parse_value, read_text
 from megatron_lite.config.stored import without_placeholders
-from megatron_lite.errors import ConfigError
-from megatron_lite.notices import notice
+from megatron_lite.utils.errors import ConfigError
+from megatron_lite.utils.notices import notice
 
 _SUFFIXES = ("", ".yml", ".yaml", ".json")
 

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Self
 from pydantic import Field, field_validator, model_validator
 
 from megatron_lite.config.section import Count, FilePath, KeyProblem, NonNegative, Positive, PositiveOrOff, Section
-from megatron_lite.redaction import holds_credential
+from megatron_lite.utils.redaction import holds_credential
 
 
 class LoggingConfig(Section):

@@ -12,7 +12,7 @@ from megatron_lite.config.layers.shared import round_up
 from megatron_lite.config.neox_keys import HINTS, UNSUPPORTED
 from megatron_lite.config.reader import Setting
 from megatron_lite.config.section import KeyProblem
-from megatron_lite.notices import notice
+from megatron_lite.utils.notices import notice
 
 RENAMED = {
     "label_data_paths": "train_label_data_paths",

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import yaml
 
 from megatron_lite.config.syntax import MAX_DEPTH, TAG, Loader, compose, likely_cause, place, without_wrapping
-from megatron_lite.errors import ConfigError
+from megatron_lite.utils.errors import ConfigError
 
 MAX_BYTES = 1 << 20
 MAX_KEYS = 2000  # at the top level

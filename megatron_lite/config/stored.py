@@ -12,8 +12,8 @@ from megatron_lite.config.args import setting_keys
 from megatron_lite.config.model import ModelConfig
 from megatron_lite.config.neox_keys import canonical_key
 from megatron_lite.config.reader import Setting, parse_settings
-from megatron_lite.notices import notice
-from megatron_lite.redaction import HIDDEN, redact_data
+from megatron_lite.utils.notices import notice
+from megatron_lite.utils.redaction import HIDDEN, redact_data
 
 _COMMAND_LINES = ("launcher_args", "eval_sbatch_options")
 _FREE_FORM = ("deepspeed_extra_args", "s3_options")  # the names inside these are other programs'

@@ -4,7 +4,7 @@ import re
 
 import yaml
 
-from megatron_lite.errors import ConfigError
+from megatron_lite.utils.errors import ConfigError
 
 MAX_DEPTH = 32
 TAG = "tag:yaml.org,2002:"

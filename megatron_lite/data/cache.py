@@ -15,10 +15,10 @@ import numpy as np
 from filelock import FileLock
 
 from megatron_lite.data.fingerprints import digest_of
-from megatron_lite.errors import DataError
-from megatron_lite.files import atomic_path, cache_folder, write_text_atomically
-from megatron_lite.notices import notice, say
-from megatron_lite.phases import current_phase, enter_phase
+from megatron_lite.utils.errors import DataError
+from megatron_lite.utils.files import atomic_path, cache_folder, write_text_atomically
+from megatron_lite.utils.notices import notice, say
+from megatron_lite.utils.phases import current_phase, enter_phase
 
 Entry = TypeVar("Entry")
 

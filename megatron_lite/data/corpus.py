@@ -14,8 +14,8 @@ from megatron_lite.data.samples import Packing, Samples
 from megatron_lite.data.source import Source
 from megatron_lite.data.stream import SampleStream
 from megatron_lite.data.tokenizers import Tokenizer
-from megatron_lite.errors import DataError
-from megatron_lite.notices import notice
+from megatron_lite.utils.errors import DataError
+from megatron_lite.utils.notices import notice
 
 
 class Corpus:

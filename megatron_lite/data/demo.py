@@ -4,7 +4,7 @@ import sysconfig
 import zlib
 from pathlib import Path
 
-from megatron_lite.errors import DataError
+from megatron_lite.utils.errors import DataError
 
 NAME = "the Python standard library's source"
 

@@ -11,8 +11,8 @@ import numpy as np
 from megatron_lite.data.readers import Document
 from megatron_lite.data.token_file import dtype_for
 from megatron_lite.data.tokenizers import Tokenizer
-from megatron_lite.errors import DataError
-from megatron_lite.extras import import_extra
+from megatron_lite.utils.errors import DataError
+from megatron_lite.utils.extras import import_extra
 
 # A tokenizer needs about a hundred times a text's size in memory, so a longer text is encoded in pieces.
 _PIECE = 1 << 20  # characters

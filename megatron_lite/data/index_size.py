@@ -1,10 +1,10 @@
 """How large the indexes of a run become, and what is done about those that are too large."""
 
 from megatron_lite.data.source import Source
-from megatron_lite.errors import DataError
-from megatron_lite.machine import host_memory
-from megatron_lite.notices import notice
-from megatron_lite.units import format_bytes
+from megatron_lite.utils.errors import DataError
+from megatron_lite.utils.machine import host_memory
+from megatron_lite.utils.notices import notice
+from megatron_lite.utils.units import format_bytes
 
 MANY_PASSES = 100
 LARGE_INDEX = 500_000_000  # bytes

@@ -15,8 +15,8 @@ from pathlib import Path
 import numpy as np
 import xxhash
 
-from megatron_lite.errors import DataError
-from megatron_lite.notices import notice
+from megatron_lite.utils.errors import DataError
+from megatron_lite.utils.notices import notice
 
 _SOFT_LIMIT = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
 _MOST_OPEN = min(_SOFT_LIMIT // 4, 8192) if _SOFT_LIMIT > 0 else 8192  # each takes two descriptors

@@ -15,9 +15,9 @@ from megatron_lite.data.fingerprints import digest_of_file
 from megatron_lite.data.preprocess import write_records
 from megatron_lite.data.readers import Reading, Record, files_behind, find_inputs, is_plain_text, read_records
 from megatron_lite.data.source import Source, check_ids
-from megatron_lite.data.token_file import Survey, TokenFile, bin_and_idx
+from megatron_lite.data.token_file import FileSummary, TokenFile, bin_and_idx
 from megatron_lite.data.tokenizers import Tokenizer
-from megatron_lite.errors import DataError
+from megatron_lite.utils.errors import DataError
 
 
 def open_source(name: str, data: DataConfig, tokenizer: Tokenizer, vocab_size: int, labels: bool) -> Source:
@@ -90,7 +90,9 @@ def _checked(
     name: str, file: TokenFile, cache: Cache, data: DataConfig, vocab_size: int, labels: bool = False
 ) -> Source:
     paths = [each.path for each in file.files]
-    survey = Survey(*cache.about_files(paths, lambda: list(file.survey()), f"Checking {name}", Survey._fields))
+    survey = FileSummary(
+        *cache.about_files(paths, lambda: list(file.survey()), f"Checking {name}", FileSummary._fields)
+    )
     file.expect(survey)
     check_ids(name, 0 if labels else survey.lowest_id, survey.highest_id, vocab_size)
     if data.mmap_warmup:

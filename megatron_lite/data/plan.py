@@ -11,9 +11,9 @@ from megatron_lite.config.section import Count, Positive
 from megatron_lite.data.index_size import samples_to_plan
 from megatron_lite.data.samples import Packing, Reading
 from megatron_lite.data.source import Source
-from megatron_lite.errors import CheckpointError, DataError
-from megatron_lite.notices import notice
-from megatron_lite.redaction import redact
+from megatron_lite.utils.errors import CheckpointError, DataError
+from megatron_lite.utils.notices import notice
+from megatron_lite.utils.redaction import redact
 
 _BLEND_MARGIN = 1.005  # NeoX plans this much more for each dataset of a list; it can change the number of passes
 

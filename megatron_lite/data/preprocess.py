@@ -19,8 +19,8 @@ from tqdm import tqdm
 from megatron_lite.data.encoding import Encoder
 from megatron_lite.data.readers import Record
 from megatron_lite.data.token_file import TokenFileWriter, write_token_file
-from megatron_lite.errors import DataError
-from megatron_lite.notices import is_first_rank, say
+from megatron_lite.utils.errors import DataError
+from megatron_lite.utils.notices import is_first_rank, say
 
 Encoded = list[tuple[np.ndarray, np.ndarray]]  # tokens and lengths, for each field of the records
 

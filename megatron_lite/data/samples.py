@@ -16,8 +16,8 @@ from megatron_lite.data.index_size import MANY_PASSES, index_bytes, require_memo
 from megatron_lite.data.order import Order, one_document_order, packed_order, whole_documents_order
 from megatron_lite.data.source import Source, check_ids
 from megatron_lite.data.unread import unread_of_packed, unread_of_whole_documents, whole_documents
-from megatron_lite.errors import DataError
-from megatron_lite.notices import notice
+from megatron_lite.utils.errors import DataError
+from megatron_lite.utils.notices import notice
 
 IGNORED = -100  # a target from which nothing is learned
 

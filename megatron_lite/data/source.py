@@ -9,7 +9,7 @@ import numpy as np
 from megatron_lite.data.cache import Cache
 from megatron_lite.data.fingerprints import digest_of
 from megatron_lite.data.token_file import TokenFile
-from megatron_lite.errors import DataError
+from megatron_lite.utils.errors import DataError
 
 
 @dataclass(frozen=True)

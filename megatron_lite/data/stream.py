@@ -9,7 +9,7 @@ from megatron_lite.data.blend import Blend
 from megatron_lite.data.plan import Plan
 from megatron_lite.data.samples import Packing, Rows, Samples
 from megatron_lite.data.source import Source
-from megatron_lite.errors import DataError
+from megatron_lite.utils.errors import DataError
 
 
 class SampleStream:

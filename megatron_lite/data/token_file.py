@@ -16,8 +16,8 @@ import numpy as np
 import xxhash
 
 from megatron_lite.data.mapped import MappedFile
-from megatron_lite.errors import DataError
-from megatron_lite.files import atomic_path
+from megatron_lite.utils.errors import DataError
+from megatron_lite.utils.files import atomic_path
 
 _MAGIC = b"MMIDIDX\0\0"
 _VERSION = 1
@@ -39,7 +39,7 @@ def bin_and_idx(prefix: Path) -> tuple[Path, Path]:
     return Path(f"{prefix}.bin"), Path(f"{prefix}.idx")
 
 
-class Survey(NamedTuple):
+class FileSummary(NamedTuple):
     fingerprint: str
     lowest_id: int
     highest_id: int
@@ -179,7 +179,7 @@ class TokenFile:
             yield lengths
             position = int(ends[-1])
 
-    def survey(self) -> Survey:
+    def survey(self) -> FileSummary:
         """Check the index, and fingerprint the lengths and the tokens."""
         digest, lowest, highest = xxhash.xxh3_128(), 0, 0
         for lengths in self.checked_lengths():
@@ -189,9 +189,9 @@ class TokenFile:
                 lowest, highest = min(lowest, int(ids.min())), max(highest, int(ids.max()))
                 digest.update(ids.data)
         file_digests = [file.digest(self._survey_blocks, _SURVEY_BLOCK_BYTES) for file in self.files]
-        return Survey(digest.hexdigest(), lowest, highest, file_digests)
+        return FileSummary(digest.hexdigest(), lowest, highest, file_digests)
 
-    def expect(self, survey: Survey) -> None:
+    def expect(self, survey: FileSummary) -> None:
         for file, digest in zip(self.files, survey.file_digests, strict=True):
             file.expect(digest, self._survey_blocks, _SURVEY_BLOCK_BYTES)
 

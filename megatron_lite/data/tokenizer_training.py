@@ -9,8 +9,8 @@ import tokenizers
 
 from megatron_lite.data.readers import Reading, find_inputs, read_records
 from megatron_lite.data.tokenizers.base import END_OF_TEXT, Tokenizer
-from megatron_lite.errors import DataError
-from megatron_lite.extras import import_extra
+from megatron_lite.utils.errors import DataError
+from megatron_lite.utils.extras import import_extra
 
 PASSAGE_CHARACTERS = 4096
 SENTENCEPIECE_LINES = 10_000_000  # it holds its text in memory, so it samples a larger corpus

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from megatron_lite.config import load_config
 from megatron_lite.inference.loading import load
-from megatron_lite.inference.scoring import Question, score
+from megatron_lite.inference.scoring import ScoringRequest, score
 
 SAMPLE_BYTES = 16_000
 
@@ -26,7 +26,9 @@ def bits_per_byte(checkpoint: Path, texts: Sequence[str]) -> float:
     begin, width = codec.tokenizer.eod_id if codec.bos_id is None else codec.bos_id, predictor.context_length
     rows = ([begin, *ids] for ids in codec.tokenizer.encode_batch(texts))
     windows = [
-        Question(row[at : at + 1], row[at + 1 : at + 1 + width]) for row in rows for at in range(0, len(row) - 1, width)
+        ScoringRequest(row[at : at + 1], row[at + 1 : at + 1 + width])
+        for row in rows
+        for at in range(0, len(row) - 1, width)
     ]
     nats = -sum(each.log_likelihood for each in score(predictor, windows))
     return nats / math.log(2) / sum(len(text.encode()) for text in texts)

@@ -7,10 +7,10 @@ from random import Random
 import torch
 from torch import Tensor
 
-from megatron_lite.errors import UserError
 from megatron_lite.inference.predictor import Predictor, batches_by_length
 from megatron_lite.inference.sampling import Sampling
 from megatron_lite.inference.steps import GrowingSteps, StaticSteps
+from megatron_lite.utils.errors import UserError
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from functools import cached_property
 
 import torch
 
-from megatron_lite.notices import notice
+from megatron_lite.utils.notices import notice
 
 Step = Callable[[], None]
 """Reads and writes only tensors that outlive it."""

@@ -7,10 +7,10 @@ from lm_eval.api.model import TemplateLM
 from lm_eval.models.utils import normalize_gen_kwargs
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 
-from megatron_lite.errors import ConfigError
 from megatron_lite.inference.requests import ModelFailure, Request, Server
 from megatron_lite.inference.sampling import Sampling
-from megatron_lite.inference.scoring import Question, Score
+from megatron_lite.inference.scoring import Score, ScoringRequest
+from megatron_lite.utils.errors import ConfigError
 
 _GENERATION_KEYS = {"until", "max_gen_toks", "do_sample", "temperature", "top_k", "top_p"}
 # Options of transformers and vLLM, with the value that switches each off.
@@ -52,13 +52,15 @@ class HarnessModel(TemplateLM):
                     f"a task's answer has {len(continuation):,} tokens, and the model's context holds "
                     f"{self.max_length:,}. This model cannot take that task"
                 )
-            questions.append(Question(context[-room:] or [self.prefix_token_id], continuation))
+            questions.append(ScoringRequest(context[-room:] or [self.prefix_token_id], continuation))
         return self._ask("score", questions)
 
     def loglikelihood_rolling(self, requests: Sequence[Any], disable_tqdm: bool = False) -> list[float]:
         texts = [self.tok_encode(request.args[0]) for request in requests]
         windows = [list(get_rolling_token_windows(text, self.prefix_token_id, self.max_length, 1)) for text in texts]
-        scores = iter(self._ask("score", [Question(*make_disjoint_window(each)) for text in windows for each in text]))
+        scores = iter(
+            self._ask("score", [ScoringRequest(*make_disjoint_window(each)) for text in windows for each in text])
+        )
         return [sum(next(scores).log_likelihood for _ in text) for text in windows]
 
     def generate_until(self, requests: Sequence[Any], disable_tqdm: bool = False) -> list[str]:

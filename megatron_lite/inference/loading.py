@@ -11,12 +11,12 @@ from megatron_lite.checkpoint.model import DTYPES, Weights, plain_model, stored_
 from megatron_lite.config import NeoXArgs
 from megatron_lite.config.model import ModelConfig
 from megatron_lite.data import load_tokenizer
-from megatron_lite.errors import CheckpointError, ConfigError
 from megatron_lite.inference.predictor import Predictor
 from megatron_lite.inference.text import Codec
 from megatron_lite.kernels import KernelSelector
 from megatron_lite.model import LanguageModel
-from megatron_lite.notices import notice
+from megatron_lite.utils.errors import CheckpointError, ConfigError
+from megatron_lite.utils.notices import notice
 
 
 class Loaded(NamedTuple):

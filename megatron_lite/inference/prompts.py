@@ -5,7 +5,7 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from megatron_lite.errors import DataError
+from megatron_lite.utils.errors import DataError
 
 
 def read_prompts(file: Path, prompt_end: str) -> list[str]:

@@ -7,12 +7,12 @@ from typing import NamedTuple
 import torch
 
 from megatron_lite.inference.predictor import Predictor, batches_by_length, padded
-from megatron_lite.kernels.products import fastest_cpu_products
+from megatron_lite.kernels.matmul import fastest_cpu_products
 
 LOGIT_ROWS = 256  # at a time, since they are far wider than anything else in the model
 
 
-class Question(NamedTuple):
+class ScoringRequest(NamedTuple):
     """Its context may not be empty, and without its last token it must fit the model."""
 
     context: Sequence[int]
@@ -24,7 +24,7 @@ class Score(NamedTuple):
     is_greedy: bool
 
 
-def score(predictor: Predictor, questions: Sequence[Question]) -> list[Score]:
+def score(predictor: Predictor, questions: Sequence[ScoringRequest]) -> list[Score]:
     # Choices that differ only in their last token, such as A, B, C and D, share one row.
     sharers: dict[tuple[int, ...], list[int]] = defaultdict(list)
     for index, (context, continuation) in enumerate(questions):

@@ -14,11 +14,11 @@ from pathlib import Path
 from typing import Any
 
 from megatron_lite.config.inference import EvaluationConfig
-from megatron_lite.errors import ConfigError, UserError
-from megatron_lite.extras import import_extra
-from megatron_lite.files import write_text_atomically
 from megatron_lite.inference.requests import ModelFailure, Server
-from megatron_lite.notices import notice
+from megatron_lite.utils.errors import ConfigError, UserError
+from megatron_lite.utils.extras import import_extra
+from megatron_lite.utils.files import write_text_atomically
+from megatron_lite.utils.notices import notice
 
 BOOTSTRAP_ROUNDS = 1000  # for standard errors only; the harness's 100,000 can take longer than the model
 FEWSHOT_SEED = 1234  # the harness's own

@@ -8,11 +8,11 @@ from typing import NamedTuple
 
 from megatron_lite.config.inference import GenerationConfig
 from megatron_lite.data import Tokenizer
-from megatron_lite.errors import UserError
 from megatron_lite.inference.decoding import Continuation, Decoder, Prompt
 from megatron_lite.inference.predictor import Predictor
 from megatron_lite.inference.sampling import Sampling
 from megatron_lite.model.initialization import derived_seed
+from megatron_lite.utils.errors import UserError
 
 _LEAD_TOKENS = 8
 _HALF_A_CHARACTER = "\ufffd"

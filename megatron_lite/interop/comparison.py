@@ -8,11 +8,11 @@ from torch import Tensor
 
 from megatron_lite.checkpoint.model import Weights, plain_model
 from megatron_lite.config.model import ModelConfig
-from megatron_lite.errors import CheckpointError
-from megatron_lite.extras import import_extra
 from megatron_lite.interop.layers import attention_of
 from megatron_lite.model import Context
-from megatron_lite.notices import say
+from megatron_lite.utils.errors import CheckpointError
+from megatron_lite.utils.extras import import_extra
+from megatron_lite.utils.notices import say
 
 COMPARED_TOKENS = 64
 TOLERANCE = 1e-3

@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 from megatron_lite.config import NeoXArgs
 from megatron_lite.config.model import ModelConfig
 from megatron_lite.config.reader import Setting
-from megatron_lite.errors import ConfigError
 from megatron_lite.interop.architectures import ARCHITECTURES, Architecture
 from megatron_lite.interop.comparison import import_transformers
 from megatron_lite.interop.hf_folder import read_json, write_json
 from megatron_lite.interop.layers import Inexpressible
 from megatron_lite.interop.settings import Keys
+from megatron_lite.utils.errors import ConfigError
 
 MAMBA_CONTEXT = 2048  # their Mamba configs name none, and evaluation needs one
 _UNREAD = ("dtype", "torch_dtype")  # the tensors have their own

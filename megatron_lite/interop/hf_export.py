@@ -8,7 +8,6 @@ from torch import Tensor
 from megatron_lite.checkpoint import Checkpoint
 from megatron_lite.checkpoint.model import stored_model
 from megatron_lite.data.tokenizers.settings import GENERATION_FILE
-from megatron_lite.errors import CheckpointError, ConfigError
 from megatron_lite.interop.architectures import architecture_of
 from megatron_lite.interop.comparison import compare_logits, import_transformers
 from megatron_lite.interop.hf_folder import write_json, write_shards
@@ -18,7 +17,8 @@ from megatron_lite.interop.layers import Inexpressible
 from megatron_lite.interop.names import links
 from megatron_lite.interop.output import new_folder
 from megatron_lite.interop.settings import Keys
-from megatron_lite.notices import notice
+from megatron_lite.utils.errors import CheckpointError, ConfigError
+from megatron_lite.utils.notices import notice
 
 SHARD_BYTES = 1 << 30
 

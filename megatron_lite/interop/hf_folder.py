@@ -10,8 +10,8 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from megatron_lite.errors import CheckpointError
 from megatron_lite.interop.pickles import read_pickle
+from megatron_lite.utils.errors import CheckpointError
 
 _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
 _INDEX = ".index.json"

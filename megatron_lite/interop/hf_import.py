@@ -6,7 +6,6 @@ from pathlib import Path
 import torch
 
 from megatron_lite.checkpoint.model import stored_model
-from megatron_lite.errors import CheckpointError, ConfigError
 from megatron_lite.interop.comparison import compare_logits
 from megatron_lite.interop.hf_config import read_config
 from megatron_lite.interop.hf_folder import TensorFiles, download, is_hub_name
@@ -14,6 +13,7 @@ from megatron_lite.interop.hf_tokenizer_check import compare_tokenizers
 from megatron_lite.interop.hf_tokenizer_import import import_tokenizer
 from megatron_lite.interop.names import Link, check_all_placed, links
 from megatron_lite.interop.output import check_tokenizer, new_folder, write_base_model
+from megatron_lite.utils.errors import CheckpointError, ConfigError
 
 _BUFFERS = (".attention.bias", ".attention.masked_bias", ".rotary_emb.inv_freq")  # which older releases saved
 _HEAD_NAMES = ("lm_head.weight", "embed_out.weight")

@@ -66,7 +66,7 @@ def as_backend(tokenizer: Tokenizer, adds_bos: bool) -> Any:
     return tokenizers.Tokenizer.from_str(json.dumps(parts))
 
 
-def _template(before: Sequence[int], after: Sequence[int], spell: Callable[[int], str]) -> dict[str, Any]:
+def _template(before: Sequence[int], after: Sequence[int], spell: Callable[[int], str | None]) -> dict[str, Any]:
     """As JSON, since the library's own notation cannot spell every token."""
 
     def frame(text: str, type_id: int) -> list[Any]:

@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from megatron_lite.data import Tokenizer
-from megatron_lite.errors import CheckpointError
-from megatron_lite.notices import say
+from megatron_lite.utils.errors import CheckpointError
+from megatron_lite.utils.notices import say
 
 PLAIN_TEXTS = ("It's 1984:  the naïve\tfox (狐) jumps.\n\n    return x", " one  12345\n", "a")
 

@@ -3,7 +3,7 @@
 from megatron_lite.config.conditions import KeyView
 from megatron_lite.config.layers.attention import AttentionConfig
 from megatron_lite.config.model import ModelConfig
-from megatron_lite.errors import ConfigError
+from megatron_lite.utils.errors import ConfigError
 
 
 class Inexpressible(ConfigError):

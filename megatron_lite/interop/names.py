@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from megatron_lite.config.model import ModelConfig
-from megatron_lite.errors import CheckpointError
 from megatron_lite.interop.layers import attention_of
 from megatron_lite.model import Build, LanguageModel
 from megatron_lite.parallel.sharding import Shape, Sharding
+from megatron_lite.utils.errors import CheckpointError
 
 Form = Literal["plain", "by_head", "depthwise"]
 """`by_head`: rows run q0 k0 v0 q1 ..., where ours run Q, K, V. With grouped heads, each query head is followed by an

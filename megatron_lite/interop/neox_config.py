@@ -12,7 +12,7 @@ from megatron_lite.config.older_keys import in_current_spelling
 from megatron_lite.config.reader import Setting, parse_settings, read_text
 from megatron_lite.config.section import KeyProblem
 from megatron_lite.interop.layers import attention_of
-from megatron_lite.notices import notice
+from megatron_lite.utils.notices import notice
 
 # Only these keys are read, so a run may have used any optimizer, launcher or logger.
 _READ = {

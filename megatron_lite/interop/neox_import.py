@@ -14,13 +14,13 @@ from megatron_lite.config import NeoXArgs
 from megatron_lite.config.layers.attention import AttentionConfig
 from megatron_lite.config.model import ModelConfig
 from megatron_lite.data import Tokenizer, load_tokenizer
-from megatron_lite.errors import CheckpointError, DataError
 from megatron_lite.interop.layers import attention_of
 from megatron_lite.interop.names import Form, Link, Stored, Table, check_all_placed, links
 from megatron_lite.interop.neox_config import Evidence, read_neox_config
 from megatron_lite.interop.output import check_tokenizer, new_folder, write_base_model
 from megatron_lite.interop.pickles import read_pickle
-from megatron_lite.notices import notice
+from megatron_lite.utils.errors import CheckpointError, DataError
+from megatron_lite.utils.notices import notice
 
 _EMBEDDING = "0.word_embeddings.weight"
 _FIRST_BLOCK_SLOT = 2

@@ -10,15 +10,15 @@ from typing import Any
 
 import yaml
 
-from megatron_lite.checkpoint import WEIGHT, Description, Piece, write_checkpoint
+from megatron_lite.checkpoint import WEIGHT, Description, NamedShard, write_checkpoint
 from megatron_lite.checkpoint.model import Weights
 from megatron_lite.checkpoint.reader import TOKENIZER_FOLDER, Checkpoint
 from megatron_lite.config.model import ModelConfig
 from megatron_lite.data import Tokenizer
-from megatron_lite.errors import CheckpointError
 from megatron_lite.model import Build, LanguageModel
-from megatron_lite.notices import notice
-from megatron_lite.parallel.sharding import Block
+from megatron_lite.parallel.sharding import Shard
+from megatron_lite.utils.errors import CheckpointError
+from megatron_lite.utils.notices import notice
 
 CONFIG_FILE = "config.yml"
 _KERNEL_KEYS = (
@@ -63,10 +63,10 @@ def write_base_model(
     `keys` are the model's keys as a person would write them.
     """
 
-    def pieces() -> Iterator[Piece]:
+    def pieces() -> Iterator[NamedShard]:
         for name, spec in LanguageModel(Build(config)).specs.items():
             shape = spec.sharding.shape
-            yield Piece(name, WEIGHT, shape, Block((0,) * len(shape), weights(name)))
+            yield NamedShard(name, WEIGHT, shape, Shard((0,) * len(shape), weights(name)))
 
     stored = config.model_dump(mode="json") | ({} if prepend_bos is None else {"prepend_bos": prepend_bos})
     description = Description(stored, {}, tokenizer, state={})

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from megatron_lite.errors import CheckpointError
+from megatron_lite.utils.errors import CheckpointError
 
 
 class _Inert:

@@ -6,7 +6,7 @@ from typing import Any, Protocol
 
 from megatron_lite.config.conditions import KeyView
 from megatron_lite.interop.layers import Inexpressible
-from megatron_lite.notices import notice
+from megatron_lite.utils.notices import notice
 
 Keys = dict[str, Any]
 

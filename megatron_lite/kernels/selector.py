@@ -8,12 +8,12 @@ from typing import Any
 
 import torch
 
-from megatron_lite.errors import ConfigError
 from megatron_lite.kernels.backend import Backend, Example, Kernel, Operation, Request
 from megatron_lite.kernels.comparison import TOLERANCES, errors_against_reference
 from megatron_lite.kernels.operations import OPERATIONS
 from megatron_lite.kernels.toolchain import in_one_line, missing_build_tool, triton_problem
-from megatron_lite.notices import notice
+from megatron_lite.utils.errors import ConfigError
+from megatron_lite.utils.notices import notice
 
 # GPUs may round the inputs of an fp32 matmul to TF32, which is as coarse as fp16.
 _SMALLEST_GPU_TOLERANCE = TOLERANCES[torch.float16]

@@ -16,9 +16,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from megatron_lite.files import cache_folder, write_text_atomically
 from megatron_lite.kernels.comparison import TOLERANCES
-from megatron_lite.notices import notice
+from megatron_lite.utils.files import cache_folder, write_text_atomically
+from megatron_lite.utils.notices import notice
 
 Setting = dict[str, int]
 """Keyword arguments of a launch, such as `num_warps`."""

@@ -6,6 +6,6 @@ config, passes on requests to stop, notices a failure or a hang, reports it once
 It runs in the launcher (`job`), or beside rank 0 if srun, torchrun or mpirun started the ranks (`standalone`).
 """
 
-from megatron_lite.launch.job import launch, prepare_job, run_job
+from megatron_lite.launch.launcher import launch, prepare_job, run_job
 
 __all__ = ["launch", "prepare_job", "run_job"]

@@ -11,7 +11,7 @@ TICKET_VARIABLE = "MEGATRON_LITE_MONITOR"
 Message = dict[str, Any]
 
 
-class Ticket(NamedTuple):
+class SupervisorAddress(NamedTuple):
     """Where the monitor listens, and the word that admits each rank of its job once."""
 
     token: str

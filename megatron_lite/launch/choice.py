@@ -4,13 +4,13 @@ import shutil
 import socket
 
 from megatron_lite.config.launch import LaunchConfig
-from megatron_lite.errors import UserError
 from megatron_lite.launch import network, slurm
 from megatron_lite.launch.hostfile import find_hostfile, read_hostfile, select_slots
 from megatron_lite.launch.local import count_gpus, place_locally
 from megatron_lite.launch.placement import Placement
 from megatron_lite.launch.runners import place_on_hosts
-from megatron_lite.notices import notice
+from megatron_lite.utils.errors import UserError
+from megatron_lite.utils.notices import notice
 
 _SLOTS_WITHOUT_GPUS = 1024  # on the CPU a slot is only a process, so any number may be selected
 

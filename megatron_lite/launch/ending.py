@@ -4,7 +4,7 @@ import sys
 from dataclasses import dataclass
 from enum import IntEnum
 
-from megatron_lite.redaction import redact
+from megatron_lite.utils.redaction import redact
 
 WALL_TIME = "exit_duration_in_mins"
 

@@ -7,10 +7,10 @@ from pathlib import Path
 
 import megatron_lite
 from megatron_lite.config.launch import LaunchConfig
-from megatron_lite.errors import UserError
 from megatron_lite.launch import network
 from megatron_lite.launch.identity import Identity
-from megatron_lite.notices import notice
+from megatron_lite.utils.errors import UserError
+from megatron_lite.utils.notices import notice
 
 _SENT_TO_OTHER_HOSTS = (
     *("NCCL", "PYTHON", "MV2", "UCX", "MLFLOW"),  # as DeepSpeed does

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from megatron_lite.errors import ConfigError
+from megatron_lite.utils.errors import ConfigError
 
 
 class View(NamedTuple):

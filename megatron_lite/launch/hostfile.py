@@ -8,8 +8,8 @@ from megatron_lite.config.launch import HOST_NAME, LaunchConfig
 from megatron_lite.config.limits import RANKS
 from megatron_lite.config.reader import read_text
 from megatron_lite.config.syntax import without_wrapping
-from megatron_lite.errors import ConfigError
-from megatron_lite.notices import notice
+from megatron_lite.utils.errors import ConfigError
+from megatron_lite.utils.notices import notice
 
 Slots = dict[str, list[int]]
 """The GPU numbers to use on each host, in the order of the ranks."""

@@ -3,8 +3,8 @@
 import os
 from typing import NamedTuple
 
-from megatron_lite.errors import UserError
 from megatron_lite.launch import network, slurm
+from megatron_lite.utils.errors import UserError
 
 
 class Identity(NamedTuple):

@@ -5,7 +5,7 @@ import os
 from megatron_lite.config.launch import LaunchConfig
 from megatron_lite.launch.environment import READ_AS_PYTHON_STARTS
 from megatron_lite.launch.placement import Starter
-from megatron_lite.notices import notice
+from megatron_lite.utils.notices import notice
 
 _OF_SRUN = ("account", "comment")
 _OF_HOSTFILES = ("hostfile", "force_multi", "no_ssh_check")

@@ -12,10 +12,10 @@ import time
 from contextlib import suppress
 from typing import NoReturn
 
-from megatron_lite.launch.channel import Channel, Message, Ticket
+from megatron_lite.launch.channel import Channel, Message, SupervisorAddress
 from megatron_lite.launch.ending import Cause, Ending
 from megatron_lite.launch.signals import STACKS_SIGNAL, STOP_SIGNALS
-from megatron_lite.phases import current_phase, enter_phase
+from megatron_lite.utils.phases import current_phase, enter_phase
 
 HEARTBEAT_SECONDS = 0.5
 _URGENT = ("SIGINT", "SIGTERM")
@@ -55,7 +55,7 @@ class StopRequest:
 
 
 class Link:
-    def __init__(self, ticket: Ticket, rank: int, stop: StopRequest) -> None:
+    def __init__(self, ticket: SupervisorAddress, rank: int, stop: StopRequest) -> None:
         self._training_has_begun = False
         self._stop = stop
         self._reported = False
@@ -118,7 +118,7 @@ class Link:
             _exit_now(message["code"])
 
 
-def _connect(ticket: Ticket, rank: int, role: str) -> Channel:
+def _connect(ticket: SupervisorAddress, rank: int, role: str) -> Channel:
     channel = Channel(socket.create_connection((ticket.host, ticket.port), timeout=60))
     channel.socket.settimeout(None)
     channel.send("hello", token=ticket.token, role=role, rank=rank, host=socket.gethostname(), pid=os.getpid())

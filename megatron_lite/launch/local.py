@@ -7,11 +7,11 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from megatron_lite.config.launch import LaunchConfig
-from megatron_lite.errors import ConfigError
 from megatron_lite.launch import network
 from megatron_lite.launch.identity import Identity
 from megatron_lite.launch.placement import RANK_MODULE, Command, Placement
-from megatron_lite.machine import host_memory
+from megatron_lite.utils.errors import ConfigError
+from megatron_lite.utils.machine import host_memory
 
 _LEAST_RANK_BYTES = 200e6
 _GPU_DRIVER_FILES = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")  # CUDA, ROCm, WSL

@@ -11,10 +11,10 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from megatron_lite.launch import network
-from megatron_lite.launch.channel import Channel, Message, Ticket
+from megatron_lite.launch.channel import Channel, Message, SupervisorAddress
 from megatron_lite.launch.ending import WALL_TIME, Cause, Ending, tell
 from megatron_lite.launch.signals import STACKS_SIGNAL
-from megatron_lite.launch.watchdog import QUIET_SECONDS, Pulse, describe_hang, is_hung
+from megatron_lite.launch.watchdog import QUIET_SECONDS, Heartbeat, describe_hang, is_hung
 
 _TICK_SECONDS = 0.05
 _LONGEST_HELLO = 4096
@@ -27,7 +27,7 @@ _PATIENCE = {Cause.USER_ERROR: 8.0, Cause.TRAINING_ERROR: 8.0, Cause.CRASH: 1.0,
 
 @dataclass
 class _Rank:
-    pulse: Pulse
+    pulse: Heartbeat
     link: Channel | None = None
     guard: Channel | None = None
     ending: Ending | None = None
@@ -51,11 +51,11 @@ class Monitor:
         """
         _allow_open_files(2 * world_size + 256)
         self._listener = network.listen(address)
-        self.ticket = Ticket(secrets.token_hex(16), address, self._listener.getsockname()[1])
+        self.ticket = SupervisorAddress(secrets.token_hex(16), address, self._listener.getsockname()[1])
         self.stop_requests: dict[str, float] = {}  # when each reason first came
         self._briefing, self._watchdog_timeout, self._deadline = briefing, watchdog_timeout, deadline
         self._is_check = is_check
-        self._ranks = [_Rank(Pulse(rank)) for rank in range(world_size)]
+        self._ranks = [_Rank(Heartbeat(rank)) for rank in range(world_size)]
         self._selector = selectors.DefaultSelector()
         self._selector.register(self._listener, selectors.EVENT_READ)
         self._owners: dict[Channel, _Rank] = {}

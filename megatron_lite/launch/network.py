@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import psutil
 
 from megatron_lite.config.launch import LaunchConfig
-from megatron_lite.errors import UserError
+from megatron_lite.utils.errors import UserError
 
 LOOPBACK = "127.0.0.1"
 DEFAULT_PORT = 29500

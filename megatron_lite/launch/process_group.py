@@ -10,12 +10,12 @@ import torch
 import torch.distributed as dist
 
 from megatron_lite.config.launch import LaunchConfig
-from megatron_lite.errors import ConfigError, UserError
 from megatron_lite.launch import network, slurm, slurm_gpus
 from megatron_lite.launch.gpu_assignment import View, assign_gpus
 from megatron_lite.launch.identity import TORCHRUN_SERVES_STORE, Identity
-from megatron_lite.notices import notice
-from megatron_lite.parallel.grid import GROUP_TIMEOUT
+from megatron_lite.parallel.mesh import GROUP_TIMEOUT
+from megatron_lite.utils.errors import ConfigError, UserError
+from megatron_lite.utils.notices import notice
 
 _MEETING_TIMEOUT = timedelta(minutes=15)
 

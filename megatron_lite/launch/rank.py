@@ -13,17 +13,17 @@ from typing import TYPE_CHECKING, TextIO
 
 from megatron_lite.allocator import ask_for_huge_pages
 from megatron_lite.config import NeoXArgs
-from megatron_lite.errors import TrainingError, UserError
-from megatron_lite.launch.channel import TICKET_VARIABLE, Ticket
+from megatron_lite.launch.channel import TICKET_VARIABLE, SupervisorAddress
 from megatron_lite.launch.ending import Cause, Ending, tell
 from megatron_lite.launch.environment import prepare_environment
 from megatron_lite.launch.identity import Identity, given_identity
 from megatron_lite.launch.link import Link, StopRequest
 from megatron_lite.launch.rules import Program
-from megatron_lite.machine import out_of_memory_message
-from megatron_lite.notices import notice
-from megatron_lite.phases import current_phase
-from megatron_lite.redaction import redact
+from megatron_lite.utils.errors import TrainingError, UserError
+from megatron_lite.utils.machine import out_of_memory_message
+from megatron_lite.utils.notices import notice
+from megatron_lite.utils.phases import current_phase
+from megatron_lite.utils.redaction import redact
 
 if TYPE_CHECKING:
     from torch.distributed import Store
@@ -78,7 +78,7 @@ def main() -> int:
     stop.catch_signals()
     identity = given_identity()
     assert identity is not None, "only the launcher runs this module"
-    ticket = Ticket.parse(os.environ.pop(TICKET_VARIABLE))
+    ticket = SupervisorAddress.parse(os.environ.pop(TICKET_VARIABLE))
     try:
         link = Link(ticket, identity.rank, stop)
     except OSError as error:

@@ -7,7 +7,7 @@ from os.path import realpath
 from typing import Any, NamedTuple
 
 from megatron_lite.config import NeoXArgs
-from megatron_lite.errors import ConfigError
+from megatron_lite.utils.errors import ConfigError
 
 TRAINER = "megatron_lite.training:train"
 

@@ -13,10 +13,10 @@ from contextlib import redirect_stdout
 from typing import Any
 
 from megatron_lite.config.launch import LaunchConfig
-from megatron_lite.errors import UserError
 from megatron_lite.launch import network
 from megatron_lite.launch.hostfile import Slots
 from megatron_lite.launch.placement import RANK_MODULE, Command, Placement
+from megatron_lite.utils.errors import UserError
 
 
 def place_on_hosts(config: LaunchConfig, slots: Slots) -> Placement:

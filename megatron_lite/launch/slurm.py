@@ -9,11 +9,11 @@ import subprocess
 import sys
 
 from megatron_lite.config.launch import LaunchConfig
-from megatron_lite.errors import ConfigError, UserError
 from megatron_lite.launch import network, slurm_gpus
 from megatron_lite.launch.ending import WALL_TIME, Cause, Ending, tell
 from megatron_lite.launch.placement import RANK_MODULE, Command, Placement
-from megatron_lite.notices import notice
+from megatron_lite.utils.errors import ConfigError, UserError
+from megatron_lite.utils.notices import notice
 
 _FIRST_SPECIAL_STEP = 0xFFFFFFF0  # the batch, interactive and extern steps have numbers from here on
 _REQUEUE_AFTER = ("SIGUSR1", "SIGTERM", WALL_TIME)

@@ -10,9 +10,8 @@ from contextlib import closing
 from megatron_lite.allocator import ask_for_huge_pages
 from megatron_lite.config import NeoXArgs
 from megatron_lite.config.launch import LaunchConfig
-from megatron_lite.errors import UserError
 from megatron_lite.launch import network, rules, slurm
-from megatron_lite.launch.channel import Ticket
+from megatron_lite.launch.channel import SupervisorAddress
 from megatron_lite.launch.ending import Ending
 from megatron_lite.launch.environment import prepare_environment, variables_for_ranks
 from megatron_lite.launch.identity import Identity
@@ -21,6 +20,7 @@ from megatron_lite.launch.link import Link, StopRequest
 from megatron_lite.launch.monitor import Monitor
 from megatron_lite.launch.rank import live, reserve_stdout, train_in_group
 from megatron_lite.launch.signals import STOP_SIGNALS, handling
+from megatron_lite.utils.errors import UserError
 
 
 def run_as_rank(load_config: Callable[[], NeoXArgs], identity: Identity, program: rules.Program) -> int:
@@ -46,7 +46,7 @@ def run_as_rank(load_config: Callable[[], NeoXArgs], identity: Identity, program
     stop.catch_signals()  # not before: nobody could act on a request while the ranks are still looking for each other
     if identity.rank == 0:
         store.set("monitor", _start_monitor(args, config, identity, program.is_check))
-    link = Link(Ticket.parse(store.get("monitor").decode()), identity.rank, stop)
+    link = Link(SupervisorAddress.parse(store.get("monitor").decode()), identity.rank, stop)
 
     def work() -> Ending:
         if isinstance(loaded, UserError):

@@ -11,7 +11,7 @@ _IN_A_COLLECTIVE = re.compile(r"torch/distributed/|deepspeed/comm/|megatron_lite
 
 
 @dataclass
-class Pulse:
+class Heartbeat:
     """What is known of one rank. Times are on the monitor's clock."""
 
     rank: int
@@ -27,7 +27,7 @@ class Pulse:
         return f"rank {self.rank} ({self.place})" if self.place else f"rank {self.rank}"
 
 
-def is_hung(pulses: Sequence[Pulse], now: float, timeout: float) -> bool:
+def is_hung(pulses: Sequence[Heartbeat], now: float, timeout: float) -> bool:
     if not timeout:
         return False
     if not all(pulse.training_has_begun for pulse in pulses):
@@ -38,16 +38,16 @@ def is_hung(pulses: Sequence[Pulse], now: float, timeout: float) -> bool:
     return all(pulse.bounded and now - pulse.entered_at > timeout for pulse in pulses)
 
 
-def describe_hang(pulses: Sequence[Pulse], stacks: dict[int, str], now: float) -> str:
+def describe_hang(pulses: Sequence[Heartbeat], stacks: dict[int, str], now: float) -> str:
     """Name the likeliest culprit, with all its stacks. Ranks that are in the same place share one entry.
 
     `now` is when the hang was found; every rank that is able to has sent a heartbeat since.
     """
 
-    def is_silent(pulse: Pulse) -> bool:
+    def is_silent(pulse: Heartbeat) -> bool:
         return pulse.heard_at <= now
 
-    def innocence(pulse: Pulse) -> tuple[bool, bool, float]:
+    def innocence(pulse: Heartbeat) -> tuple[bool, bool, float]:
         innermost = _main_thread(stacks.get(pulse.rank, "")).partition("\n")[0]
         return not is_silent(pulse), bool(_IN_A_COLLECTIVE.search(innermost)), pulse.entered_at
 

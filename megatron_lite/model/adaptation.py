@@ -5,13 +5,13 @@ from collections.abc import Iterator
 from torch import nn
 
 from megatron_lite.config.adaptation import AdaptationConfig, LoraConfig
-from megatron_lite.errors import ConfigError
 from megatron_lite.model.layer import DecoderLayer
 from megatron_lite.model.linear import Linear
 from megatron_lite.model.lora import attach_adapters
 from megatron_lite.model.stack import LanguageModel
 from megatron_lite.model.vocabulary import Head
-from megatron_lite.notices import notice
+from megatron_lite.utils.errors import ConfigError
+from megatron_lite.utils.notices import notice
 
 EMBEDDINGS = ("embedding.weight", "head.weight")
 

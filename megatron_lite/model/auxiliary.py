@@ -28,13 +28,13 @@ class Auxiliary:
     values: dict[tuple[int, str, bool], Tensor] = field(default_factory=dict)
     """This rank's part of each term, by depth, name and whether it is a loss. A recomputation writes them again."""
 
-    def collect(self, x: Tensor, terms: dict[str, Term], depth: int, tensor: TensorParallel) -> Tensor:
+    def collect(self, x: Tensor, terms: dict[str, Term], depth: int, tp: TensorParallel) -> Tensor:
         """Record a layer's terms, and return its output `x` with the losses attached."""
         for name, term in terms.items():
-            self.values[depth, name, term.is_loss] = term.mean.detach() / tensor.size
+            self.values[depth, name, term.is_loss] = term.mean.detach() / tp.size
             if term.is_loss and self.gradient is not None and term.mean.requires_grad:
                 # The ranks' gradients are summed only where each has other tokens or channels.
-                ranks = tensor.size if term.is_sharded or tensor.sequence_parallel else 1
+                ranks = tp.size if term.is_sharded or tp.sequence_parallel else 1
                 x = _AttachLoss.apply(x, term.mean, self.gradient / ranks)
         return x
 

@@ -42,7 +42,7 @@ class Build(Generic[Config]):
     kernels: KernelSelector = field(default_factory=lambda: KernelSelector(torch.device("meta"), torch.float32))
     kernel_config: KernelConfig = field(default_factory=KernelConfig)
     layout: LayoutConfig = field(default_factory=LayoutConfig)
-    tensor: TensorParallel = field(default_factory=TensorParallel)
+    tp: TensorParallel = field(default_factory=TensorParallel)
     depth: int = 0
     """The number of layers before this one."""
     trains_on_a_cpu: bool = False
@@ -52,6 +52,11 @@ class Build(Generic[Config]):
     def with_config(self, config: Other) -> "Build[Other]":
         build: Build[Any] = self
         return replace(build, config=config)
+
+    @property
+    def tensor(self) -> TensorParallel:
+        """The released name of `tp`."""
+        return self.tp
 
     @property
     def is_frugal(self) -> bool:

@@ -28,7 +28,7 @@ class ResidualDropout(nn.Module):
         super().__init__()
         self.probability = build.config.hidden_dropout if is_on else 0.0
         # Ranks that hold the same tokens must drop the same values, or their streams would drift apart.
-        self.salt = f"{site} {build.tensor.rank if build.tensor.sequence_parallel else 0}"
+        self.salt = f"{site} {build.tp.rank if build.tp.sequence_parallel else 0}"
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
         if not self.training or self.probability == 0:

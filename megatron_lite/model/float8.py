@@ -10,11 +10,11 @@ from torch import Tensor
 
 from megatron_lite.config.precision import PrecisionConfig
 from megatron_lite.config.section import KeyProblem
-from megatron_lite.extras import import_extra
 from megatron_lite.model.linear import Linear, LinearFunction, Matmuls
 from megatron_lite.model.stack import LanguageModel
 from megatron_lite.model.sublayer import Sublayer
-from megatron_lite.notices import notice
+from megatron_lite.utils.extras import import_extra
+from megatron_lite.utils.notices import notice
 
 ALIGNMENT = 16
 OLDEST_CAPABILITY = (8, 9)
@@ -75,7 +75,7 @@ def _as_it_is(x: Tensor) -> Tensor:
 
 def use_float8(model: LanguageModel, whole: LanguageModel, config: PrecisionConfig) -> None:
     """Convert the chosen layers that `model` holds. They are chosen in `whole`, so that all ranks refuse alike."""
-    chosen, product = _choose(whole, config.float8_filter, model.tensor.size), Float8Product(config)
+    chosen, product = _choose(whole, config.float8_filter, model.tp.size), Float8Product(config)
     for name, layer in model.named_modules():
         if isinstance(layer, Linear) and name in chosen:
             layer.product = product

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from megatron_lite.config.layers.shared import SharedKeys
-from megatron_lite.kernels.products import fastest_cpu_products
+from megatron_lite.kernels.matmul import fastest_cpu_products
 from megatron_lite.model.build import Build, declare
 from megatron_lite.model.initialization import Initializer, zeros
 from megatron_lite.parallel.tensor import TensorParallel
@@ -48,7 +48,7 @@ class Matmuls:
 class LinearFunction(torch.autograd.Function):
     """A linear layer whose backward pass is written out.
 
-    If `x` is `tensor.enter(stream)`, the input gradient goes to `stream` directly: the ranks sum it while each computes
+    If `x` is `tp.copy_to_region(stream)`, its gradient goes to `stream` directly: the ranks sum it while each computes
     its weight gradient.
     """
 
@@ -60,10 +60,10 @@ class LinearFunction(torch.autograd.Function):
         bias: Tensor | None,
         matmuls: Matmuls,
         stream: Tensor | None,
-        tensor: TensorParallel | None,
+        tp: TensorParallel | None,
     ) -> Tensor:
         ctx.save_for_backward(x, weight)  # ZeRO-3 can free the parameter itself, but not a view of it
-        ctx.matmuls, ctx.tensor = matmuls, tensor
+        ctx.matmuls, ctx.tp = matmuls, tp
         return matmuls.output(x, weight, bias)
 
     @staticmethod
@@ -71,7 +71,7 @@ class LinearFunction(torch.autograd.Function):
         x, weight = ctx.saved_tensors
         for_x, for_weight, for_bias, _, for_stream, _ = ctx.needs_input_grad
         grad_x = ctx.matmuls.input_gradient(gradient, weight) if for_x or for_stream else None
-        wait = ctx.tensor.start_entry_gradient(grad_x) if for_stream else None
+        wait = ctx.tp.start_input_grad_reduce(grad_x) if for_stream else None
         grad_weight = ctx.matmuls.weight_gradient(gradient, x) if for_weight else None
         grad_bias = gradient.sum(0) if for_bias else None
         return grad_x if for_x else None, grad_weight, grad_bias, None, None if wait is None else wait(), None
@@ -90,7 +90,7 @@ class Linear(nn.Module):
         axis: int | None = None,
     ) -> None:
         super().__init__()
-        self.tensor = build.tensor
+        self.tp = build.tp
         self.product = Matmuls()
         self.matmul_flops = 2 * inputs * sum(outputs)
         parts = outputs if axis == 0 else None
@@ -108,18 +108,18 @@ class ColumnLinear(Linear):
         self, build: Build[SharedKeys], inputs: int, *outputs: int, bias: bool, init: Initializer | None = None
     ) -> None:
         super().__init__(build, inputs, *outputs, bias=bias, init=init, axis=0)
-        self.local_parts = [part // build.tensor.size for part in outputs]
+        self.local_parts = [part // build.tp.size for part in outputs]
 
     def forward(self, x: Tensor, stream: Tensor | None = None) -> Tensor:
         if stream is None:
             return self.product(x, self.weight, self.bias)
-        return LinearFunction.apply(x.detach(), self.weight, self.bias, self.product, stream, self.tensor)
+        return LinearFunction.apply(x.detach(), self.weight, self.bias, self.product, stream, self.tp)
 
     def from_stream(self, x: Tensor) -> Tensor:
         """Begin a branch: project `x` as the residual stream holds it, [tokens, inputs]."""
-        overlaps = self.tensor.size > 1 and self.weight.requires_grad and torch.is_grad_enabled()
+        overlaps = self.tp.size > 1 and self.weight.requires_grad and torch.is_grad_enabled()
         # Hooks get the entered tensor. Its own backward collective runs only if one of them differentiates through it.
-        return self(self.tensor.enter(x), stream=x if overlaps else None)
+        return self(self.tp.copy_to_region(x), stream=x if overlaps else None)
 
 
 class RowLinear(Linear):
@@ -133,9 +133,9 @@ class RowLinear(Linear):
     def forward(self, x: Tensor) -> Tensor:
         """[..., inputs / ranks] to [tokens, outputs]."""
         x = x.flatten(0, -2)
-        if self.tensor.size == 1:
+        if self.tp.size == 1:
             return self.product(x, self.weight, self.bias)
-        y = self.tensor.leave(self.product(x, self.weight))
+        y = self.tp.reduce_from_region(self.product(x, self.weight))
         return y if self.bias is None else y + self.bias
 
 
@@ -143,8 +143,8 @@ class InnerRowLinear(RowLinear):
     """The same split in the middle of a branch, where every rank goes on with the whole sum."""
 
     def forward(self, x: Tensor) -> Tensor:
-        y = self.tensor.total(self.product(x, self.weight))
-        return y if self.bias is None else y + self.tensor.shared(self.bias)
+        y = self.tp.all_reduce(self.product(x, self.weight))
+        return y if self.bias is None else y + self.tp.all_reduce_grad(self.bias)
 
 
 def matmul_flops(module: nn.Module) -> int:

@@ -26,19 +26,19 @@ class Adapter(nn.Module):
     def __init__(self, owner: Linear | Head, path: str, part: int | None, config: LoraConfig) -> None:
         super().__init__()
         sharding: Sharding = vars(owner.weight)["spec"].sharding
-        tensor, (outputs, inputs) = owner.tensor, sharding.shape
+        tp, (outputs, inputs) = owner.tp, sharding.shape
         sizes = sharding.parts or (outputs,)
         before, own = ((), sizes) if part is None else (sizes[:part], (sizes[part],))
-        self.first_row, self.first_local_row = sum(before), sum(before) // tensor.size
+        self.first_row, self.first_local_row = sum(before), sum(before) // tp.size
 
-        self.tensor, self.scale, self.dropout = tensor, config.scale, config.dropout
+        self.tp, self.scale, self.dropout = tp, config.scale, config.dropout
         self.A = declare((config.rank, inputs), uniform(inputs**-0.5), "matrix", axis=1 if sharding.axis == 1 else None)
         split: dict[str, Any] = {"axis": 0, "parts": own} if sharding.axis == 0 else {}
         self.B = declare((sum(own), config.rank), zeros, "matrix", **split)
 
         # Ranks that hold the same input must drop the same values.
-        input_differs = sharding.axis == 1 or (sharding.axis is None and tensor.sequence_parallel)
-        self.salt = f"{path} {self.first_row} {tensor.rank if input_differs else 0}"
+        input_differs = sharding.axis == 1 or (sharding.axis is None and tp.sequence_parallel)
+        self.salt = f"{path} {self.first_row} {tp.rank if input_differs else 0}"
         self.seed: Tensor | None = None
 
     def down(self, x: Tensor, A: Tensor) -> Tensor:
@@ -51,13 +51,13 @@ class Adapter(nn.Module):
 
     def change(self, x: Tensor, linear: Linear) -> Tensor:
         """What is added to the output of `linear`. Its collective is repeated here, on only `rank` channels."""
-        tensor = self.tensor
+        tp = self.tp
         if isinstance(linear, ColumnLinear):
-            return F.linear(self.down(x, tensor.shared(self.A)), self.B)
+            return F.linear(self.down(x, tp.all_reduce_grad(self.A)), self.B)
         if isinstance(linear, InnerRowLinear):
-            return F.linear(tensor.total(self.down(x, self.A)), tensor.shared(self.B))
+            return F.linear(tp.all_reduce(self.down(x, self.A)), tp.all_reduce_grad(self.B))
         if isinstance(linear, RowLinear):
-            return F.linear(tensor.leave(self.down(x.flatten(0, -2), self.A)), self.B)
+            return F.linear(tp.reduce_from_region(self.down(x.flatten(0, -2), self.A)), self.B)
         return F.linear(self.down(x, self.A), self.B)
 
 
@@ -67,7 +67,7 @@ class Adapters(nn.ModuleDict):
     def forward(self, x: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
         """For the head, whose product happens inside the loss: [x, A x] times [W, B] is W x + B A x."""
         adapter: Any = self["0"]
-        narrow = adapter.down(x, adapter.tensor.shared(adapter.A))
+        narrow = adapter.down(x, adapter.tp.all_reduce_grad(adapter.A))
         return torch.cat([x, narrow], dim=-1), torch.cat([weight, adapter.B], dim=-1)
 
 

@@ -29,7 +29,7 @@ class Norm(nn.Module):
         self.kind = kind or build.config.norm
         self.eps = _epsilon(self.kind, build.config)
         self.eps_outside = self.kind == "rmsnorm" and build.config.rms_norm_epsilon_placement == "outside"
-        self.tensor, self.in_branch = build.tensor, in_branch
+        self.tp, self.in_branch = build.tp, in_branch
         has_gain = self.kind != "non_parametric_layernorm"
         has_bias = self.kind == "layernorm" and build.config.use_bias_in_norms
         shape = (1,) if self.kind == "scalenorm" else (width,)
@@ -49,7 +49,7 @@ class Norm(nn.Module):
         return F.layer_norm(x, x.shape[-1:], weight, bias, self.eps)
 
     def _for_this_rank(self, parameter: Tensor | None) -> Tensor | None:
-        return self.tensor.shared(parameter) if self.in_branch and parameter is not None else parameter
+        return self.tp.all_reduce_grad(parameter) if self.in_branch and parameter is not None else parameter
 
 
 class SplitNorm(Norm):
@@ -59,12 +59,12 @@ class SplitNorm(Norm):
         self, build: Build[SharedKeys], width: int, groups: int = 1, kind: str | None = None, gated: bool = False
     ) -> None:
         super().__init__(build, width, kind, axis=0)
-        self.groups, self.own_groups = groups, max(1, groups // self.tensor.size)
-        self.sharers = max(1, self.tensor.size // groups)
+        self.groups, self.own_groups = groups, max(1, groups // self.tp.size)
+        self.sharers = max(1, self.tp.size // groups)
         if not self.eps_outside:
             self.kernel = build.kernels.select(
                 "gated_norm",
-                group_size=width // self.tensor.size // self.own_groups,
+                group_size=width // self.tp.size // self.own_groups,
                 gate=gated,
                 weight=self.weight is not None,
                 bias=self.bias is not None,
@@ -83,9 +83,9 @@ class SplitNorm(Norm):
 
     def _average(self, own: Tensor) -> Tensor:
         """[..., 1, n] to its mean over the ranks that share this rank's group."""
-        group = self.tensor.rank // self.sharers
+        group = self.tp.rank // self.sharers
         by_group = F.pad(own, (0, 0, group, self.groups - group - 1))
-        return torch.narrow(self.tensor.total(by_group), -2, group, 1) / self.sharers
+        return torch.narrow(self.tp.all_reduce(by_group), -2, group, 1) / self.sharers
 
 
 def _over_rms_plus_eps(x: Tensor, eps: float, average: Average | None = None) -> Tensor:

@@ -7,11 +7,11 @@ import torch
 from torch import Generator, Tensor, nn
 
 from megatron_lite.config.optimization import ParameterKind
-from megatron_lite.errors import ConfigError
 from megatron_lite.model.build import Build, ParameterSpec
 from megatron_lite.model.initialization import Initializer
 from megatron_lite.model.linear import matmul_flops
 from megatron_lite.parallel.sharding import Sharding
+from megatron_lite.utils.errors import ConfigError
 
 Constructor = Callable[[Build[Any]], nn.Module]
 
@@ -41,7 +41,7 @@ def with_declared_parameters(name: str, constructor: Constructor) -> Constructor
 
 
 def _check(name: str, path: str, weight: nn.Parameter, build: Build[Any]) -> None:
-    if build.tensor.sequence_parallel:
+    if build.tp.sequence_parallel:
         raise ConfigError(
             f"the type '{name}' has an ordinary parameter, {path}, which under sequence_parallel would see only some "
             "of the tokens. Turn that off, or use megatron_lite.ColumnLinear, RowLinear and declare"

@@ -11,13 +11,13 @@ from torch import Tensor, nn
 from megatron_lite.config.layers.spec import LayerSpec
 from megatron_lite.config.model import ModelConfig
 from megatron_lite.kernels.attention.packing import Packing
+from megatron_lite.model.activation_checkpointing import recomputed
 from megatron_lite.model.build import Build, ParameterSpec
 from megatron_lite.model.context import Context, DecodingCache
 from megatron_lite.model.initialization import derived_seed, initial_values
 from megatron_lite.model.layer import build_layer
-from megatron_lite.model.recompute import recomputed
 from megatron_lite.model.vocabulary import Embedding, Head
-from megatron_lite.notices import notice
+from megatron_lite.utils.notices import notice
 
 TIED_WEIGHT = "embedding.weight"
 _INPUTS = "layer inputs"
@@ -29,7 +29,7 @@ class LanguageModel(nn.Module):
     def __init__(self, build: Build[ModelConfig], depths: range | None = None) -> None:
         super().__init__()
         config = self.config = build.config
-        self.layout, self.tensor = build.layout, build.tensor
+        self.layout, self.tp = build.layout, build.tp
         depths = range(config.num_layers) if depths is None else depths
 
         self.embedding = Embedding(build) if depths.start == 0 else None
@@ -84,7 +84,7 @@ class LanguageModel(nn.Module):
         recompute = self.layout.checkpoint_activations and torch.is_grad_enabled()
         for first in range(0, len(depths), together):
             run = partial(self._run_blocks, depths[first : first + together], context, cache)
-            x = recomputed(run, x, self.layout, self.tensor) if recompute else run(x)
+            x = recomputed(run, x, self.layout, self.tp) if recompute else run(x)
             if self.on_progress is not None and x.requires_grad:
                 _report_progress(self.on_progress, x, min(together, len(depths) - first) / len(depths))
         return x
@@ -96,7 +96,7 @@ class LanguageModel(nn.Module):
                 self._seed_global_generator(int(own.seed), spec, x.device)
             x = layer(x, own) if cache is None or spec.mixer is None else _decode(layer, spec.name, x, own)
             if context.auxiliary is not None:
-                x = context.auxiliary.collect(x, own.terms, int(depth), self.tensor)
+                x = context.auxiliary.collect(x, own.terms, int(depth), self.tp)
         return x
 
     def _seed_global_generator(self, seed: int, spec: LayerSpec, device: torch.device) -> None:
@@ -104,8 +104,8 @@ class LanguageModel(nn.Module):
 
         Ranks that compute the same values must draw the same numbers, or their residual streams would drift apart.
         """
-        differs = self.tensor.sequence_parallel or any(each.config.has_sharded_dropout for each in spec.sublayers)
-        seed = derived_seed(seed, self.tensor.rank if differs else 0)
+        differs = self.tp.sequence_parallel or any(each.config.has_sharded_dropout for each in spec.sublayers)
+        seed = derived_seed(seed, self.tp.rank if differs else 0)
         torch.default_generator.manual_seed(seed)
         if device.type == "cuda":
             torch.cuda.manual_seed(seed)
@@ -118,7 +118,7 @@ class LanguageModel(nn.Module):
 
     def allocate_parameter(self, weight: nn.Parameter, device: torch.device, dtype: torch.dtype) -> None:
         if (spec := vars(weight).pop("spec", None)) is not None:
-            shape = spec.sharding.local_shape(self.tensor.size)
+            shape = spec.sharding.local_shape(self.tp.size)
             weight.data = torch.zeros(shape, dtype=torch.float32 if spec.fp32 else dtype, device=device)
 
     @torch.no_grad()
@@ -126,7 +126,7 @@ class LanguageModel(nn.Module):
         """Set every parameter from its whole, unsplit value."""
         for name, weight in self.weights.items():
             values = logical_tensor(name)
-            for block in self.specs[name].sharding.blocks(weight.view(-1), self.tensor.rank, self.tensor.size):
+            for block in self.specs[name].sharding.blocks(weight.view(-1), self.tp.rank, self.tp.size):
                 block.data.copy_(values[block.slices])
 
     def initial_values(self, name: str, seed: int) -> Tensor:

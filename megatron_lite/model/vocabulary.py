@@ -16,20 +16,20 @@ from megatron_lite.parallel.tensor import all_gather
 
 
 def _shard(build: Build[ModelConfig]) -> VocabularyShard | None:
-    tensor, total = build.tensor, build.config.vocab_size
-    if tensor.size == 1:
+    tp, total = build.tp, build.config.vocab_size
+    if tp.size == 1:
         return None
-    assert tensor.group.handle is not None
-    rows = -(-total // tensor.size)  # the last ranks are padded
-    start = min(tensor.rank * rows, total)
-    return VocabularyShard(start, min(rows, total - start), total, tensor.group.handle)
+    assert tp.group.handle is not None
+    rows = -(-total // tp.size)  # the last ranks are padded
+    start = min(tp.rank * rows, total)
+    return VocabularyShard(start, min(rows, total - start), total, tp.group.handle)
 
 
 class Embedding(nn.Module):
     def __init__(self, build: Build[ModelConfig]) -> None:
         super().__init__()
         config = build.config
-        self.tensor, self.shard, self.pos_emb = build.tensor, _shard(build), config.pos_emb
+        self.tp, self.shard, self.pos_emb = build.tp, _shard(build), config.pos_emb
         self.weight = declare((config.vocab_size, config.hidden_size), build.input_init, "embedding", axis=0)
         if config.pos_emb == "learned":
             shape = (config.max_position_embeddings, config.hidden_size)
@@ -42,7 +42,7 @@ class Embedding(nn.Module):
         """[batch, length] to [tokens, hidden]."""
         x = self._look_up(tokens.flatten())
         if self.pos_emb in ("learned", "sinusoidal"):
-            positions = self.tensor.own_tokens(absolute_positions(context, x.device).flatten())
+            positions = self.tp.local_tokens(absolute_positions(context, x.device).flatten())
             if self.pos_emb == "learned":
                 if context.position is not None:  # a row that has filled the context stays in a static batch
                     positions = positions.clamp_max(len(self.positions) - 1)
@@ -58,7 +58,7 @@ class Embedding(nn.Module):
         rows = tokens - self.shard.start
         elsewhere = (rows < 0) | (rows >= self.shard.size)
         found = F.embedding(rows.masked_fill(elsewhere, 0), self.weight)
-        return self.tensor.leave(found.masked_fill(elsewhere[:, None], 0))
+        return self.tp.reduce_from_region(found.masked_fill(elsewhere[:, None], 0))
 
     def flops_per_token(self, seq_length: int) -> float:
         return 0
@@ -70,7 +70,7 @@ class Head(nn.Module):
     def __init__(self, build: Build[ModelConfig]) -> None:
         super().__init__()
         config = build.config
-        self.tensor, self.shard = build.tensor, _shard(build)
+        self.tp, self.shard = build.tp, _shard(build)
         self.shape = (config.vocab_size, config.hidden_size)
         self.matmul_flops = 2 * config.vocab_size * config.hidden_size
         self.norm = Norm(build, config.hidden_size)
@@ -80,7 +80,7 @@ class Head(nn.Module):
 
     def forward(self, x: Tensor, context: Context) -> Tensor | LossResult:
         """The loss if the context has an objective, without ever holding all logits. Else [tokens, vocabulary]."""
-        x = self.tensor.enter(self.norm(x))
+        x = self.tp.copy_to_region(self.norm(x))
         x, weight = (x, self.weight) if self.lora is None else self.lora(x, self.weight)
         if (objective := context.objective) is not None:
             return self.linear_cross_entropy(
@@ -92,7 +92,7 @@ class Head(nn.Module):
                 vocabulary=self.shard,
             )
         logits = product(x, weight)
-        return logits if self.shard is None else all_gather(logits.detach().T, self.tensor.group)[: self.shape[0]].T
+        return logits if self.shard is None else all_gather(logits.detach().T, self.tp.group)[: self.shape[0]].T
 
     def flops_per_token(self, seq_length: int) -> float:
         return self.matmul_flops

@@ -7,7 +7,7 @@ import time
 from tqdm import tqdm
 
 from megatron_lite.monitoring.facts import RunFacts
-from megatron_lite.notices import say
+from megatron_lite.utils.notices import say
 
 QUIET_SECONDS = 60  # the longest that a log file goes without a line
 

@@ -10,11 +10,11 @@ from typing import Any, Protocol
 from urllib.parse import urlparse
 
 from megatron_lite.config.stored import storable_config, storable_texts
-from megatron_lite.errors import UserError
-from megatron_lite.extras import import_extra
 from megatron_lite.monitoring.facts import RunFacts
 from megatron_lite.monitoring.metrics_file import is_training_step
-from megatron_lite.notices import notice
+from megatron_lite.utils.errors import UserError
+from megatron_lite.utils.extras import import_extra
+from megatron_lite.utils.notices import notice
 
 WANDB_PATIENCE_SECONDS = 30
 

@@ -10,10 +10,10 @@ import torch
 import torch.distributed as dist
 
 from megatron_lite.config.logging import LoggingConfig
-from megatron_lite.errors import ConfigError, UserError
-from megatron_lite.extras import import_extra
 from megatron_lite.monitoring.record_format import Energy
-from megatron_lite.notices import notice
+from megatron_lite.utils.errors import ConfigError, UserError
+from megatron_lite.utils.extras import import_extra
+from megatron_lite.utils.notices import notice
 
 MEASURING_SECONDS = 15
 

@@ -10,11 +10,11 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
-from megatron_lite.files import unused_path
 from megatron_lite.monitoring.metrics_file import ABANDONED_FOLDER, METRICS_FILE
 from megatron_lite.monitoring.probe_files import PROBE_FOLDER
 from megatron_lite.monitoring.record_format import RECORD_FILE, Record
-from megatron_lite.notices import notice
+from megatron_lite.utils.files import unused_path
+from megatron_lite.utils.notices import notice
 
 EVALUATION_FOLDER = "evaluation"
 PROFILE_FOLDER = "profile"

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from megatron_lite.files import atomic_path, flush_to_disk
+from megatron_lite.utils.files import atomic_path, flush_to_disk
 
 METRICS_FILE = "metrics.jsonl"
 ABANDONED_FOLDER = "abandoned"

@@ -12,7 +12,6 @@ import torch
 import torch.distributed as dist
 
 from megatron_lite.config import NeoXArgs
-from megatron_lite.errors import ConfigError
 from megatron_lite.model import LanguageModel
 from megatron_lite.monitoring.console import Console
 from megatron_lite.monitoring.dashboards import Dashboards
@@ -25,8 +24,9 @@ from megatron_lite.monitoring.profiler import Profiler
 from megatron_lite.monitoring.record import RunRecord
 from megatron_lite.monitoring.throughput import device_peak_tflops, speed_metrics
 from megatron_lite.monitoring.timers import Timers
-from megatron_lite.notices import notice, say
-from megatron_lite.phases import current_phase, enter_phase
+from megatron_lite.utils.errors import ConfigError
+from megatron_lite.utils.notices import notice, say
+from megatron_lite.utils.phases import current_phase, enter_phase
 
 RECORD_SECONDS = 30  # how stale run.json may get when nothing happens
 

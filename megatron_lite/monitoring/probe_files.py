@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from megatron_lite.files import write_text_atomically
+from megatron_lite.utils.files import write_text_atomically
 
 PROBE_FOLDER = "probes"
 PROBE_VERSION = 1

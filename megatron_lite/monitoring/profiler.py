@@ -10,11 +10,11 @@ import torch
 import torch.distributed as dist
 from torch.profiler import ProfilerActivity, profile
 
-from megatron_lite.errors import ConfigError
-from megatron_lite.files import unused_path, write_text_atomically
 from megatron_lite.monitoring.facts import RunFacts
 from megatron_lite.monitoring.log_folder import PROFILE_FOLDER
-from megatron_lite.notices import notice, say
+from megatron_lite.utils.errors import ConfigError
+from megatron_lite.utils.files import unused_path, write_text_atomically
+from megatron_lite.utils.notices import notice, say
 
 SNAPSHOT_VERSION = 1
 

@@ -7,13 +7,13 @@ from typing import Any
 import torch
 
 from megatron_lite.config.stored import storable_config
-from megatron_lite.files import write_text_atomically
 from megatron_lite.monitoring.facts import RunFacts
 from megatron_lite.monitoring.log_folder import read_record
 from megatron_lite.monitoring.machine import describe_hardware, describe_versions
 from megatron_lite.monitoring.record_format import RECORD_FILE, Energy, Event, Record, Stage
-from megatron_lite.notices import notices_so_far
-from megatron_lite.redaction import redact_data
+from megatron_lite.utils.files import write_text_atomically
+from megatron_lite.utils.notices import notices_so_far
+from megatron_lite.utils.redaction import redact_data
 
 
 class RunRecord:

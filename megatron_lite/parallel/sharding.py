@@ -10,7 +10,7 @@ from torch import Tensor
 Shape = tuple[int, ...]
 
 
-class Block(NamedTuple):
+class Shard(NamedTuple):
     """A rectangular part of a logical tensor. `data` is a view, so writing to it changes the live state."""
 
     offset: Shape
@@ -45,7 +45,7 @@ class Sharding:
         length = sum(math.ceil(part / ranks) for part in self.parts or (self.shape[self.axis],))
         return _replace(self.shape, self.axis, length)
 
-    def blocks(self, values: Tensor, rank: int, ranks: int, start: int = 0) -> Iterator[Block]:
+    def blocks(self, values: Tensor, rank: int, ranks: int, start: int = 0) -> Iterator[Shard]:
         """Locate `values`, a flat run of `rank`'s local tensor that begins at its element `start`."""
         for local in _rectangles(self.local_shape(ranks), start, values):
             if self.axis is None:
@@ -53,7 +53,7 @@ class Sharding:
             else:
                 yield from self._place(local, self.axis, rank, ranks)
 
-    def _place(self, local: Block, axis: int, rank: int, ranks: int) -> Iterator[Block]:
+    def _place(self, local: Shard, axis: int, rank: int, ranks: int) -> Iterator[Shard]:
         local_first, local_end = local.offset[axis], local.offset[axis] + local.data.shape[axis]
         slice_first = part_first = 0
         for part in self.parts or (self.shape[axis],):
@@ -62,23 +62,23 @@ class Sharding:
             first, end = max(local_first, slice_first), min(local_end, slice_first + unpadded)
             if first < end:
                 offset = _replace(local.offset, axis, part_first + rank * width + first - slice_first)
-                yield Block(offset, local.data.narrow(axis, first - local_first, end - first))
+                yield Shard(offset, local.data.narrow(axis, first - local_first, end - first))
             slice_first += width
             part_first += part
 
 
-def _rectangles(shape: Shape, start: int, values: Tensor) -> Iterator[Block]:
+def _rectangles(shape: Shape, start: int, values: Tensor) -> Iterator[Shard]:
     """Cut a flat run of a tensor into rectangles: a partial first row, whole rows, and a partial last row."""
     row_size = math.prod(shape[1:])
     while remaining := values.numel():
         row, within_row = divmod(start, row_size)
         if within_row == 0 and remaining >= row_size:
             taken = remaining - remaining % row_size
-            yield Block((row, *[0] * len(shape[1:])), values[:taken].view(-1, *shape[1:]))
+            yield Shard((row, *[0] * len(shape[1:])), values[:taken].view(-1, *shape[1:]))
         else:
             taken = min(remaining, row_size - within_row)
             for inner in _rectangles(shape[1:], within_row, values[:taken]):
-                yield Block((row, *inner.offset), inner.data.unsqueeze(0))
+                yield Shard((row, *inner.offset), inner.data.unsqueeze(0))
         start, values = start + taken, values[taken:]
 
 

@@ -1,9 +1,9 @@
 """Tensor parallelism as five differentiable operations.
 
-A branch of a block runs `leave(second(first(enter(x))))`, where each rank holds some rows of the first matrix and the
-matching columns of the second. Outside branches, the residual stream [tokens, hidden] is the same on every rank, or
-with sequence parallelism is divided by tokens. Then no two ranks use a replicated parameter on the same values, so each
-holds a part of its gradient, and the engine sums those parts once per step.
+A sublayer runs `reduce_from_region(second(first(copy_to_region(x))))`, where each rank holds some rows of the first
+matrix and the matching columns of the second. Outside that region, the residual stream [tokens, hidden] is the same on
+every rank, or with sequence parallelism is sharded by tokens. Then no two ranks use a replicated parameter on the same
+values, so each holds a part of its gradient, and the engine sums those parts once per step.
 """
 
 from collections.abc import Callable
@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from megatron_lite.parallel.grid import Group
+from megatron_lite.parallel.mesh import Group
 
 Collective = Callable[[Tensor, Group], Tensor]
 
@@ -91,37 +91,35 @@ class TensorParallel:
     def size(self) -> int:
         return self.group.size
 
-    def enter(self, x: Tensor) -> Tensor:
-        """From the residual stream into a branch, where every rank needs every token."""
-        return self.gather(x) if self.sequence_parallel else self.shared(x)
+    def copy_to_region(self, x: Tensor) -> Tensor:
+        """Megatron's f: into the tensor-parallel region, where every rank needs every token."""
+        return self.all_gather(x) if self.sequence_parallel else self.all_reduce_grad(x)
 
-    def start_entry_gradient(self, gradient: Tensor) -> Callable[[], Tensor]:
-        """The backward pass of `enter`, asynchronously."""
+    enter = copy_to_region  # its released name
+
+    def start_input_grad_reduce(self, gradient: Tensor) -> Callable[[], Tensor]:
+        """The backward pass of `copy_to_region`, asynchronously."""
         return start_sum(gradient, self.group, scatter=self.sequence_parallel)
 
-    def leave(self, x: Tensor) -> Tensor:
-        """Add up the ranks' partial results, back into the residual stream."""
+    def reduce_from_region(self, x: Tensor) -> Tensor:
+        """Megatron's g: sum the ranks' partial results, back into the residual stream."""
         if self.sequence_parallel:
             return self._exchange(x, reduce_scatter, all_gather)
         return self._exchange(x, all_reduce, unchanged)
 
-    def total(self, x: Tensor) -> Tensor:
-        """Add up partial results inside a branch, where each rank goes on to use the sum in its own way."""
+    def all_reduce(self, x: Tensor) -> Tensor:
+        """Add up partial results inside the region, where each rank goes on to use the sum in its own way."""
         return self._exchange(x, all_reduce, all_reduce)
 
-    def gather(self, x: Tensor) -> Tensor:
+    def all_gather(self, x: Tensor) -> Tensor:
         """Join the ranks' tensors along the first axis, for each rank to use in its own way."""
         return self._exchange(x, all_gather, reduce_scatter)
 
-    def shared(self, x: Tensor) -> Tensor:
+    def all_reduce_grad(self, x: Tensor) -> Tensor:
         """Mark a tensor that is equal on all ranks and that each uses in its own way: its gradient is their sum."""
         return x if self.sequence_parallel else self._exchange(x, unchanged, all_reduce)
 
-    def on_stream(self, parameter: Tensor) -> Tensor:
-        """A replicated parameter that acts on the residual stream. No layout exchanges anything for that."""
-        return parameter
-
-    def own_tokens(self, x: Tensor) -> Tensor:
+    def local_tokens(self, x: Tensor) -> Tensor:
         """The part of [tokens, ...] that this rank's residual stream holds."""
         return x.chunk(self.size)[self.rank] if self.sequence_parallel else x
 

@@ -4,8 +4,8 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from megatron_lite.errors import UserError
 from megatron_lite.monitoring.throughput import PEAK_TFLOPS
+from megatron_lite.utils.errors import UserError
 
 GPUS_PER_NODE = 8
 GIBIBYTE = 1 << 30

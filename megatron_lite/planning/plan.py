@@ -7,16 +7,16 @@ import torch
 from megatron_lite.config import NeoXArgs
 from megatron_lite.config.stored import storable_config
 from megatron_lite.data import load_tokenizer
-from megatron_lite.errors import ConfigError, UserError
 from megatron_lite.monitoring.throughput import flops_per_token
-from megatron_lite.notices import notice
 from megatron_lite.planning import timing
 from megatron_lite.planning.fitting import keys_that_fit
 from megatron_lite.planning.hardware import USUAL_GPU, Gpu, find_gpu, own_device
 from megatron_lite.planning.memory import peak_memory
 from megatron_lite.planning.search import Candidate, rank_layouts
-from megatron_lite.planning.workload import Census, Workload
+from megatron_lite.planning.workload import ModelStatistics, Workload
 from megatron_lite.training.job import run_length, with_vocabulary
+from megatron_lite.utils.errors import ConfigError, UserError
+from megatron_lite.utils.notices import notice
 
 ASSUMED_VOCABULARY = 50_304
 PLAN_VERSION = 1
@@ -36,7 +36,7 @@ def make_plan(
         notice(f"no --gpu is named, so the speeds are those of the {USUAL_GPU}")
     gpu = find_gpu(gpu_name or USUAL_GPU, memory_gib) if gpu_name or memory_gib else None
     args = _with_some_vocabulary(args)
-    census = Census(args, torch.device("cuda") if gpu else own_device(args.launch.device))
+    census = ModelStatistics(args, torch.device("cuda") if gpu else own_device(args.launch.device))
 
     ranking = None
     if gpu:
@@ -122,7 +122,7 @@ def _describe_candidate(candidate: Candidate) -> dict[str, Any]:
     return _describe_layout(candidate.work) | figures | {"keys": candidate.keys}
 
 
-def _checkpoint_bytes(census: Census) -> int:
+def _checkpoint_bytes(census: ModelStatistics) -> int:
     states = 0 if census.args.checkpoint.no_save_optim else census.state_count
     specs, weights = census.whole.specs, census.whole.weights
     return sum(

@@ -6,10 +6,10 @@ import torch
 
 from megatron_lite.config import NeoXArgs
 from megatron_lite.config.section import KeyProblem
-from megatron_lite.machine import host_memory
 from megatron_lite.planning.memory import Memory
 from megatron_lite.planning.text import sizes_in_words
-from megatron_lite.units import format_bytes
+from megatron_lite.utils.machine import host_memory
+from megatron_lite.utils.units import format_bytes
 
 BEYOND_DOUBT = 3
 """A plan is an estimate, but it is not wrong by this factor."""

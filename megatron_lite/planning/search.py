@@ -9,7 +9,7 @@ from megatron_lite.config.schedule import BatchConfig
 from megatron_lite.planning.hardware import GPUS_PER_NODE, Gpu
 from megatron_lite.planning.memory import peak_memory
 from megatron_lite.planning.timing import step_time
-from megatron_lite.planning.workload import Census, Workload
+from megatron_lite.planning.workload import ModelStatistics, Workload
 
 ENOUGH_TOKENS = 1 << 15
 """A larger micro-batch would be no faster."""
@@ -25,7 +25,7 @@ class Candidate(NamedTuple):
     step_seconds: float
 
 
-def rank_layouts(census: Census, samples: int, world_size: int, gpu: Gpu) -> list[Candidate]:
+def rank_layouts(census: ModelStatistics, samples: int, world_size: int, gpu: Gpu) -> list[Candidate]:
     """Fastest first. Each division of the ranks appears once, with the least recomputation that fits."""
     args = census.args
     batch = BatchConfig(seq_length=census.seq_length, train_batch_size=samples, train_micro_batch_size_per_gpu=1)
@@ -45,7 +45,7 @@ def rank_layouts(census: Census, samples: int, world_size: int, gpu: Gpu) -> lis
 
 
 def _variants(
-    census: Census, layout: LayoutConfig, stage: int, samples: int, replicas: int
+    census: ModelStatistics, layout: LayoutConfig, stage: int, samples: int, replicas: int
 ) -> Iterator[dict[str, Any]]:
     """From the fastest to the smallest."""
     own = samples // replicas

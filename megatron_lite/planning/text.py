@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-from megatron_lite.units import format_bytes, format_duration
+from megatron_lite.utils.units import format_bytes, format_duration
 
 SHOWN_LAYOUTS = 8
 

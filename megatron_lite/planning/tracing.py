@@ -21,7 +21,7 @@ from megatron_lite.kernels import KernelSelector
 from megatron_lite.model import Build, Context, LanguageModel
 from megatron_lite.model.adaptation import adapt
 from megatron_lite.parallel import tensor as collectives
-from megatron_lite.parallel.grid import Group
+from megatron_lite.parallel.mesh import Group
 from megatron_lite.parallel.tensor import Collective, TensorParallel
 
 _LOOPED_TOKENS = 16  # a reference scan takes a Python step for each token, and its memory is linear in them
@@ -46,13 +46,13 @@ def trace_block(args: NeoXArgs, depth: int, layout: LayoutConfig, dtype: torch.d
     """The CPU's kernels stand in for a GPU's: they keep the same tensors, except that those fuse attention dropout."""
     forced = {name: backend for name, backend in args.kernels.kernel_backends.items() if backend == "reference"}
     kernels = KernelSelector(torch.device("cpu"), dtype, args.loss.document_masking, forced)
-    tensor = _Rehearsal(Group(size=layout.tensor_size), layout.sequence_parallel and layout.tensor_size > 1)
+    tp = _Rehearsal(Group(size=layout.tensor_size), layout.sequence_parallel and layout.tensor_size > 1)
     layout = layout.model_copy(update={"partition_activations": False})
 
     # A stage from the middle of a longer model has neither embedding nor head.
     keys = args.model.keys_for_layers([depth] * 3) | ({"attention_dropout": 0.0} if on_gpu else {})
     config = args.model.with_keys(**keys)
-    model = LanguageModel(Build(config, kernels, args.kernels, layout, tensor, trains_on_a_cpu=not on_gpu), range(1, 2))
+    model = LanguageModel(Build(config, kernels, args.kernels, layout, tp, trains_on_a_cpu=not on_gpu), range(1, 2))
     adapt(model, args.adaptation)
 
     is_looped = any(
@@ -60,17 +60,15 @@ def trace_block(args: NeoXArgs, depth: int, layout: LayoutConfig, dtype: torch.d
     )
     seq_length = args.batch.seq_length or config.max_position_embeddings
     length = _LOOPED_TOKENS if is_looped else seq_length
-    length += -length % tensor.size
+    length += -length % tp.size
     with FakeTensorMode(allow_non_fake_inputs=True) as fake:
         for module in model.modules():
             for name, weight in module.named_parameters(recurse=False):
                 spec = vars(weight)["spec"]
-                values = torch.empty(
-                    spec.sharding.local_shape(tensor.size), dtype=torch.float32 if spec.fp32 else dtype
-                )
+                values = torch.empty(spec.sharding.local_shape(tp.size), dtype=torch.float32 if spec.fp32 else dtype)
                 setattr(module, name, torch.nn.Parameter(values, weight.requires_grad))
             module._buffers.update({name: fake.from_tensor(each) for name, each in module.named_buffers(recurse=False)})
-        x = tensor.own_tokens(torch.empty(length, config.hidden_size, dtype=dtype)).clone().requires_grad_()
+        x = tp.local_tokens(torch.empty(length, config.hidden_size, dtype=dtype)).clone().requires_grad_()
         documents = torch.zeros(1, length, dtype=torch.int32) if args.loss.document_masking else None
 
         with _Ledger([x, *model.parameters()]) as ledger:
@@ -81,7 +79,7 @@ def trace_block(args: NeoXArgs, depth: int, layout: LayoutConfig, dtype: torch.d
     scale = seq_length / length
     allocations = tuple(scale * size for size in changes if size > 0)
     discarded = tuple(-scale * size for size in forward if size < 0)
-    kept, peak, sent = (scale * figure for figure in (sum(forward), max(accumulate(changes)), sum(tensor.sent)))
+    kept, peak, sent = (scale * figure for figure in (sum(forward), max(accumulate(changes)), sum(tp.sent)))
     return BlockCost(kept, peak, sent, allocations, discarded)
 
 

@@ -13,19 +13,19 @@ import torch.distributed as dist
 from megatron_lite import training
 from megatron_lite.config import NeoXArgs
 from megatron_lite.data import load_tokenizer
-from megatron_lite.errors import UserError
 from megatron_lite.model import Build, LanguageModel
 from megatron_lite.model.linear import matmul_flops
-from megatron_lite.notices import notice
 from megatron_lite.planning.fitting import keys_that_fit
 from megatron_lite.planning.hardware import GIBIBYTE, USABLE_SHARE
 from megatron_lite.planning.memory import peak_memory
 from megatron_lite.planning.refusal import capacity_of_a_rank, refusal_for, require_room_for_batch
 from megatron_lite.planning.text import remedy_in_words, sizes_in_words
-from megatron_lite.planning.workload import Census, Workload
+from megatron_lite.planning.workload import ModelStatistics, Workload
 from megatron_lite.training.job import with_vocabulary
 from megatron_lite.training.loop import Outcome
-from megatron_lite.units import format_bytes
+from megatron_lite.utils.errors import UserError
+from megatron_lite.utils.notices import notice
+from megatron_lite.utils.units import format_bytes
 
 _CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 _VOCABULARY = 1 << 18  # until the tokenizer is read
@@ -49,7 +49,7 @@ def warn_unless_it_fits(
     try:
         if args.model.padded_vocab_size is None:
             args = with_vocabulary(args, load_tokenizer(args.tokenizer, demo=args.data.is_demo))
-        work = Workload.of(Census(args, device), args, world_size)
+        work = Workload.of(ModelStatistics(args, device), args, world_size)
         if (memory := peak_memory(work)).total <= available:
             return
         keys = keys_that_fit(work, world_size, available)

@@ -16,8 +16,8 @@ from megatron_lite.model.adaptation import adapt
 from megatron_lite.model.stages import balance_stages
 from megatron_lite.planning.tracing import BlockCost, trace_block
 from megatron_lite.training.assembly import DTYPES
-from megatron_lite.training.optimizers import build_optimizer
-from megatron_lite.training.stock_deepspeed import engine_config
+from megatron_lite.training.engine.stock_deepspeed import engine_config
+from megatron_lite.training.optim.optimizers import build_optimizer
 
 
 class Stage(NamedTuple):
@@ -33,7 +33,7 @@ class Stage(NamedTuple):
     head_flops: float
 
 
-class Census:
+class ModelStatistics:
     """The model's counts and traces. Layouts share them, which makes a search quick."""
 
     def __init__(self, args: NeoXArgs, device: torch.device) -> None:
@@ -90,7 +90,7 @@ class Census:
 
 @dataclass(frozen=True)
 class Workload:
-    census: Census
+    census: ModelStatistics
     args: NeoXArgs
     """The census's config, or that with another layout and micro-batch."""
     sizes: BatchSizes
@@ -98,7 +98,7 @@ class Workload:
     """ZeRO's options, as DeepSpeed would get them."""
 
     @classmethod
-    def of(cls, census: Census, args: NeoXArgs, world_size: int) -> "Workload":
+    def of(cls, census: ModelStatistics, args: NeoXArgs, world_size: int) -> "Workload":
         sizes = args.batch_sizes(world_size)
         return cls(census, args, sizes, engine_config(args, census.dtype, sizes, census.device)["zero_optimization"])
 

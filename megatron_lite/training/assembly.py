@@ -10,12 +10,12 @@ from megatron_lite.model.adaptation import adapt
 from megatron_lite.model.float8 import check_float8_can_run, use_float8
 from megatron_lite.model.stages import balance_stages
 from megatron_lite.monitoring.timers import Timers
-from megatron_lite.notices import notice
-from megatron_lite.parallel.grid import build_grid
+from megatron_lite.parallel.mesh import build_mesh
 from megatron_lite.parallel.tensor import TensorParallel
 from megatron_lite.training.compiling import compile_blocks
-from megatron_lite.training.engine import Engine
-from megatron_lite.training.stock_deepspeed import obstacle_to_overlap
+from megatron_lite.training.engine.engine import Engine
+from megatron_lite.training.engine.stock_deepspeed import obstacle_to_overlap
+from megatron_lite.utils.notices import notice
 
 DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bfloat16": torch.bfloat16}
 
@@ -32,15 +32,15 @@ def assemble(args: NeoXArgs, sizes: BatchSizes, device: torch.device, timers: Ti
     """Collective. The weights have no values yet: `Engine.load` sets them."""
     layout, dtype = args.layout, working_dtype(args, device)
     torch.backends.cuda.matmul.fp32_precision = "tf32" if args.precision.allow_tf32 else "ieee"
-    grid = build_grid(layout.tensor_size, layout.pipe_size)
+    mesh = build_mesh(layout.tensor_size, layout.pipe_size)
     kernels = KernelSelector(
         device, dtype, args.loss.document_masking, args.kernels.kernel_backends, args.kernels.compile
     )
-    tensor = TensorParallel(grid.tensor, layout.sequence_parallel and grid.tensor.size > 1)
-    stages = balance_stages(LanguageModel(Build(args.model)), sizes.seq_length, grid.pipe.size)
+    tp = TensorParallel(mesh.tp, layout.sequence_parallel and mesh.tp.size > 1)
+    stages = balance_stages(LanguageModel(Build(args.model)), sizes.seq_length, mesh.pp.size)
 
-    build = Build(args.model, kernels, args.kernels, layout, tensor, trains_on_a_cpu=device.type == "cpu")
-    model = LanguageModel(build, stages[grid.pipe.rank])
+    build = Build(args.model, kernels, args.kernels, layout, tp, trains_on_a_cpu=device.type == "cpu")
+    model = LanguageModel(build, stages[mesh.pp.rank])
     adapt(model, args.adaptation)
     if args.precision.float8_recipe:
         _switch_to_float8(model, args, sizes, device, dtype)
@@ -48,14 +48,14 @@ def assemble(args: NeoXArgs, sizes: BatchSizes, device: torch.device, timers: Ti
         compile_blocks(model)
     if layout.zero_optimization.overlap_comm and (why := obstacle_to_overlap(args, dtype, sizes.replicas, device)):
         notice(f"overlap_comm has no effect: {why}")
-    return Engine(args, model, grid, sizes, device, dtype, timers), kernels
+    return Engine(args, model, mesh, sizes, device, dtype, timers), kernels
 
 
 def _switch_to_float8(
     model: LanguageModel, args: NeoXArgs, sizes: BatchSizes, device: torch.device, dtype: torch.dtype
 ) -> None:
     whole = adapt(LanguageModel(Build(args.model)), args.adaptation)
-    sharers = model.tensor.size if model.tensor.sequence_parallel else 1
+    sharers = model.tp.size if model.tp.sequence_parallel else 1
     with args.explaining():
         check_float8_can_run(args.precision, device, dtype, sizes.micro * sizes.seq_length / sharers)
         use_float8(model, whole, args.precision)

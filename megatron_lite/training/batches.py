@@ -20,7 +20,7 @@ class MicroBatch(NamedTuple):
     context: Context
 
 
-class Share(NamedTuple):
+class LocalBatch(NamedTuple):
     """One replica's part of a global batch. The tensors are [micro-batches, rows, length], on the host."""
 
     first_sample: int
@@ -43,16 +43,16 @@ def mask_targets(inputs: np.ndarray, targets: np.ndarray, loss: LossConfig, eod_
     targets[np.isin(targets, loss.masked_target_ids)] = IGNORED
 
 
-class Dealer:
+class BatchLoader:
     def __init__(
         self, stream: SampleStream, sizes: BatchSizes, loss: LossConfig, eod_id: int, replica: int, device: torch.device
     ) -> None:
         self._stream, self._sizes, self._loss = stream, sizes, loss
         self._eod_id, self._replica, self._device = eod_id, replica, device
         self._reader = ThreadPoolExecutor(1, thread_name_prefix="batch-reader")
-        self._ahead: tuple[int, Future[Share]] | None = None
+        self._ahead: tuple[int, Future[LocalBatch]] | None = None
 
-    def share(self, first_sample: int, upcoming: int | None = None) -> Share:
+    def share(self, first_sample: int, upcoming: int | None = None) -> LocalBatch:
         """The batch that begins at `first_sample`. The one at `upcoming` is read meanwhile."""
         ahead, self._ahead = self._ahead, None
         share = ahead[1].result() if ahead and ahead[0] == first_sample else self._read(first_sample)
@@ -60,7 +60,7 @@ class Dealer:
             self._ahead = (upcoming, self._reader.submit(self._read, upcoming))
         return share
 
-    def micro_batches(self, share: Share, loss_weight: float = 1.0, seed: int | None = None) -> list[MicroBatch]:
+    def micro_batches(self, share: LocalBatch, loss_weight: float = 1.0, seed: int | None = None) -> list[MicroBatch]:
         tokens, targets, documents = (each.to(self._device, non_blocking=True) for each in share[1:4])
         batch = []
         for index in range(len(tokens)):
@@ -75,7 +75,7 @@ class Dealer:
             batch.append(MicroBatch(tokens[index], context))
         return batch
 
-    def _read(self, first_sample: int) -> Share:
+    def _read(self, first_sample: int) -> LocalBatch:
         micro, accumulation, replicas, _ = self._sizes
         starts = (first_sample + (index * replicas + self._replica) * micro for index in range(accumulation))
         rows = [self._stream.rows(start, micro) for start in starts]
@@ -88,4 +88,4 @@ class Dealer:
             with torch.cuda.device(self._device):  # this thread would otherwise open a context on the first GPU
                 tensors = [each.pin_memory() for each in tensors]
                 packings = tuple(Packing(offsets.pin_memory(), extent) for offsets, extent in packings)
-        return Share(first_sample, tensors[0], tensors[1], tensors[2], int((targets >= 0).sum()), packings)
+        return LocalBatch(first_sample, tensors[0], tensors[1], tensors[2], int((targets >= 0).sum()), packings)

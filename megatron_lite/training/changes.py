@@ -6,10 +6,10 @@ from typing import Any
 from megatron_lite.checkpoint import Checkpoint, Start
 from megatron_lite.config import NeoXArgs
 from megatron_lite.config.optimization import LossConfig
-from megatron_lite.notices import notice
-from megatron_lite.redaction import redact_data
 from megatron_lite.training.progress import Budget
 from megatron_lite.training.state import TrainState
+from megatron_lite.utils.notices import notice
+from megatron_lite.utils.redaction import redact_data
 
 _TRAINING_KEYS = (
     *LossConfig.model_fields,

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 
 from megatron_lite.model import LanguageModel
-from megatron_lite.model.recompute import selectively_recomputed
-from megatron_lite.notices import notice
+from megatron_lite.model.activation_checkpointing import selectively_recomputed
+from megatron_lite.utils.notices import notice
 
 _MOST_GRAPHS = 32  # of one function: each type of block has one for training and one for evaluation
 
@@ -15,7 +15,7 @@ def compile_blocks(model: LanguageModel) -> None:
     layout = model.layout
     # Inductor would choose the order of its sums by timing. Tracing resets the global form of this option.
     options: dict[str, Any] = {"deterministic": True}
-    if model.tensor.size > 1:  # that pass may move a weight gradient's matmul out from beside its collective
+    if model.tp.size > 1:  # that pass may move a weight gradient's matmul out from beside its collective
         options["reorder_for_peak_memory"] = False
     if layout.checkpoint_selectively:
         model.layout = layout.model_copy(update={"checkpoint_activations": False})  # the blocks do it themselves

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from megatron_lite.training.batches import MicroBatch
-from megatron_lite.training.engine import Engine
+from megatron_lite.training.engine.engine import Engine
 from megatron_lite.training.totals import from_all_ranks
 
 

@@ -13,16 +13,16 @@ from megatron_lite.config.limits import check_run_length
 from megatron_lite.config.schedule import Amount, BatchSizes
 from megatron_lite.config.section import KeyProblem
 from megatron_lite.data import Corpus, SampleStream, Tokenizer, load_tokenizer, open_corpus
-from megatron_lite.errors import ConfigError, DataError
 from megatron_lite.model import Build, LanguageModel
-from megatron_lite.notices import notice, say
-from megatron_lite.redaction import redact_data
 from megatron_lite.training.batches import mask_targets
 from megatron_lite.training.changes import point_out_held_out_data
+from megatron_lite.training.optim.schedules import schedule_for
 from megatron_lite.training.progress import BatchHistory, Budget, Interval
 from megatron_lite.training.resume import check_same_model, resumed_state
-from megatron_lite.training.schedules import schedule_for
 from megatron_lite.training.state import ReadingOrder, TrainState
+from megatron_lite.utils.errors import ConfigError, DataError
+from megatron_lite.utils.notices import notice, say
+from megatron_lite.utils.redaction import redact_data
 
 TOKENS_PER_PARAMETER = 20
 _SAMPLES_SEARCHED_FOR_A_TARGET = 10_000

@@ -4,10 +4,10 @@ from megatron_lite.checkpoint import peek_start
 from megatron_lite.config import NeoXArgs
 from megatron_lite.config.limits import check_run_length
 from megatron_lite.data import Tokenizer, load_tokenizer, open_corpus
-from megatron_lite.errors import ConfigError, UserError
 from megatron_lite.training.job import budget_of, training_stream, with_vocabulary
 from megatron_lite.training.resume import stored_state
 from megatron_lite.training.state import ReadingOrder
+from megatron_lite.utils.errors import ConfigError, UserError
 
 ANY_TOKEN = 2**31  # rows are shown as they are, since this is how one looks for a bad id
 

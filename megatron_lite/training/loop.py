@@ -6,9 +6,9 @@ from typing import NamedTuple
 import torch
 
 from megatron_lite.config import NeoXArgs
-from megatron_lite.notices import notice
 from megatron_lite.training.startup import open_trainer
 from megatron_lite.training.trainer import Trainer
+from megatron_lite.utils.notices import notice
 
 
 class Outcome(NamedTuple):

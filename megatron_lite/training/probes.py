@@ -12,10 +12,10 @@ from megatron_lite.model import Build, LanguageModel
 from megatron_lite.model.adaptation import adapt
 from megatron_lite.model.vocabulary import Head
 from megatron_lite.monitoring import Monitor
-from megatron_lite.monitoring.tally import Tally
+from megatron_lite.monitoring.tensor_statistics import TensorStatistics
 from megatron_lite.training.batches import MicroBatch
 from megatron_lite.training.diagnosis import watched_forward
-from megatron_lite.training.engine import Engine
+from megatron_lite.training.engine.engine import Engine
 
 GRADIENT = "gradient"
 
@@ -59,23 +59,23 @@ class Probes:
         return list(adapt(LanguageModel(Build(self._args.model)), self._args.adaptation).specs)
 
     def _measure(self, kind: str, in_detail: bool = False, divisor: float = 1.0) -> Statistics:
-        engine, tensor = self._engine, self._engine.grid.tensor
-        tally = Tally(self._names, engine.device, in_detail)
+        engine, tp = self._engine, self._engine.mesh.tp
+        tally = TensorStatistics(self._names, engine.device, in_detail)
         for name, fragment in engine.fragments.items():
             values = fragment.gradient() if kind == GRADIENT and fragment.gradient else fragment.tensors.get(kind)
             if values is not None and engine.owns(name):
                 # As blocks, which leave out the padding of a vocabulary that does not divide.
-                for block in engine.model.specs[name].sharding.blocks(values, tensor.rank, tensor.size, fragment.start):
+                for block in engine.model.specs[name].sharding.blocks(values, tp.rank, tp.size, fragment.start):
                     tally.add(name, block.data, divisor)
         return tally.results()
 
     def _watch_activations(self, batch: list[MicroBatch]) -> Statistics:
         engine, model = self._engine, self._engine.model
         blocks = (f"blocks.{depth}" for depth in range(model.config.num_layers))
-        tally = Tally(["embedding", *blocks, "head.norm"], engine.device, in_detail=True)
+        tally = TensorStatistics(["embedding", *blocks, "head.norm"], engine.device, in_detail=True)
 
         def watch(name: str, output: Tensor) -> None:
-            if model.tensor.sequence_parallel or model.tensor.rank == 0:  # else the stream is a copy
+            if model.tp.sequence_parallel or model.tp.rank == 0:  # else the stream is a copy
                 tally.add(name, output)
 
         watched_forward(engine, batch, [each.norm if isinstance(each, Head) else each for each in model.layers], watch)

@@ -12,15 +12,15 @@ from megatron_lite.config.adaptation import AdaptationConfig
 from megatron_lite.config.model import ModelConfig
 from megatron_lite.config.schedule import BatchSizes, ScheduleConfig
 from megatron_lite.data import Tokenizer
-from megatron_lite.errors import CheckpointError, ConfigError
 from megatron_lite.model import LanguageModel
-from megatron_lite.notices import notice
-from megatron_lite.parallel.sharding import Block
+from megatron_lite.parallel.sharding import Shard
 from megatron_lite.training.changes import differences, point_out_new_batch, point_out_training_keys
-from megatron_lite.training.engine import StateSource
+from megatron_lite.training.engine.engine import StateSource
+from megatron_lite.training.optim.schedules import Schedule, schedule_for, unchecked_schedule
 from megatron_lite.training.progress import BatchHistory, Budget
-from megatron_lite.training.schedules import Schedule, schedule_for, unchecked_schedule
 from megatron_lite.training.state import TrainState
+from megatron_lite.utils.errors import CheckpointError, ConfigError
+from megatron_lite.utils.notices import notice
 
 _FREE_WHEN_FINETUNING = {
     *("rotary_emb_base", "rope_scaling", "sliding_window_width", "padded_vocab_size", "rms_norm_epsilon_placement")
@@ -156,7 +156,7 @@ def state_source(args: NeoXArgs, model: LanguageModel, start: Start | None, stat
     """Where each tensor comes from: the checkpoint, the seed, or for a grown vocabulary both."""
     seed = args.run.seed if args.run.init_seed is None else args.run.init_seed
 
-    def fill(name: str, kind: str, blocks: list[Block]) -> None:
+    def fill(name: str, kind: str, blocks: list[Shard]) -> None:
         stored = start.checkpoint if start and kind in start.checkpoint.kinds_of(name) else None
         if kind != WEIGHT:
             stored = stored if state.optimizer_updates else None

@@ -14,12 +14,12 @@ from megatron_lite.checkpoint.folder import steps_in
 from megatron_lite.checkpoint.lock import ProcessLock
 from megatron_lite.checkpoint.start import same_folder
 from megatron_lite.config import NeoXArgs
-from megatron_lite.errors import CheckpointError, ConfigError
 from megatron_lite.monitoring.log_folder import earlier_runs, read_record
 from megatron_lite.monitoring.record_format import Parent, Record
-from megatron_lite.notices import notice
+from megatron_lite.training.evaluation.task_jobs import HELD_FOLDER
 from megatron_lite.training.state import TrainState
-from megatron_lite.training.task_jobs import HELD_FOLDER
+from megatron_lite.utils.errors import CheckpointError, ConfigError
+from megatron_lite.utils.notices import notice
 
 _ID_IN_NAMES = 8  # characters
 

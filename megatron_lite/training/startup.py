@@ -13,16 +13,16 @@ from megatron_lite.allocator import reuse_freed_memory
 from megatron_lite.checkpoint import CheckpointStore
 from megatron_lite.checkpoint.ranks import Ranks
 from megatron_lite.config import NeoXArgs
-from megatron_lite.kernels.products import fastest_cpu_products
+from megatron_lite.kernels.matmul import fastest_cpu_products
 from megatron_lite.monitoring import Monitor
-from megatron_lite.notices import notice
-from megatron_lite.parallel.grid import GROUP_TIMEOUT
-from megatron_lite.phases import enter_phase
+from megatron_lite.parallel.mesh import GROUP_TIMEOUT
 from megatron_lite.training.assembly import assemble
 from megatron_lite.training.job import open_job
 from megatron_lite.training.run_identity import identify_run
 from megatron_lite.training.summary import describe_run
 from megatron_lite.training.trainer import Trainer
+from megatron_lite.utils.notices import notice
+from megatron_lite.utils.phases import enter_phase
 
 
 @contextmanager

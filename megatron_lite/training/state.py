@@ -10,12 +10,12 @@ from megatron_lite.config.schedule import BatchSizes
 from megatron_lite.kernels.tuning import Setting
 from megatron_lite.monitoring.record_format import Parent
 from megatron_lite.training.guards import SpikeHistory
-from megatron_lite.training.loss_scale import ScaleState
+from megatron_lite.training.optim.loss_scale import ScaleState
+from megatron_lite.training.optim.schedules import Schedule
 from megatron_lite.training.progress import BatchHistory, StepSize
-from megatron_lite.training.schedules import Schedule
 
 
-class Stride(NamedTuple):
+class BatchSegment(NamedTuple):
     """From `step` on, steps read `batch_size` samples each, beginning at `sample`."""
 
     step: int
@@ -27,12 +27,12 @@ class Stride(NamedTuple):
 class ReadingOrder(BaseModel):
     """Which samples each step reads."""
 
-    strides: list[Stride]
+    strides: list[BatchSegment]
     """A new one begins when the batch size or the sequence length changes, or a rollback passes over batches."""
 
     @classmethod
     def from_the_start(cls, sizes: BatchSizes) -> Self:
-        return cls(strides=[Stride(1, 0, sizes.samples, sizes.seq_length)])
+        return cls(strides=[BatchSegment(1, 0, sizes.samples, sizes.seq_length)])
 
     @property
     def batches(self) -> BatchHistory:
@@ -42,7 +42,7 @@ class ReadingOrder(BaseModel):
             tuple(StepSize(next(run).step - 1, samples, samples * seq_length) for (samples, seq_length), run in runs)
         )
 
-    def stride_of(self, step: int) -> Stride:
+    def stride_of(self, step: int) -> BatchSegment:
         return next(stride for stride in reversed(self.strides) if stride.step <= step)
 
     def first_sample(self, step: int) -> int:
@@ -64,12 +64,12 @@ class ReadingOrder(BaseModel):
             for stride in self.strides
             if stride.step > step and earlier.seq_length == sizes.seq_length
         ]
-        self._begin(Stride(step, self.first_sample(step), sizes.samples, sizes.seq_length))
+        self._begin(BatchSegment(step, self.first_sample(step), sizes.samples, sizes.seq_length))
         for first, end in gaps:
             last = self.strides[-1]
             self.jump(last.step + (first - last.sample) // sizes.samples, end)
 
-    def _begin(self, stride: Stride) -> None:
+    def _begin(self, stride: BatchSegment) -> None:
         self.strides = [*(earlier for earlier in self.strides if earlier.step < stride.step), stride]
 
 

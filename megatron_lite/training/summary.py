@@ -12,26 +12,26 @@ from megatron_lite.model import Build, LanguageModel
 from megatron_lite.model.adaptation import adapt, trained_count
 from megatron_lite.monitoring import RunFacts
 from megatron_lite.monitoring.throughput import flops_per_token
-from megatron_lite.training.engine import Engine
+from megatron_lite.training.engine.engine import Engine
 from megatron_lite.training.job import Job
 from megatron_lite.training.run_identity import RunIdentity
 
 
 def describe_run(job: Job, engine: Engine, kernels: KernelSelector, start: Start | None, run: RunIdentity) -> RunFacts:
     """Collective, since each pipeline stage has chosen kernels for its own blocks."""
-    args, sizes, grid = job.args, job.sizes, engine.grid
+    args, sizes, mesh = job.args, job.sizes, engine.mesh
     whole = LanguageModel(Build(args.model))
     adapted = adapt(LanguageModel(Build(args.model)), args.adaptation)
-    choices: list[Any] = [None] * grid.pipe.size
-    dist.all_gather_object(choices, [str(choice) for choice in kernels.choices], grid.pipe.handle)
+    choices: list[Any] = [None] * mesh.pp.size
+    dist.all_gather_object(choices, [str(choice) for choice in kernels.choices], mesh.pp.handle)
 
     blocks = " + ".join(f"{count} {name}" for name, count in Counter(each.name for each in args.model.layers).items())
     device = torch.cuda.get_device_name(engine.device) if engine.device.type == "cuda" else "CPU"
     layout = [
         f"{dist.get_world_size()} x {device}",
-        f"tensor {grid.tensor.size}{' with sequence parallelism' * engine.model.tensor.sequence_parallel}",
-        f"pipeline {grid.pipe.size}",
-        f"data {grid.data.size}",
+        f"tensor {mesh.tp.size}{' with sequence parallelism' * engine.model.tp.sequence_parallel}",
+        f"pipeline {mesh.pp.size}",
+        f"data {mesh.dp.size}",
         f"ZeRO {args.layout.zero_optimization.stage}{' with offload' * args.layout.zero_optimization.offloads}",
         str(engine.dtype).removeprefix("torch."),
         *["recomputation"] * args.layout.checkpoint_activations,

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from megatron_lite.monitoring.memory import peak_memory_bytes
-from megatron_lite.parallel.grid import Grid
+from megatron_lite.parallel.mesh import Mesh
 
 LARGEST_NORM = 1e18  # its square is still finite in fp32, so DeepSpeed agrees on what has overflowed
 
@@ -38,7 +38,7 @@ class Totals(NamedTuple):
 
 
 def add_up(
-    grid: Grid,
+    mesh: Mesh,
     loss_sums: Tensor,
     targets: int,
     *,
@@ -47,7 +47,7 @@ def add_up(
     wants_to_stop: bool = False,
 ) -> Totals:
     """Collective. `targets` and `documents` are the replica's counts, which each of its ranks knows."""
-    speaks_for_replica = grid.tensor.rank == grid.pipe.rank == 0
+    speaks_for_replica = mesh.tp.rank == mesh.pp.rank == 0
     counts = [targets * speaks_for_replica, documents * speaks_for_replica, wants_to_stop]
     from_host = torch.tensor([*counts, peak_memory_bytes(loss_sums.device)], dtype=torch.float64)
     squared_norm = torch.stack([loss_sums.new_zeros(()), *squared_norms]).sum(0, keepdim=True)

@@ -12,30 +12,32 @@ from torch import Tensor
 
 from megatron_lite.checkpoint import WEIGHT, CheckpointStore, Description, Start
 from megatron_lite.data import SampleStream
-from megatron_lite.errors import DataError, TrainingError
 from megatron_lite.kernels import tuning
 from megatron_lite.monitoring import Monitor
-from megatron_lite.notices import is_first_rank, notice
-from megatron_lite.phases import enter_phase
-from megatron_lite.training.batches import Dealer, MicroBatch
+from megatron_lite.training.batches import BatchLoader, MicroBatch
 from megatron_lite.training.diagnosis import first_bad_layer
-from megatron_lite.training.engine import Engine
+from megatron_lite.training.engine.engine import Engine
+from megatron_lite.training.evaluation.tasks import TaskEvaluation
+from megatron_lite.training.evaluation.validation import measure_loss
 from megatron_lite.training.guards import MAX_NOT_FINITE_AT_THE_END
 from megatron_lite.training.job import Job
-from megatron_lite.training.loss_scale import starting_scale
-from megatron_lite.training.optimizers import Update
+from megatron_lite.training.optim.loss_scale import starting_scale
+from megatron_lite.training.optim.optimizers import Update
 from megatron_lite.training.probes import Probes
 from megatron_lite.training.resume import state_source, stored_state
 from megatron_lite.training.state import TrainState
-from megatron_lite.training.tasks import TaskEvaluation
 from megatron_lite.training.totals import Totals, add_up, from_all_ranks
-from megatron_lite.training.validation import measure_loss
+from megatron_lite.utils.errors import DataError, TrainingError
+from megatron_lite.utils.notices import is_first_rank, notice
+from megatron_lite.utils.phases import enter_phase
 
 _ROLLED_BACK = ("step", "schedule_updates", "optimizer_updates", "loss_scale", "spikes", "before_spike")
 
 
 class Trainer:
     """Every method is collective, and every rank comes to the same decisions."""
+
+    state: TrainState
 
     def __init__(
         self,
@@ -48,8 +50,8 @@ class Trainer:
     ) -> None:
         self.job, self.args, self.engine = job, job.args, engine
         self._start, self._store, self._monitor, self._stop_requested = start, store, monitor, stop_requested
-        args, replica = job.args, engine.grid.data.rank
-        self._dealer = Dealer(job.train, job.sizes, args.loss, job.tokenizer.eod_id, replica, engine.device)
+        args, replica = job.args, engine.mesh.dp.rank
+        self._dealer = BatchLoader(job.train, job.sizes, args.loss, job.tokenizer.eod_id, replica, engine.device)
         self._probes = Probes(args, engine, monitor)
         self.tasks = TaskEvaluation(job, engine, monitor, stop_requested)
         self.stopped_by: str | None = None
@@ -72,7 +74,7 @@ class Trainer:
         squares = self.engine.squared_gradient_norms()
         wants_to_stop = self._stop_requested() is not None
         totals = add_up(
-            self.engine.grid, loss_sums, share.target_count, squared_norms=squares.values(), wants_to_stop=wants_to_stop
+            self.engine.mesh, loss_sums, share.target_count, squared_norms=squares.values(), wants_to_stop=wants_to_stop
         )
         if not totals.targets:
             notice("a batch has every target masked. Such a step learns nothing, and its loss is logged as 0")

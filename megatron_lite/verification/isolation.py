@@ -11,7 +11,7 @@ from megatron_lite.config.inference import EvaluationConfig
 from megatron_lite.config.logging import LoggingConfig
 from megatron_lite.config.optimization import GuardConfig
 from megatron_lite.config.section import KeyProblem
-from megatron_lite.notices import notice
+from megatron_lite.utils.notices import notice
 
 _KEPT = {"finetune", "background_save", "wall_clock_breakdown"}
 _DEEPSPEED_MONITORS = {"tensorboard", "wandb", "comet", "csv_monitor", "flops_profiler"}

@@ -17,18 +17,18 @@ from megatron_lite.checkpoint.ranks import Ranks
 from megatron_lite.config import NeoXArgs
 from megatron_lite.config.schedule import ScheduleConfig
 from megatron_lite.data import load_tokenizer
-from megatron_lite.errors import UserError
 from megatron_lite.model import Build, LanguageModel
 from megatron_lite.model.adaptation import adapt
 from megatron_lite.model.initialization import initial_values
-from megatron_lite.notices import notice, say
-from megatron_lite.parallel.sharding import Block
-from megatron_lite.phases import enter_phase
+from megatron_lite.parallel.sharding import Shard
 from megatron_lite.training.job import with_vocabulary
 from megatron_lite.training.resume import check_same_model, state_source
 from megatron_lite.training.startup import open_trainer
 from megatron_lite.training.totals import from_all_ranks
 from megatron_lite.training.trainer import Trainer
+from megatron_lite.utils.errors import UserError
+from megatron_lite.utils.notices import notice, say
+from megatron_lite.utils.phases import enter_phase
 from megatron_lite.verification import shards
 from megatron_lite.verification.reference import named_layers
 from megatron_lite.verification.report import build_report, changes_in_words, report_text
@@ -165,7 +165,7 @@ def _set_weights(trainer: Trainer, args: NeoXArgs, base: Start | None, sizing: S
         if values.amin() == values.amax():
             noise[name] = initial_values(name, values.shape, _draw_noise, args.run.seed)
 
-    def add_noise(name: str, kind: str, blocks: list[Block]) -> None:
+    def add_noise(name: str, kind: str, blocks: list[Shard]) -> None:
         for block in blocks if kind == WEIGHT and name in noise else ():
             block.data.add_(noise[name][block.slices].to(block.data))
 

@@ -7,11 +7,11 @@ import torch.distributed as dist
 from torch import Tensor
 
 from megatron_lite.checkpoint import WEIGHT
-from megatron_lite.parallel.sharding import Block, Shape
-from megatron_lite.training.engine import Engine
+from megatron_lite.parallel.sharding import Shape, Shard
+from megatron_lite.training.engine.engine import Engine
 
 
-def joined(engine: Engine, shape: Shape, owned: Iterable[Block]) -> Tensor:
+def joined(engine: Engine, shape: Shape, owned: Iterable[Shard]) -> Tensor:
     """The whole tensor on every rank, in fp32. Exactly one rank must own each element."""
     whole = torch.zeros(shape, dtype=torch.float32, device=engine.device)
     for block in owned:
@@ -20,26 +20,26 @@ def joined(engine: Engine, shape: Shape, owned: Iterable[Block]) -> Tensor:
     return whole
 
 
-def joined_parameter(engine: Engine, name: str, shape: Shape, blocks: list[Block]) -> Tensor:
+def joined_parameter(engine: Engine, name: str, shape: Shape, blocks: list[Shard]) -> Tensor:
     return joined(engine, shape, blocks if blocks and engine.owns(name) else [])
 
 
-def master_blocks(engine: Engine, name: str) -> list[Block]:
+def master_blocks(engine: Engine, name: str) -> list[Shard]:
     fragment = engine.fragments.get(name)
     return _blocks(engine, name, fragment.tensors[WEIGHT], fragment.start) if fragment else []
 
 
-def gradient_blocks(engine: Engine, name: str) -> list[Block]:
+def gradient_blocks(engine: Engine, name: str) -> list[Shard]:
     fragment = engine.fragments.get(name)
     return _blocks(engine, name, fragment.gradient(), fragment.start) if fragment and fragment.gradient else []
 
 
-def working_blocks(engine: Engine, name: str) -> list[Block]:
+def working_blocks(engine: Engine, name: str) -> list[Shard]:
     """What the next forward pass will read. Between passes, ZeRO-3 holds only the small parameters in this form."""
     weight = engine.model.weights.get(name)
     return [] if weight is None else _blocks(engine, name, weight.detach().view(-1), 0)
 
 
-def _blocks(engine: Engine, name: str, values: Tensor, start: int) -> list[Block]:
-    tensor = engine.grid.tensor
-    return list(engine.model.specs[name].sharding.blocks(values.detach(), tensor.rank, tensor.size, start))
+def _blocks(engine: Engine, name: str, values: Tensor, start: int) -> list[Shard]:
+    tp = engine.mesh.tp
+    return list(engine.model.specs[name].sharding.blocks(values.detach(), tp.rank, tp.size, start))

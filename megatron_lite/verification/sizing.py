@@ -14,11 +14,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from megatron_lite.config import NeoXArgs
 from megatron_lite.config.schedule import BatchSizes
-from megatron_lite.errors import UserError
 from megatron_lite.model import Build, Context, LanguageModel
 from megatron_lite.model.float8 import ALIGNMENT
 from megatron_lite.model.linear import Linear
-from megatron_lite.units import format_bytes
+from megatron_lite.utils.errors import UserError
+from megatron_lite.utils.units import format_bytes
 from megatron_lite.verification.reference import reference_build
 
 

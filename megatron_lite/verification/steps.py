@@ -15,14 +15,14 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from megatron_lite.errors import TrainingError, UserError
 from megatron_lite.model import Build, LanguageModel
 from megatron_lite.model.adaptation import adapt
 from megatron_lite.monitoring.metrics_file import METRICS_FILE, read_metrics
-from megatron_lite.parallel.sharding import Block
-from megatron_lite.phases import enter_phase
-from megatron_lite.training.optimizers import Update
+from megatron_lite.parallel.sharding import Shard
+from megatron_lite.training.optim.optimizers import Update
 from megatron_lite.training.trainer import Trainer
+from megatron_lite.utils.errors import TrainingError, UserError
+from megatron_lite.utils.phases import enter_phase
 from megatron_lite.verification import shards
 from megatron_lite.verification.reference import (
     GRADIENT,
@@ -154,11 +154,11 @@ class StepCheck:
             self._reference_loss, self._reference_norm = results[0].loss, results[0].gradient_norm
             self._rounded_loss, self._rounded_norm = results[-1].loss, results[-1].gradient_norm
 
-        names, tensor = list(named_layers(self._whole)), engine.model.tensor
+        names, tp = list(named_layers(self._whole)), engine.model.tp
         for kind, layers, divisor in ((OUTPUT, names[:-1], 1.0), (INPUT_GRADIENT, names[1:], token_weight * count)):
             for name in layers:
                 blocks = self._stream_blocks(self._streams.get((kind, name)))
-                owned = blocks if tensor.sequence_parallel or tensor.rank == 0 else []
+                owned = blocks if tp.sequence_parallel or tp.rank == 0 else []
                 whole = shards.joined(engine, (len(self._watched), trainer.args.model.hidden_size), owned)
                 self._compare(kind, name, whole, blocks, divisor, results)
         self._streams.clear()
@@ -177,17 +177,17 @@ class StepCheck:
             torch.cuda.empty_cache()  # NCCL and Triton cannot take memory from PyTorch's cache
         enter_phase(f"the update of step {self._step}")
 
-    def _stream_blocks(self, stream: Tensor | None) -> list[Block]:
+    def _stream_blocks(self, stream: Tensor | None) -> list[Shard]:
         if stream is None:
             return []
-        sizes, tensor = self._trainer.job.sizes, self._engine.model.tensor
-        first = self._engine.grid.data.rank * sizes.micro * sizes.seq_length
-        first += tensor.rank * len(stream) * tensor.sequence_parallel
+        sizes, tp = self._trainer.job.sizes, self._engine.model.tp
+        first = self._engine.mesh.dp.rank * sizes.micro * sizes.seq_length
+        first += tp.rank * len(stream) * tp.sequence_parallel
         before, own = watched_part(self._watched, first, len(stream))
-        return [Block((before, 0), stream.detach()[own])]
+        return [Shard((before, 0), stream.detach()[own])]
 
     def _compare(
-        self, kind: str, name: str, whole: Tensor, own: list[Block], divisor: float, results: list[Result]
+        self, kind: str, name: str, whole: Tensor, own: list[Shard], divisor: float, results: list[Result]
     ) -> Tensor:
         """Compare this rank's copy with the owner's, and that with the reference. Returns it, divided."""
         if own:

@@ -4,14 +4,14 @@ import pytest
 import torch
 import transformers
 
-from megatron_lite.checkpoint import WEIGHT, Checkpoint, Description, Piece, write_checkpoint
+from megatron_lite.checkpoint import WEIGHT, Checkpoint, Description, NamedShard, write_checkpoint
 from megatron_lite.checkpoint.model import plain_model, stored_model
 from megatron_lite.config.adaptation import AdaptationConfig
 from megatron_lite.config.model import ModelConfig
 from megatron_lite.kernels import KernelSelector
 from megatron_lite.model import Build, Context, DecodingCache, LanguageModel
 from megatron_lite.model.adaptation import adapt, trained_count
-from megatron_lite.parallel.sharding import Block
+from megatron_lite.parallel.sharding import Shard
 
 CPU = torch.device("cpu")
 TOKENS = torch.arange(24).view(2, 12) * 7 % 100
@@ -29,7 +29,8 @@ def with_adapters(config, folder, stored=None, **lora):
         if name.endswith(".B"):
             torch.nn.init.normal_(weight, std=0.1, generator=torch.Generator().manual_seed(len(name)))
     pieces = [
-        Piece(name, WEIGHT, each.shape, Block((0,) * each.dim(), each.data)) for name, each in model.weights.items()
+        NamedShard(name, WEIGHT, each.shape, Shard((0,) * each.dim(), each.data))
+        for name, each in model.weights.items()
     ]
     keys = config.model_dump(mode="json") | adaptation.model_dump(mode="json")
     write_checkpoint(folder, 1, pieces, Description(keys, {}, None, {}))

@@ -5,7 +5,7 @@ import torch
 
 from megatron_lite.checkpoint import WEIGHT, Checkpoint
 from megatron_lite.checkpoint.model import stored_model
-from megatron_lite.errors import ConfigError
+from megatron_lite.utils.errors import ConfigError
 from tests.support import series, train_here, train_on_ranks
 
 MODEL = {

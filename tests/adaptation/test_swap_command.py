@@ -12,7 +12,7 @@ import yaml
 from megatron_lite.checkpoint import Checkpoint
 from megatron_lite.checkpoint.model import plain_model, stored_model
 from megatron_lite.config import load_config
-from megatron_lite.training.schedules import build_schedule
+from megatron_lite.training.optim.schedules import build_schedule
 from tests.support import ROOT, TINY, series, train_here
 
 RECIPES = ROOT / "configs/recipes"

@@ -11,7 +11,6 @@ import torch
 from megatron_lite.config.data import TokenizerConfig
 from megatron_lite.data import load_tokenizer
 from megatron_lite.data.tokenizers.hugging_face import HuggingFaceTokenizer
-from megatron_lite.errors import UserError
 from megatron_lite.interop.tokenizer_swap import rows as rows_module
 from megatron_lite.interop.tokenizer_swap.alignment import read_dictionary
 from megatron_lite.interop.tokenizer_swap.hidden import find_hidden
@@ -21,6 +20,7 @@ from megatron_lite.interop.tokenizer_swap.overlap import find_overlap
 from megatron_lite.interop.tokenizer_swap.rows import Rows
 from megatron_lite.interop.tokenizer_swap.vectors import by_word, load_vectors, train_vectors
 from megatron_lite.interop.tokenizer_swap.vocabulary import Kind, Vocabulary
+from megatron_lite.utils.errors import UserError
 
 
 def vocabulary(spellings, kind="pieces"):

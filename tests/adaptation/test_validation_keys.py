@@ -9,8 +9,8 @@ import torch.nn.functional as F
 from megatron_lite.checkpoint import Checkpoint
 from megatron_lite.checkpoint.model import plain_model, stored_model
 from megatron_lite.config import load_config
-from megatron_lite.errors import ConfigError
-from megatron_lite.training.engine import Engine
+from megatron_lite.training.engine.engine import Engine
+from megatron_lite.utils.errors import ConfigError
 from tests.support import series, train_here, write_config
 
 

@@ -88,7 +88,7 @@ def test_a_peer_keeps_each_setting_unless_it_is_faster_without():
 def test_a_peers_steps_run_under_its_settings(monkeypatch):
     limits = []
     monkeypatch.setattr("megatron_lite.allocator.reuse_below", limits.append)
-    monkeypatch.setattr("megatron_lite.kernels.products.suits_onednn", lambda: True)
+    monkeypatch.setattr("megatron_lite.kernels.matmul.suits_onednn", lambda: True)
     monkeypatch.setattr(workers, "PeerTrainer", lambda *_: SimpleNamespace(step=print))
     with workers._theirs("transformers", "mamba-160m", {}, Settings(True, True, True), CPU):
         assert gc.get_freeze_count() and torch.backends.mkldnn.matmul.fp32_precision == "bf16" and limits == [64 << 20]

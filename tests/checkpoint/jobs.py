@@ -13,9 +13,9 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from megatron_lite.checkpoint import CheckpointStore, Piece, store
-from megatron_lite.errors import CheckpointError, TrainingError
+from megatron_lite.checkpoint import CheckpointStore, NamedShard, store
 from megatron_lite.parallel.sharding import Sharding
+from megatron_lite.utils.errors import CheckpointError, TrainingError
 from tests.checkpoint import toy
 
 
@@ -73,7 +73,7 @@ def share(step, rank, ranks, axis):
         for kind in toy.KINDS:
             for block in sharding.blocks(torch.zeros(sharding.local_shape(ranks)).flatten(), rank, ranks):
                 block.data.copy_(toy.values(name, kind, step)[block.slices])
-                yield Piece(name, kind, shape, block)
+                yield NamedShard(name, kind, shape, block)
 
 
 def save_by_rows_through_failures(rank, ranks, group, folder):

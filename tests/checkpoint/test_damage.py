@@ -9,7 +9,7 @@ import xxhash
 
 from megatron_lite.checkpoint import Checkpoint, write_checkpoint
 from megatron_lite.checkpoint.manifest import DamagedCheckpoint
-from megatron_lite.errors import CheckpointError
+from megatron_lite.utils.errors import CheckpointError
 from tests.checkpoint import toy
 
 ODD_VALUES = [None, True, -1, 0, 1, 5, 2**64, 0.5, float("nan"), "", "x", "../x", "/x", [], [0], [[]], {}, {"x": {}}]

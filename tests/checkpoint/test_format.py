@@ -12,12 +12,12 @@ import torch
 import xxhash
 from safetensors.numpy import load_file
 
-from megatron_lite.checkpoint import Checkpoint, Description, Piece, write_checkpoint
+from megatron_lite.checkpoint import Checkpoint, Description, NamedShard, write_checkpoint
 from megatron_lite.checkpoint.manifest import StoredPiece, covers_exactly_once
 from megatron_lite.config.data import TokenizerConfig
 from megatron_lite.data import load_tokenizer
-from megatron_lite.errors import CheckpointError
-from megatron_lite.parallel.sharding import Block, Sharding
+from megatron_lite.parallel.sharding import Shard, Sharding
+from megatron_lite.utils.errors import CheckpointError
 from tests.checkpoint import toy
 
 SAMPLES = Path(__file__).parent / "samples"
@@ -49,7 +49,7 @@ def test_any_split_reads_back_into_any_other(tmp_path, seed):
     dtypes = [torch.float32, torch.bfloat16, torch.float16, torch.float64]
     tensors = {f"t{len(shape)}": torch.randn(shape).to(rng.choice(dtypes)) for shape in shapes}
     pieces = [
-        Piece(name, "weight", tuple(tensor.shape), Block(offset, window(tensor, offset, shape)))
+        NamedShard(name, "weight", tuple(tensor.shape), Shard(offset, window(tensor, offset, shape)))
         for name, tensor in tensors.items()
         for offset, shape in random_tiling(tuple(tensor.shape), rng)
     ]
@@ -61,7 +61,7 @@ def test_any_split_reads_back_into_any_other(tmp_path, seed):
         torch.testing.assert_close(checkpoint.read(name), tensor, rtol=0, atol=0)
         target = torch.full(tensor.shape, torch.nan, dtype=torch.float64, requires_grad=True)
         for offset, shape in random_tiling(tuple(tensor.shape), rng):
-            checkpoint.read_into(name, "weight", Block(offset, window(target, offset, shape)))
+            checkpoint.read_into(name, "weight", Shard(offset, window(target, offset, shape)))
         assert torch.equal(target, tensor.double())
 
 
@@ -80,7 +80,7 @@ def test_fused_padded_projection_is_read_by_flat_partitions_of_tensor_parallel_r
 def test_files_are_read_without_this_package(tmp_path):
     """The recipe in docs/checkpoints.md."""
     tensor = torch.randn(4, 6)
-    halves = [Piece("w", "weight", (4, 6), Block((0, start), tensor[:, start : start + 3])) for start in (0, 3)]
+    halves = [NamedShard("w", "weight", (4, 6), Shard((0, start), tensor[:, start : start + 3])) for start in (0, 3)]
     folder = write_checkpoint(tmp_path, 1, halves, toy.description())
 
     content = (folder / "manifest.json").read_bytes()
@@ -116,7 +116,7 @@ def test_cover_check_agrees_with_counting_every_element():
 
 @pytest.mark.parametrize("blocks", [[((0,), 3)], [((0,), 3), ((2,), 1)], [((0,), 4), ((0,), 4)], [((1,), 4)]])
 def test_pieces_that_do_not_tile_leave_nothing_behind(tmp_path, blocks):
-    pieces = [Piece("w", "weight", (4,), Block(offset, torch.ones(size))) for offset, size in blocks]
+    pieces = [NamedShard("w", "weight", (4,), Shard(offset, torch.ones(size))) for offset, size in blocks]
     with pytest.raises(CheckpointError, match="do not cover"):
         write_checkpoint(tmp_path, 1, pieces, toy.description())
     assert toy.names_in(tmp_path) == []
@@ -186,7 +186,7 @@ def test_asking_for_what_is_not_there(tmp_path):
     with pytest.raises(CheckpointError, match="holds no exp_avg_sq for norm"):
         checkpoint.read("norm", "exp_avg_sq")
     with pytest.raises(CheckpointError, match=r"norm has shape \[4\]"):
-        checkpoint.read_into("norm", "weight", Block((2,), torch.zeros(3)))
+        checkpoint.read_into("norm", "weight", Shard((2,), torch.zeros(3)))
 
 
 def test_stored_sample_of_version_1():

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from megatron_lite.checkpoint import Checkpoint, lock
-from megatron_lite.errors import CheckpointError
+from megatron_lite.utils.errors import CheckpointError
 from tests.checkpoint import jobs, toy
 
 pytestmark = pytest.mark.slow

@@ -8,8 +8,8 @@ import pytest
 import torch
 
 from megatron_lite.checkpoint import mirror
-from megatron_lite.errors import CheckpointError
-from megatron_lite.notices import notices_so_far
+from megatron_lite.utils.errors import CheckpointError
+from megatron_lite.utils.notices import notices_so_far
 from tests.checkpoint import toy
 
 

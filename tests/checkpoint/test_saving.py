@@ -11,7 +11,7 @@ from pydantic import ValidationError
 from megatron_lite.checkpoint import Checkpoint, lock
 from megatron_lite.checkpoint import store as store_module
 from megatron_lite.checkpoint.tensor_files import HostBuffer
-from megatron_lite.errors import CheckpointError, TrainingError
+from megatron_lite.utils.errors import CheckpointError, TrainingError
 from tests.checkpoint import toy
 
 

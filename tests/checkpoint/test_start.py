@@ -5,8 +5,8 @@ import shutil
 import pytest
 
 from megatron_lite.checkpoint import Checkpoint, peek_start, write_checkpoint
-from megatron_lite.errors import CheckpointError
-from megatron_lite.notices import notices_so_far
+from megatron_lite.utils.errors import CheckpointError
+from megatron_lite.utils.notices import notices_so_far
 from tests.checkpoint import toy
 
 

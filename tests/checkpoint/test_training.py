@@ -12,7 +12,7 @@ import pytest
 import torch
 
 from megatron_lite.checkpoint import Checkpoint
-from megatron_lite.notices import notices_so_far
+from megatron_lite.utils.notices import notices_so_far
 from tests.checkpoint import toy
 from tests.support import ROOT, command, metric_lines, run_record, series, train_here, write_config
 

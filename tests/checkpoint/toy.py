@@ -5,9 +5,9 @@ from contextlib import contextmanager
 
 import torch
 
-from megatron_lite.checkpoint import CheckpointStore, Description, Piece
+from megatron_lite.checkpoint import CheckpointStore, Description, NamedShard
 from megatron_lite.config.checkpoint import CheckpointConfig
-from megatron_lite.parallel.sharding import Block
+from megatron_lite.parallel.sharding import Shard
 
 SHAPES = {"embedding": (6, 4), "norm": (4,)}
 KINDS = ("weight", "exp_avg")
@@ -19,7 +19,7 @@ def values(name, kind, step, run="a", shapes=SHAPES):
 
 
 def whole(name, tensor, kind="weight"):
-    return Piece(name, kind, tuple(tensor.shape), Block((0,) * tensor.dim(), tensor))
+    return NamedShard(name, kind, tuple(tensor.shape), Shard((0,) * tensor.dim(), tensor))
 
 
 def pieces(step, run="a", shapes=SHAPES):

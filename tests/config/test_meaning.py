@@ -11,7 +11,7 @@ from megatron_lite.config.args import sections, setting_keys
 from megatron_lite.config.loading import shipped_configs
 from megatron_lite.config.neox_keys import HINTS, MIRRORS, UNSUPPORTED
 from megatron_lite.config.reference import all_fields, key_reference
-from megatron_lite.errors import ConfigError
+from megatron_lite.utils.errors import ConfigError
 from tests.support import ROOT, TINY, command, python
 
 

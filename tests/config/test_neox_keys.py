@@ -12,8 +12,8 @@ import yaml
 
 from megatron_lite.config import NeoXArgs, load_config
 from megatron_lite.config.neox_keys import UNSUPPORTED
-from megatron_lite.errors import ConfigError
-from megatron_lite.notices import notices_so_far
+from megatron_lite.utils.errors import ConfigError
+from megatron_lite.utils.notices import notices_so_far
 from tests.support import TINY
 
 DEFAULTS = json.loads((Path(__file__).parent / "neox_keys.json").read_text())

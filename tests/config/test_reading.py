@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 from megatron_lite.config import NeoXArgs, load_config
 from megatron_lite.config.args import setting_keys
 from megatron_lite.config.loading import parse_override
-from megatron_lite.errors import ConfigError
-from megatron_lite.notices import notices_so_far
+from megatron_lite.utils.errors import ConfigError
+from megatron_lite.utils.notices import notices_so_far
 
 CLEAN = """\
 # Größe: a small model

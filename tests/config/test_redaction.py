@@ -1,9 +1,9 @@
 import pytest
 
-from megatron_lite.errors import DataError
 from megatron_lite.launch.ending import tell
-from megatron_lite.notices import notice, notices_so_far
-from megatron_lite.redaction import redact
+from megatron_lite.utils.errors import DataError
+from megatron_lite.utils.notices import notice, notices_so_far
+from megatron_lite.utils.redaction import redact
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ import tokenizers
 from megatron_lite.cli import main
 from megatron_lite.config.data import DataConfig, TokenizerConfig
 from megatron_lite.data import load_tokenizer, open_corpus
-from megatron_lite.notices import forget_notices
+from megatron_lite.utils.notices import forget_notices
 
 TYPE_CODES = {"B": 1, "h": 3, "i": 4, "q": 5, "H": 8}
 

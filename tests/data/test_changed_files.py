@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from megatron_lite.errors import DataError
-from megatron_lite.notices import notices_so_far
+from megatron_lite.utils.errors import DataError
+from megatron_lite.utils.notices import notices_so_far
 
 ROW = [[7] * 9]
 

@@ -14,7 +14,7 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from megatron_lite.errors import DataError
+from megatron_lite.utils.errors import DataError
 
 ROWS = [[n, 0, n + 1, n + 2, 0] for n in range(1, 13)]
 

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from megatron_lite.data import order
-from megatron_lite.errors import DataError
-from megatron_lite.notices import notices_so_far
+from megatron_lite.utils.errors import DataError
+from megatron_lite.utils.notices import notices_so_far
 
 
 def naive_packed(documents, seq_length, samples, seed):

@@ -11,9 +11,9 @@ import pytest
 from filelock import FileLock
 
 from megatron_lite.data import cache
-from megatron_lite.errors import DataError
-from megatron_lite.notices import notices_so_far
-from megatron_lite.phases import current_phase
+from megatron_lite.utils.errors import DataError
+from megatron_lite.utils.notices import notices_so_far
+from megatron_lite.utils.phases import current_phase
 
 LARGE = 300_000  # samples: enough for the order to be cached
 

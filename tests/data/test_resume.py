@@ -5,8 +5,8 @@ from itertools import pairwise
 
 import pytest
 
-from megatron_lite.errors import CheckpointError, DataError
-from megatron_lite.notices import notices_so_far
+from megatron_lite.utils.errors import CheckpointError, DataError
+from megatron_lite.utils.notices import notices_so_far
 
 BLEND = {"train_data_paths": ["a", "b"], "train_data_weights": [3, 1]}
 

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from megatron_lite.data import token_file
 from megatron_lite.data.token_file import TokenFile, dtype_for, write_token_file
-from megatron_lite.errors import DataError
+from megatron_lite.utils.errors import DataError
 
 seeded = settings(derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck))
 DOCUMENTS = st.lists(st.lists(st.integers(0, 255), max_size=6), max_size=8)

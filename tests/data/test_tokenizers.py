@@ -11,7 +11,7 @@ import tokenizers
 from megatron_lite.config.data import TokenizerConfig
 from megatron_lite.data import load_tokenizer
 from megatron_lite.data.tokenizers import UnencodableText
-from megatron_lite.errors import DataError
+from megatron_lite.utils.errors import DataError
 
 TEXT = "It's the object,  encoded\n\nas 12345 strings: 日本語 🙂"
 RANKS = [bytes([byte]) for byte in range(256)] + [b"th", b"the", b" the", b"12", b"123", b"1234"]

@@ -4,8 +4,8 @@ import shutil
 
 import pytest
 
-from megatron_lite.errors import ConfigError
 from megatron_lite.inference.tasks import flat_metrics
+from megatron_lite.utils.errors import ConfigError
 from tests.interop.models import run
 from tests.launch.jobs import wait_until
 from tests.launch.services import require, slurm_cluster

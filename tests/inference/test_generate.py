@@ -12,7 +12,7 @@ from megatron_lite.cli.checkpoint_options import show
 from megatron_lite.config.data import TokenizerConfig
 from megatron_lite.config.inference import GenerationConfig
 from megatron_lite.data import load_tokenizer
-from megatron_lite.inference import job
+from megatron_lite.inference import evaluate_checkpoint as job
 from megatron_lite.inference.predictor import Predictor
 from megatron_lite.inference.prompts import read_prompts, typed_prompts
 from megatron_lite.inference.text import Codec, complete

@@ -14,7 +14,7 @@ from megatron_lite.inference.sampling import Sampling
 from megatron_lite.kernels import KernelSelector
 from megatron_lite.kernels.attention.packing import Packing
 from megatron_lite.model import Build, LanguageModel, StaticCache
-from megatron_lite.notices import notices_so_far
+from megatron_lite.utils.notices import notices_so_far
 from tests.inference.recorded_graphs import recorded_graphs
 from tests.inference.test_decoding import MODELS, model_of
 from tests.model.building import build, load, relative_error, twin_in_transformers

@@ -19,7 +19,7 @@ from megatron_lite.interop.hf_export import export_model
 from megatron_lite.interop.hf_folder import write_shards
 from megatron_lite.interop.hf_tokenizer import write_tokenizer
 from megatron_lite.interop.hf_tokenizer_check import compare_tokenizers
-from megatron_lite.notices import forget_notices
+from megatron_lite.utils.notices import forget_notices
 from tests.interop.models import CONFIGS, assert_same_logits, random_model, run
 from tests.support import series, train_here, train_on_ranks, write_corpus
 

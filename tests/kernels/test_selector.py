@@ -6,11 +6,11 @@ import pytest
 import torch
 
 from megatron_lite.cli import main
-from megatron_lite.errors import ConfigError
 from megatron_lite.kernels import OPERATIONS, KernelSelector
 from megatron_lite.kernels.backend import Backend, Request, installed
 from megatron_lite.kernels.toolchain import triton_problem
-from megatron_lite.notices import notices_so_far
+from megatron_lite.utils.errors import ConfigError
+from megatron_lite.utils.notices import notices_so_far
 from tests.kernels.cases import backend_named
 
 CPU, GPU = torch.device("cpu"), torch.device("cuda")

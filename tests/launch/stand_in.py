@@ -15,9 +15,9 @@ from pathlib import Path
 from types import SimpleNamespace
 from unittest.mock import patch
 
-from megatron_lite.errors import DataError, TrainingError
-from megatron_lite.notices import notices_so_far
-from megatron_lite.phases import enter_phase
+from megatron_lite.utils.errors import DataError, TrainingError
+from megatron_lite.utils.notices import notices_so_far
+from megatron_lite.utils.phases import enter_phase
 
 
 def train(args, device, stop_requested):

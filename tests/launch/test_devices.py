@@ -7,11 +7,11 @@ import pytest
 import torch.distributed as dist
 
 from megatron_lite.config.launch import LaunchConfig
-from megatron_lite.errors import ConfigError
 from megatron_lite.launch.gpu_assignment import View, assign_gpus
 from megatron_lite.launch.identity import Identity
 from megatron_lite.launch.process_group import choose_backend, choose_device
-from megatron_lite.notices import notices_so_far
+from megatron_lite.utils.errors import ConfigError
+from megatron_lite.utils.notices import notices_so_far
 from tests.launch.stand_in import reporting_visible_gpus
 
 

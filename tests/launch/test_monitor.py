@@ -9,13 +9,13 @@ import pytest
 
 from megatron_lite.launch.ending import Cause, Ending
 from megatron_lite.launch.monitor import Monitor
-from megatron_lite.launch.watchdog import Pulse, describe_hang, is_hung
+from megatron_lite.launch.watchdog import Heartbeat, describe_hang, is_hung
 
 NOW = 10_000.0
 
 
 def pulse(rank=0, age=0, silence=0, **fields):
-    return Pulse(rank, entered_at=NOW - age, heard_at=NOW - silence, **{"training_has_begun": True} | fields)
+    return Heartbeat(rank, entered_at=NOW - age, heard_at=NOW - silence, **{"training_has_begun": True} | fields)
 
 
 @pytest.mark.parametrize(

@@ -10,14 +10,14 @@ import pytest
 
 from megatron_lite.config import load_config
 from megatron_lite.config.launch import LaunchConfig
-from megatron_lite.errors import ConfigError, UserError
 from megatron_lite.launch import choice, environment, rules, run_job, slurm
 from megatron_lite.launch.choice import choose_placement
 from megatron_lite.launch.hostfile import read_hostfile, select_slots
 from megatron_lite.launch.identity import IDENTITY_VARIABLES, Identity, given_identity
 from megatron_lite.launch.inert import inert_launch_keys, point_out
 from megatron_lite.launch.slurm_gpus import count_in_gres
-from megatron_lite.notices import forget_notices, notices_so_far
+from megatron_lite.utils.errors import ConfigError, UserError
+from megatron_lite.utils.notices import forget_notices, notices_so_far
 from tests.launch.jobs import TINY_RUN
 
 HOSTS = {"a": [0, 1, 2, 3], "b": [0, 1], "c": [0, 1]}

@@ -14,7 +14,7 @@ from megatron_lite.config.schedule import BatchSizes
 from megatron_lite.kernels import KernelSelector
 from megatron_lite.kernels.attention import sdpa
 from megatron_lite.model import Build, LanguageModel
-from megatron_lite.training.batches import Dealer
+from megatron_lite.training.batches import BatchLoader
 from tests.kernels.cases import backend_named, example, request_for
 from tests.model.building import SMALL, build, relative_error
 
@@ -30,7 +30,7 @@ def micro_batches(device):
         return tokens, tokens[:, 1:].copy(), np.stack(documents)
 
     loss = LossConfig(document_masking=True)
-    dealer = Dealer(SimpleNamespace(rows=rows), BatchSizes(2, 3, 1, 96), loss, 0, 0, torch.device(device))
+    dealer = BatchLoader(SimpleNamespace(rows=rows), BatchSizes(2, 3, 1, 96), loss, 0, 0, torch.device(device))
     return dealer.micro_batches(dealer.share(0))
 
 

@@ -7,9 +7,9 @@ from torch import nn
 
 import megatron_lite as ml
 from megatron_lite.config.model import ModelConfig
-from megatron_lite.errors import ConfigError
 from megatron_lite.interop.architectures import architecture_of
 from megatron_lite.model import Context, DecodingCache
+from megatron_lite.utils.errors import ConfigError
 from tests.model.building import SMALL, build, load, relative_error, tokens, twin_in_transformers
 
 LLAMA = {
@@ -191,6 +191,10 @@ def test_a_type_cannot_take_a_name_or_a_key_that_means_something_else():
     class OtherDefault(ml.MixerConfig):
         mamba_conv_width: int = 3
 
-    for name, keys, words in [("mlp", ml.MixerConfig, "new"), ("a", Clashing, "a_seed"), ("b", OtherDefault, "b_mamba")]:
+    for name, keys, words in [
+        ("mlp", ml.MixerConfig, "new"),
+        ("a", Clashing, "a_seed"),
+        ("b", OtherDefault, "b_mamba"),
+    ]:
         with pytest.raises(ValueError, match=words):
             ml.register_mixer(name, ml.Sublayer, keys)

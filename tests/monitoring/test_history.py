@@ -12,13 +12,13 @@ import pytest
 
 from megatron_lite.checkpoint import Checkpoint, lock
 from megatron_lite.config import load_config
-from megatron_lite.errors import ConfigError
 from megatron_lite.monitoring.metrics_file import MetricsFile
 from megatron_lite.monitoring.report.logs import read_runs
 from megatron_lite.monitoring.report.page import render_page
-from megatron_lite.notices import notices_so_far
+from megatron_lite.training.evaluation.task_jobs import TaskJobs, results_file
 from megatron_lite.training.guards import SpikeHistory
-from megatron_lite.training.task_jobs import TaskJobs, results_file
+from megatron_lite.utils.errors import ConfigError
+from megatron_lite.utils.notices import notices_so_far
 from tests.monitoring.test_outputs import wandb_records, wandb_rows
 from tests.support import metric_lines, run_record, series, train_here
 

@@ -14,7 +14,7 @@ import pytest
 from megatron_lite.config import load_config
 from megatron_lite.monitoring.dashboards import Dashboards, TensorBoard
 from megatron_lite.monitoring.throughput import peak_tflops
-from megatron_lite.notices import notices_so_far
+from megatron_lite.utils.notices import notices_so_far
 from tests.support import ROOT, command, metric_lines, series, train_here, write_config
 
 SECRET = "0123456789abcdef" * 2 + "01234567"

@@ -3,8 +3,8 @@ import json
 
 import pytest
 
-from megatron_lite.errors import ConfigError
-from megatron_lite.notices import notices_so_far
+from megatron_lite.utils.errors import ConfigError
+from megatron_lite.utils.notices import notices_so_far
 from tests.support import series, train_here
 
 SMALL = {"train_iters": 4, "train_batch_size": 2, "num_layers": 1, "attention_config": ["global"]}

@@ -10,8 +10,8 @@ import torch.distributed as dist
 
 from megatron_lite.config import load_config
 from megatron_lite.config.logging import LoggingConfig
-from megatron_lite.errors import ConfigError
 from megatron_lite.monitoring.energy import EnergyMeter
+from megatron_lite.utils.errors import ConfigError
 from tests.support import on_ranks, run_record, series, train_here, write_config
 
 SAMPLE = Path(__file__).parent / "samples" / "run-1"

@@ -11,7 +11,7 @@ from megatron_lite.checkpoint import Checkpoint
 from megatron_lite.cli import main
 from megatron_lite.config import load_config
 from megatron_lite.config.stored import storable_config, storable_texts
-from megatron_lite.notices import notices_so_far
+from megatron_lite.utils.notices import notices_so_far
 from tests import support
 from tests.monitoring.test_history import SMALL
 from tests.support import run_record, train_here, write_config

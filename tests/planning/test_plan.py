@@ -14,11 +14,11 @@ from megatron_lite.kernels import KernelSelector
 from megatron_lite.model import Build, Context, LanguageModel, register_block_type
 from megatron_lite.model.build import declare
 from megatron_lite.model.initialization import ones
-from megatron_lite.notices import notices_so_far
 from megatron_lite.planning import make_plan, warning
 from megatron_lite.planning.hardware import find_gpu
 from megatron_lite.planning.tracing import trace_block
 from megatron_lite.training import train
+from megatron_lite.utils.notices import notices_so_far
 from tests.support import on_ranks, train_here, write_config
 
 CPU = torch.device("cpu")

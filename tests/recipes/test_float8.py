@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from megatron_lite.config.precision import PrecisionConfig
-from megatron_lite.errors import ConfigError
 from megatron_lite.model.float8 import Float8Product
-from megatron_lite.notices import notices_so_far
+from megatron_lite.utils.errors import ConfigError
+from megatron_lite.utils.notices import notices_so_far
 from tests.support import series, train_here, train_on_ranks
 
 SHORT = {"train_iters": 3, "train_batch_size": 2}

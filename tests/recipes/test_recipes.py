@@ -15,11 +15,11 @@ import yaml
 from megatron_lite.checkpoint import WEIGHT, peek_start
 from megatron_lite.config import load_config
 from megatron_lite.config.loading import find_config
-from megatron_lite.parallel.sharding import Block
+from megatron_lite.parallel.sharding import Shard
 from megatron_lite.planning import make_plan
 from megatron_lite.planning.hardware import find_gpu
 from megatron_lite.training.lookup import batch_of_step
-from megatron_lite.training.schedules import build_schedule
+from megatron_lite.training.optim.schedules import build_schedule
 from tests.support import TINY, run_record, series, train_here
 
 SIZES = {
@@ -130,7 +130,7 @@ def test_llama_goes_on_from_a_base_models_attention_on_parquet_rows(tmp_path):
         checkpoint = peek_start(load_config([], {"load": tmp_path / save, "iteration": step}).checkpoint).checkpoint
         tensors = {name: torch.empty(shape) for name, shape in checkpoint.shapes.items()}
         for name, tensor in tensors.items():
-            checkpoint.read_into(name, WEIGHT, Block((0,) * tensor.dim(), tensor))
+            checkpoint.read_into(name, WEIGHT, Shard((0,) * tensor.dim(), tensor))
         return tensors
 
     base, start = weights("base-save", 2), weights("run-save", 0)

@@ -20,7 +20,7 @@ from torch._library.custom_ops import OPDEFS
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.utils._pytree import tree_leaves
 
-from megatron_lite.files import cache_folder
+from megatron_lite.utils.files import cache_folder
 
 DEVICE = torch.device("cuda", 0)
 CARD = SimpleNamespace(name="NVIDIA H100 80GB HBM3", major=9, minor=0, multi_processor_count=132, total_memory=80 << 30)
@@ -80,7 +80,7 @@ class FakeGpu:
         new = {}
         for name, weight in model.weights.items():
             spec = model.specs[name]
-            shape, own_dtype = spec.sharding.local_shape(model.tensor.size), torch.float32 if spec.fp32 else dtype
+            shape, own_dtype = spec.sharding.local_shape(model.tp.size), torch.float32 if spec.fp32 else dtype
             values = torch.empty(shape, dtype=own_dtype, device=DEVICE)
             model.weights[name] = new[weight] = nn.Parameter(values, weight.requires_grad)
         for module in model.modules():

@@ -10,11 +10,11 @@ import triton
 import triton.language as tl
 
 from megatron_lite.cli import main
-from megatron_lite.errors import ConfigError
 from megatron_lite.kernels import OPERATIONS, KernelSelector, selector, toolchain
 from megatron_lite.kernels.backend import Backend
 from megatron_lite.model.norms import Norm
-from megatron_lite.notices import forget_notices, notices_so_far
+from megatron_lite.utils.errors import ConfigError
+from megatron_lite.utils.notices import forget_notices, notices_so_far
 from tests.rehearsal import runs
 from tests.rehearsal.fake_gpu import DEVICE
 

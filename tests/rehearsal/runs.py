@@ -22,8 +22,8 @@ from megatron_lite.kernels import KernelSelector, selector, tuning
 from megatron_lite.kernels.comparison import results_and_gradients
 from megatron_lite.model import LanguageModel
 from megatron_lite.training import assembly
-from megatron_lite.training.batches import Dealer
-from megatron_lite.training.runners import Stage
+from megatron_lite.training.batches import BatchLoader
+from megatron_lite.training.engine.runners import Stage
 from tests.rehearsal.fake_gpu import DEVICE, fake_gpu
 from tests.rehearsal.launches import SHARED_MEMORY, compiling_launches
 
@@ -104,7 +104,7 @@ def train(gpu, args, with_loss=True):
     stage = Stage(model)
     if not with_loss:  # as on a pipeline stage before the last
         model.head = None
-    dealer = Dealer(SimpleNamespace(rows=partial(_rows, sizes.seq_length)), sizes, args.loss, 0, 0, DEVICE)
+    dealer = BatchLoader(SimpleNamespace(rows=partial(_rows, sizes.seq_length)), sizes, args.loss, 0, 0, DEVICE)
 
     with gpu.without_waiting():
         first, second = dealer.micro_batches(dealer.share(0), 1 / (sizes.micro * sizes.seq_length), seed=1)

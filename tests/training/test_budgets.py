@@ -7,13 +7,13 @@ import pytest
 from megatron_lite.checkpoint import peek_start
 from megatron_lite.config import load_config
 from megatron_lite.config.schedule import BatchSizes
-from megatron_lite.errors import ConfigError, DataError, UserError
-from megatron_lite.notices import notices_so_far
 from megatron_lite.training import trainer
 from megatron_lite.training.job import budget_of, open_job
 from megatron_lite.training.lookup import batch_of_step
-from megatron_lite.training.schedules import schedule_for
+from megatron_lite.training.optim.schedules import schedule_for
 from megatron_lite.training.state import ReadingOrder
+from megatron_lite.utils.errors import ConfigError, DataError, UserError
+from megatron_lite.utils.notices import notices_so_far
 from tests.support import TINY, metric_lines, series, train_here, write_config
 
 SMALL = {"num_layers": 1, "attention_config": None, "train_micro_batch_size_per_gpu": None, "seq_length": 10}

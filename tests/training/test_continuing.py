@@ -2,8 +2,8 @@
 
 import pytest
 
-from megatron_lite.errors import UserError
-from megatron_lite.notices import forget_notices, notices_so_far
+from megatron_lite.utils.errors import UserError
+from megatron_lite.utils.notices import forget_notices, notices_so_far
 from tests.support import series, train_here, write_corpus
 from tests.training.test_budgets import SMALL, job_of
 

@@ -18,14 +18,14 @@ from megatron_lite.checkpoint import Checkpoint
 from megatron_lite.config import load_config
 from megatron_lite.config.layout import LayoutConfig
 from megatron_lite.config.optimization import OptimizerConfig
+from megatron_lite.model.activation_checkpointing import SAVED_OPERATORS, recomputed
 from megatron_lite.model.ffn.mlp import MLP
-from megatron_lite.model.recompute import SAVED_OPERATORS, recomputed
-from megatron_lite.notices import notices_so_far
-from megatron_lite.parallel.grid import GROUP_TIMEOUT
+from megatron_lite.parallel.mesh import GROUP_TIMEOUT
 from megatron_lite.parallel.tensor import TensorParallel
-from megatron_lite.training.optimizers import Update, build_optimizer
+from megatron_lite.training.optim.optimizers import Update, build_optimizer
 from megatron_lite.training.startup import open_trainer
 from megatron_lite.training.trainer import Trainer
+from megatron_lite.utils.notices import notices_so_far
 from tests.support import ROOT, on_ranks, python, run_record, series, train_here, write_config
 
 BF16 = {"precision": "bf16", "force_precision": True}
@@ -80,7 +80,7 @@ def test_engine_keys_reach_deepspeed(observe):
 
 
 def test_keys_that_only_a_gpu_heeds(tmp_path):
-    from megatron_lite.training.stock_deepspeed import engine_config
+    from megatron_lite.training.engine.stock_deepspeed import engine_config
 
     zero = {"stage": 2, "overlap_comm": True, "offload_optimizer": {"device": "cpu", "pin_memory": True}}
     args = load_config(write_config(tmp_path, zero_optimization=zero))

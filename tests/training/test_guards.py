@@ -9,10 +9,10 @@ import torch
 from megatron_lite.checkpoint import Checkpoint
 from megatron_lite.config import load_config
 from megatron_lite.config.optimization import GuardConfig
-from megatron_lite.errors import TrainingError
 from megatron_lite.model.ffn.mlp import MLP
 from megatron_lite.training.guards import SpikeHistory
 from megatron_lite.training.lookup import batch_of_step
+from megatron_lite.utils.errors import TrainingError
 from tests.support import metric_lines, run_record, series, train_here, train_on_ranks, write_config
 
 RUN = {"train_iters": 30, "lr_decay_style": "constant", "pack_impl": "prepacked", "split": "1", "append_eod": False}

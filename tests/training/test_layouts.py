@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from megatron_lite.training.engine import Engine
+from megatron_lite.training.engine.engine import Engine
 from tests.ranks import train_each
 from tests.support import on_ranks, run_record, series, train_here, train_on_ranks, write_config
 

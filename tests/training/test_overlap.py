@@ -16,11 +16,11 @@ from megatron_lite.model.build import declare
 from megatron_lite.model.initialization import ones
 from megatron_lite.model.linear import ColumnLinear, RowLinear, matrix_flops
 from megatron_lite.model.norms import Norm
-from megatron_lite.notices import notices_so_far
-from megatron_lite.training import stock_deepspeed
-from megatron_lite.training.engine import Engine
+from megatron_lite.training.engine import stock_deepspeed
+from megatron_lite.training.engine.engine import Engine
+from megatron_lite.training.engine.stock_deepspeed import engine_config, obstacle_to_overlap
 from megatron_lite.training.startup import open_trainer
-from megatron_lite.training.stock_deepspeed import engine_config, obstacle_to_overlap
+from megatron_lite.utils.notices import notices_so_far
 from tests.ranks import train_each
 from tests.support import on_ranks, series, train_here, write_config
 
@@ -79,7 +79,7 @@ def first_step(config):
         return sums
 
     with open_trainer(load_config(config), CPU, lambda: None) as trainer:
-        timeline = Timeline(trainer.engine.grid.tensor.handle)
+        timeline = Timeline(trainer.engine.mesh.tp.handle)
         with patch.object(Engine, "forward_backward", watched):
             trainer.train_step()
     return timeline.events, gradients
@@ -89,7 +89,7 @@ def check_timelines(configs):
     stream = 64 * 32
     for name, config in configs.items():
         events, gradients = first_step(config)
-        with patch.object(ColumnLinear, "from_stream", lambda layer, x: layer(layer.tensor.enter(x))):
+        with patch.object(ColumnLinear, "from_stream", lambda layer, x: layer(layer.tp.copy_to_region(x))):
             serial_events, serial_gradients = first_step(config)
         torch.testing.assert_close(gradients, serial_gradients, msg=lambda text, name=name: f"{name}: {text}")
 
@@ -131,14 +131,14 @@ class OwnBlock(nn.Module):
     def __init__(self, build):
         super().__init__()
         width = build.config.hidden_size
-        self.tensor, self.norm = build.tensor, Norm(build, width)
+        self.tp, self.norm = build.tp, Norm(build, width)
         self.gain, self.inner_gain = declare((width,), ones, "norm"), declare((1,), ones, "norm")
         self.up, self.down = ColumnLinear(build, width, width, bias=True), RowLinear(build, width, width, bias=True)
         self.up.register_forward_hook(lambda layer, inputs, y: y * inputs[0].mean(-1, keepdim=True).cos())
 
     def forward(self, x, context):
-        y = self.up.from_stream(self.norm(x) * self.tensor.on_stream(self.gain.square()))
-        return x + self.down(y.tanh() * self.tensor.shared(self.inner_gain.exp()))
+        y = self.up.from_stream(self.norm(x) * self.gain.square())
+        return x + self.down(y.tanh() * self.tp.all_reduce_grad(self.inner_gain.exp()))
 
     def flops_per_token(self, seq_length):
         return matrix_flops(self)
@@ -231,7 +231,7 @@ def reductions_before_the_backward_pass_ends(configs):
             return lambda *args, **kwargs: (events.append("reduction"), collective(*args, **kwargs))[1]
 
         with (
-            patch("megatron_lite.training.engine.engine_config", as_for_a_gpu),
+            patch("megatron_lite.training.engine.engine.engine_config", as_for_a_gpu),
             patch.object(stock_deepspeed, "SMALLEST_BUCKET", 64),
             open_trainer(load_config(config), CPU, lambda: None) as trainer,
         ):

@@ -7,8 +7,8 @@ import torch
 
 from megatron_lite.checkpoint import Checkpoint
 from megatron_lite.cli import main
-from megatron_lite.errors import ConfigError, UserError
-from megatron_lite.training.batches import Dealer
+from megatron_lite.training.batches import BatchLoader
+from megatron_lite.utils.errors import ConfigError, UserError
 from tests.support import metric_lines, run_record, series, train_here, write_corpus
 
 DROPOUT = {"hidden_dropout": 0.1, "attention_dropout": 0.1}
@@ -70,7 +70,7 @@ def test_seeds(tmp_path):
 
 
 def test_a_longer_run_with_another_batch_size_reads_each_sample_once(tmp_path, monkeypatch, capsys):
-    seen, deal = [], Dealer.micro_batches
+    seen, deal = [], BatchLoader.micro_batches
 
     def watch(dealer, share, *arguments):
         seen.append(share.tokens.flatten(0, 1).tolist())
@@ -81,7 +81,7 @@ def test_a_longer_run_with_another_batch_size_reads_each_sample_once(tmp_path, m
         assert main(["batch", str(tmp_path / config), "--step", str(step)]) == 0
         return [row[:-1] for row in json.loads(capsys.readouterr().out)]
 
-    monkeypatch.setattr(Dealer, "micro_batches", watch)
+    monkeypatch.setattr(BatchLoader, "micro_batches", watch)
     train_here(tmp_path, "planned")
     planned = [row for rows in seen for row in rows]
     seen.clear()

@@ -4,10 +4,10 @@ import pytest
 
 from megatron_lite.config import load_config
 from megatron_lite.config.precision import HalfPrecision
-from megatron_lite.errors import ConfigError
 from megatron_lite.training.job import open_job
-from megatron_lite.training.loss_scale import starting_scale
-from megatron_lite.training.schedules import build_schedule
+from megatron_lite.training.optim.loss_scale import starting_scale
+from megatron_lite.training.optim.schedules import build_schedule
+from megatron_lite.utils.errors import ConfigError
 from tests.support import TINY, write_config
 
 INFINITE = {"lr_decay_style": "infinite", "lr_plateau": 0.4, "lr_cooldown_iters": 200, "lr_anneal_iters": "20%"}

@@ -10,8 +10,9 @@ from megatron_lite.checkpoint import WEIGHT, Checkpoint
 from megatron_lite.kernels import KernelSelector
 from megatron_lite.kernels.operations import OPERATIONS
 from megatron_lite.parallel.tensor import TensorParallel
-from megatron_lite.training import optimizers, trainer
-from megatron_lite.training.engine import Engine
+from megatron_lite.training import trainer
+from megatron_lite.training.engine.engine import Engine
+from megatron_lite.training.optim import optimizers
 from megatron_lite.verification import sizing
 
 
@@ -73,7 +74,7 @@ def copy_on_another_rank(patch):
 
     def spoiled(self, batch):
         sums = forward_backward(self, batch)
-        if self.grid.tensor.rank == 1 and (fragment := self.fragments.get("blocks.2.norm.weight")):
+        if self.mesh.tp.rank == 1 and (fragment := self.fragments.get("blocks.2.norm.weight")):
             fragment.gradient().neg_()
         return sums
 
@@ -121,12 +122,12 @@ def moments_lost_on_resuming(patch):
 
 
 def dropout_not_repeated(patch):
-    micro_batches, seeds = trainer.Dealer.micro_batches, iter(range(100))
+    micro_batches, seeds = trainer.BatchLoader.micro_batches, iter(range(100))
 
     def spoiled(self, share, weight, seed):
         return micro_batches(self, share, weight, seed and next(seeds))
 
-    patch.setattr(trainer.Dealer, "micro_batches", spoiled)
+    patch.setattr(trainer.BatchLoader, "micro_batches", spoiled)
 
 
 def slow_machine(patch):

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from megatron_lite.config import load_config
-from megatron_lite.errors import ConfigError
-from megatron_lite.notices import notices_so_far
+from megatron_lite.utils.errors import ConfigError
+from megatron_lite.utils.notices import notices_so_far
 from megatron_lite.verification.isolation import isolated
 from megatron_lite.verification.sizing import choose_sizing
 from tests.support import train_here, write_config

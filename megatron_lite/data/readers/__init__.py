@@ -11,8 +11,8 @@ from megatron_lite.data.readers.records import Document, Reading, Record
 from megatron_lite.data.readers.shards import list_shards, read_manifest, read_tar
 from megatron_lite.data.readers.streams import COMPRESSIONS, READ_ERRORS, shown
 from megatron_lite.data.readers.text import read_json_lines, read_plain_text
-from megatron_lite.errors import DataError
-from megatron_lite.notices import notice
+from megatron_lite.utils.errors import DataError
+from megatron_lite.utils.notices import notice
 
 __all__ = ["Document", "Reading", "Record", "files_behind", "find_inputs", "is_plain_text", "read_records"]
 

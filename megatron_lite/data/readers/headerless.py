@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from megatron_lite.data.readers.records import BadRecord, Reading, Record
-from megatron_lite.errors import DataError
+from megatron_lite.utils.errors import DataError
 
 _BLOCK = 1 << 22
 

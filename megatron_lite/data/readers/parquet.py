@@ -8,8 +8,8 @@ from typing import Any
 
 from megatron_lite.data.readers.records import BadRecord, Reading, Record
 from megatron_lite.data.readers.streams import open_raw, shown
-from megatron_lite.errors import DataError
-from megatron_lite.extras import import_extra
+from megatron_lite.utils.errors import DataError
+from megatron_lite.utils.extras import import_extra
 
 
 def read_parquet(path: str, reading: Reading) -> Iterator[Record]:

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from megatron_lite.errors import DataError
-from megatron_lite.notices import notice
+from megatron_lite.utils.errors import DataError
+from megatron_lite.utils.notices import notice
 
 Document = str | np.ndarray  # text, or ready token ids
 Record = tuple[Document, ...]  # one document for each key that is read

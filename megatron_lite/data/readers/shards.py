@@ -10,8 +10,8 @@ from urllib.parse import urlsplit
 from megatron_lite.data.readers.records import BadRecord, Reading, Record
 from megatron_lite.data.readers.streams import READ_ERRORS, decompressed, open_bytes, shown
 from megatron_lite.data.readers.text import numbered_lines, parse_line
-from megatron_lite.errors import DataError
-from megatron_lite.notices import notice
+from megatron_lite.utils.errors import DataError
+from megatron_lite.utils.notices import notice
 
 _ATTEMPTS_AT_A_URL = 3
 

@@ -14,8 +14,8 @@ from urllib.parse import urlsplit
 
 import zstandard
 
-from megatron_lite.errors import DataError
-from megatron_lite.extras import import_extra
+from megatron_lite.utils.errors import DataError
+from megatron_lite.utils.extras import import_extra
 
 COMPRESSIONS = (".gz", ".zst", ".zstd", ".xz", ".bz2")
 READ_ERRORS = (OSError, EOFError, UnicodeError, zlib.error, lzma.LZMAError, zstandard.ZstdError, tarfile.TarError)

@@ -8,7 +8,7 @@ from typing import Any
 
 from megatron_lite.data.readers.records import BadRecord, Reading, Record, is_unicode, require_keys
 from megatron_lite.data.readers.streams import open_text, shown
-from megatron_lite.errors import DataError
+from megatron_lite.utils.errors import DataError
 
 _ARRAY_OF_RECORDS = re.compile(r"\[\s*(\{|$)")
 _NOT_UTF8 = "the bytes are not UTF-8 (convert the file, with iconv for example)"

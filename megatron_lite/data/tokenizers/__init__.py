@@ -12,8 +12,8 @@ from megatron_lite.data.tokenizers.sentence_piece import SentencePieceTokenizer
 from megatron_lite.data.tokenizers.settings import GENERATION_FILE, SETTINGS_FILE, TEMPLATE_FILE, Finder, Settings
 from megatron_lite.data.tokenizers.succession import continue_tokenizer
 from megatron_lite.data.tokenizers.tiktoken_ranks import LLAMA_3_RANKS, TiktokenTokenizer, holds_ranks
-from megatron_lite.errors import DataError, UserError
-from megatron_lite.notices import notice
+from megatron_lite.utils.errors import DataError, UserError
+from megatron_lite.utils.notices import notice
 
 __all__ = ["Tokenizer", "UnencodableText", "continue_tokenizer", "load_tokenizer"]
 

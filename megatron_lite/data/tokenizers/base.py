@@ -11,8 +11,8 @@ from typing import Any, ClassVar
 from megatron_lite.config.data import TokenizerConfig, TokenizerType
 from megatron_lite.data.fingerprints import digest_of
 from megatron_lite.data.tokenizers.settings import Settings
-from megatron_lite.errors import DataError
-from megatron_lite.files import atomic_path
+from megatron_lite.utils.errors import DataError
+from megatron_lite.utils.files import atomic_path
 
 END_OF_TEXT = "<|endoftext|>"
 

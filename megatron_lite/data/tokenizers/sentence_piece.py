@@ -6,7 +6,7 @@ from pathlib import Path
 from megatron_lite.config.data import TokenizerConfig
 from megatron_lite.data.tokenizers.base import END_OF_TEXT, Tokenizer
 from megatron_lite.data.tokenizers.settings import Settings
-from megatron_lite.extras import import_extra
+from megatron_lite.utils.extras import import_extra
 
 
 class SentencePieceTokenizer(Tokenizer):

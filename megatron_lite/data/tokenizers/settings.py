@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
-from megatron_lite.errors import DataError
-from megatron_lite.files import write_text_atomically
+from megatron_lite.utils.errors import DataError
+from megatron_lite.utils.files import write_text_atomically
 
 Finder = Callable[[str], Path | None]
 

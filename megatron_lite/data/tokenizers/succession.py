@@ -3,8 +3,8 @@
 from dataclasses import replace
 
 from megatron_lite.data.tokenizers.base import Tokenizer
-from megatron_lite.errors import ConfigError
-from megatron_lite.notices import notice
+from megatron_lite.utils.errors import ConfigError
+from megatron_lite.utils.notices import notice
 
 
 def continue_tokenizer(stored: Tokenizer, given: Tokenizer, checkpoint: object, new_stage: bool) -> None:

@@ -11,7 +11,7 @@ from typing import Any
 from megatron_lite.config.data import TokenizerConfig
 from megatron_lite.data.tokenizers.base import END_OF_TEXT, Tokenizer, byte_level_spelling
 from megatron_lite.data.tokenizers.settings import Settings
-from megatron_lite.extras import import_extra
+from megatron_lite.utils.extras import import_extra
 
 SAVED_VERSION = 1
 

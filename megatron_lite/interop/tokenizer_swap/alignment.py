@@ -9,9 +9,9 @@ from torch import Tensor
 from megatron_lite.data.readers.records import is_unicode
 from megatron_lite.data.readers.streams import READ_ERRORS
 from megatron_lite.data.readers.text import numbered_lines
-from megatron_lite.errors import DataError
 from megatron_lite.interop.tokenizer_swap.vectors import WordVectors
-from megatron_lite.notices import notice, say
+from megatron_lite.utils.errors import DataError
+from megatron_lite.utils.notices import notice, say
 
 
 def read_dictionary(path: Path) -> list[tuple[str, str]]:

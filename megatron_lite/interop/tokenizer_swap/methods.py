@@ -7,13 +7,13 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from megatron_lite.errors import DataError, UserError
 from megatron_lite.interop.tokenizer_swap.alignment import read_dictionary, rotation_between
 from megatron_lite.interop.tokenizer_swap.options import SwapOptions
 from megatron_lite.interop.tokenizer_swap.overlap import find_overlap
 from megatron_lite.interop.tokenizer_swap.rows import Rows
 from megatron_lite.interop.tokenizer_swap.vectors import by_spelling, by_word, load_vectors, train_vectors
 from megatron_lite.interop.tokenizer_swap.vocabulary import Token
+from megatron_lite.utils.errors import DataError, UserError
 
 RANDOM_DEVIATION = 0.02
 WECHSEL_NEIGHBOURS, WECHSEL_TEMPERATURE = 10, 0.1

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from pathlib import Path
 
-from megatron_lite.errors import UserError
+from megatron_lite.utils.errors import UserError
 
 METHODS = ("random", "mean", "zipf", "heuristic", "focus", "wechsel")
 MATCHES = ("exact", "symbols", "fuzzy")

@@ -9,14 +9,14 @@ from megatron_lite.checkpoint import Checkpoint
 from megatron_lite.checkpoint.model import stored_model
 from megatron_lite.config.layers.shared import round_up
 from megatron_lite.data import Tokenizer
-from megatron_lite.errors import CheckpointError
 from megatron_lite.interop.output import new_folder, write_base_model
 from megatron_lite.interop.tokenizer_swap.methods import METHODS
 from megatron_lite.interop.tokenizer_swap.options import SwapOptions
 from megatron_lite.interop.tokenizer_swap.rows import Rows
 from megatron_lite.interop.tokenizer_swap.vocabulary import Vocabulary
 from megatron_lite.model.adaptation import EMBEDDINGS
-from megatron_lite.notices import notice
+from megatron_lite.utils.errors import CheckpointError
+from megatron_lite.utils.notices import notice
 
 
 def swap_tokenizer(checkpoint: Checkpoint, out: Path, tokenizer: Tokenizer, options: SwapOptions) -> Counter[str]:

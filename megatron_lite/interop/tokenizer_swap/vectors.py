@@ -12,12 +12,12 @@ import torch
 
 from megatron_lite.data.readers.streams import READ_ERRORS, open_text
 from megatron_lite.data.tokenizer_training import read_passages
-from megatron_lite.errors import DataError
-from megatron_lite.extras import import_extra
 from megatron_lite.interop.tokenizer_swap.options import SwapOptions
 from megatron_lite.interop.tokenizer_swap.rows import TokenVectors
 from megatron_lite.interop.tokenizer_swap.vocabulary import Kind, Vocabulary
-from megatron_lite.notices import notice, say
+from megatron_lite.utils.errors import DataError
+from megatron_lite.utils.extras import import_extra
+from megatron_lite.utils.notices import notice, say
 
 _FASTTEXT_MAGIC = (793712314).to_bytes(4, "little")
 

@@ -10,7 +10,7 @@ from megatron_lite.data import Tokenizer
 from megatron_lite.data.tokenizers.base import LETTER_OF_BYTE
 from megatron_lite.data.tokenizers.hugging_face import HuggingFaceTokenizer
 from megatron_lite.data.tokenizers.sentence_piece import SentencePieceTokenizer
-from megatron_lite.errors import DataError
+from megatron_lite.utils.errors import DataError
 
 _FALLBACK = re.compile(r"<0x([0-9A-F]{2})>")
 _BYTE_OF_LETTER = {letter: byte for byte, letter in LETTER_OF_BYTE.items()}

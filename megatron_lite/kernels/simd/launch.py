@@ -24,11 +24,11 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 from torch import Tensor
 
-from megatron_lite.files import cache_folder
 from megatron_lite.kernels.simd.functions import inlined
 from megatron_lite.kernels.simd.vectors import LANES
 from megatron_lite.kernels.simd.views import ViewType
-from megatron_lite.notices import notice
+from megatron_lite.utils.files import cache_folder
+from megatron_lite.utils.notices import notice
 
 _VECTOR_BYTES = 4 * LANES
 

@@ -19,10 +19,10 @@ class CoreAttention(nn.Module):
 
     def __init__(self, build: Build[AttentionConfig], head_size: int, value_size: int) -> None:
         super().__init__()
-        config, tensor = build.config, build.tensor
+        config, tp = build.config, build.tp
         self.scale, self.window, self.dropout = head_size**-0.5, config.sliding_window_width, config.attention_dropout
         self.flops_per_key = 2 * config.heads * (head_size + value_size)
-        slopes = alibi_slopes(config.heads).chunk(tensor.size)[tensor.rank]
+        slopes = alibi_slopes(config.heads).chunk(tp.size)[tp.rank]
         self.slopes = Constant(slopes) if config.pos_emb == "alibi" else None
         self.kernel = build.kernels.select(
             "attention",

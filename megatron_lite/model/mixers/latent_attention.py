@@ -23,7 +23,7 @@ class LatentAttention(Sublayer):
         super().__init__()
         config = build.config
         hidden, heads, bias = config.hidden_size, config.heads, config.use_bias_in_attn_linear
-        self.tensor = build.tensor
+        self.tp = build.tp
         self.content, self.rotated, self.latent = config.head_width, config.qk_rope_head_size, config.kv_lora_rank
 
         self.q_down = Linear(build, hidden, config.q_lora_rank, bias=bias) if config.q_lora_rank else None
@@ -42,7 +42,7 @@ class LatentAttention(Sublayer):
         q, q_rotary = q.view(*context.shape, -1, self.content + self.rotated).split([self.content, self.rotated], -1)
 
         latent, k_rotary = self.kv_down(x).split([self.latent, self.rotated], dim=-1)
-        compressed = self.tensor.enter(torch.cat([self.kv_norm(latent), k_rotary], dim=-1))
+        compressed = self.tp.copy_to_region(torch.cat([self.kv_norm(latent), k_rotary], dim=-1))
         latent, k_rotary = compressed.view(*context.shape, 1, -1).split([self.latent, self.rotated], dim=-1)
         q_rotary, k_rotary = self.rotary(q_rotary, k_rotary, context)
 

@@ -21,7 +21,7 @@ class Mamba(Sublayer):
         config = build.config
         hidden, inner, bias = config.hidden_size, config.inner_size, config.mamba_use_bias_in_linears
         rank, state, fp32 = math.ceil(hidden / 16), config.mamba_state_size, config.mamba_selective_fp32_params
-        self.tensor, self.projected_sizes = build.tensor, [rank, state, state]
+        self.tp, self.projected_sizes = build.tp, [rank, state, state]
         conv: dict[str, Any] = {"width": config.mamba_conv_width, "bias": config.mamba_use_bias_in_conv}
         fuse_all = config.mamba_inner_func_fusion if build.fusion is None else build.fusion
 
@@ -39,7 +39,7 @@ class Mamba(Sublayer):
         self.scan = select("selective_scan", fuse_all or config.mamba_selective_scan_fusion, state_size=state)
         as_one = fuse_all and not bias
         self.inner = (
-            select("mamba_inner", fused=True, reduce=self.tensor.size > 1, state_size=state, **conv) if as_one else None
+            select("mamba_inner", fused=True, reduce=self.tp.size > 1, state_size=state, **conv) if as_one else None
         )
         # Per state value: the decay (product and exponential), the update (three) and the read-out (two).
         self.scan_flops = 7 * inner * state
@@ -49,9 +49,9 @@ class Mamba(Sublayer):
         A, D, dt_bias = -self.A_log.float().exp(), self.D.float(), self.dt_bias.float()
         if self.inner is not None and context.state is None:
             matrices = (self.x_proj.weight, self.dt_proj.weight, self.out_proj.weight)
-            reduce = self.tensor.total if self.tensor.size > 1 else None
+            reduce = self.tp.all_reduce if self.tp.size > 1 else None
             y = self.inner(xz, self.conv.weight, self.conv.bias, *matrices, A, D, dt_bias, context.documents, reduce)
-            return self.tensor.leave(y.flatten(0, 1))
+            return self.tp.reduce_from_region(y.flatten(0, 1))
 
         u, z = xz.chunk(2, dim=-1)
         u = self.conv(u, context)

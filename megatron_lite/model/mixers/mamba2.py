@@ -19,7 +19,7 @@ class Mamba2(Sublayer):
         config = build.config
         hidden, inner, heads = config.hidden_size, config.inner_size, config.heads
         bias, fp32 = config.mamba_use_bias_in_linears, config.mamba_selective_fp32_params
-        self.tensor, self.groups, self.chunk_size = build.tensor, config.mamba2_groups, config.mamba2_chunk_size
+        self.tp, self.groups, self.chunk_size = build.tp, config.mamba2_groups, config.mamba2_chunk_size
         self.head_size, self.state_size = config.mamba2_head_size, config.mamba2_state_size
         states = self.groups * self.state_size
 
@@ -34,7 +34,7 @@ class Mamba2(Sublayer):
         self.out_proj = RowLinear(build, inner, hidden, bias=bias)
 
         needs = {"head_size": self.head_size, "state_size": self.state_size, "chunk_size": self.chunk_size}
-        self.ssd = build.kernels.select("ssd", fused=True, groups=max(1, self.groups // self.tensor.size), **needs)
+        self.ssd = build.kernels.select("ssd", fused=True, groups=max(1, self.groups // self.tp.size), **needs)
         # The causal half of a chunk's two matmuls, then writing and reading the state.
         self.scan_flops = self.chunk_size * (states + inner) + 4 * inner * self.state_size
 
@@ -56,9 +56,9 @@ class Mamba2(Sublayer):
 
     def _whole_groups(self, BC: Tensor) -> Tensor:
         """[batch, length, 2, this rank's channels] to [batch, length, 2, this rank's groups, state size]."""
-        sharers = self.tensor.size // self.groups
+        sharers = self.tp.size // self.groups
         if sharers > 1:  # each rank has only a slice of its group's B and C
-            slices = self.tensor.gather(BC[None]).chunk(self.groups)[self.tensor.rank // sharers]
+            slices = self.tp.all_gather(BC[None]).chunk(self.groups)[self.tp.rank // sharers]
             BC = torch.cat(slices.unbind(), dim=-1)
         return BC.unflatten(-1, (-1, self.state_size))
 

@@ -11,11 +11,11 @@ from typing import Any, NamedTuple
 from pydantic import ValidationError
 
 from megatron_lite.config.stored import storable_config
-from megatron_lite.errors import UserError
 from megatron_lite.monitoring.metrics_file import METRICS_FILE, read_metrics
 from megatron_lite.monitoring.record_format import RECORD_FILE, Record
-from megatron_lite.notices import notice
-from megatron_lite.redaction import redact_data
+from megatron_lite.utils.errors import UserError
+from megatron_lite.utils.notices import notice
+from megatron_lite.utils.redaction import redact_data
 
 Series = dict[int, float]
 """Finite values by step."""

@@ -10,7 +10,7 @@ from megatron_lite.monitoring.record_format import Energy, Event
 from megatron_lite.monitoring.report.chart import Curve, Mark, chart
 from megatron_lite.monitoring.report.logs import Run, Series
 from megatron_lite.monitoring.report.markup import Markup, table, tag
-from megatron_lite.units import format_duration
+from megatron_lite.utils.units import format_duration
 
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#7f5fc4", "#7a7a7a")
 CHARTS = (  # metric, title, whether the axis begins at 0

@@ -19,11 +19,11 @@ from megatron_lite.checkpoint.folder import step_name, step_named, steps_in
 from megatron_lite.checkpoint.manifest import MANIFEST
 from megatron_lite.config import NeoXArgs
 from megatron_lite.config.section import KeyProblem
-from megatron_lite.inference.job import write_order
+from megatron_lite.inference.evaluate_checkpoint import write_order
 from megatron_lite.inference.tasks import Results
 from megatron_lite.monitoring.log_folder import EVALUATION_FOLDER
 from megatron_lite.monitoring.metrics_file import METRICS_FILE, read_metrics
-from megatron_lite.notices import notice
+from megatron_lite.utils.notices import notice
 
 _OF_THIS_RANK = ("RANK", "LOCAL_", "WORLD_SIZE", "MASTER_", "SLURM_", "CUDA_VISIBLE_DEVICES")
 _SBATCH_SECONDS = 120
@@ -125,7 +125,7 @@ class TaskJobs:
     def _start(self, step: int) -> None:
         config, folder = self._args.evaluation, (self._held / step_name(step)).resolve()
         write_order(folder, self._args, results_file(self._args, step))
-        command = [sys.executable, "-P", "-m", "megatron_lite.inference.job", str(folder)]
+        command = [sys.executable, "-P", "-m", "megatron_lite.inference.evaluate_checkpoint", str(folder)]
         variables = {name: value for name, value in os.environ.items() if not name.startswith(_OF_THIS_RANK)}
         variables |= {name: value for name, value in os.environ.items() if name == "SLURM_CONF"}
         with self._log(step).open("wb") as log:

@@ -4,7 +4,7 @@ import importlib
 import logging
 from typing import Any
 
-from megatron_lite.errors import UserError
+from megatron_lite.utils.errors import UserError
 
 
 def import_extra(module: str, *, extra: str, needed_for: str) -> Any:

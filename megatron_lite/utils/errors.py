@@ -1,6 +1,6 @@
 """Errors that the user can mend."""
 
-from megatron_lite.redaction import redact
+from megatron_lite.utils.redaction import redact
 
 
 class _Explained(Exception):

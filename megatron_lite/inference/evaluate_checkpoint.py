@@ -6,10 +6,10 @@ import sys
 from pathlib import Path
 
 from megatron_lite.config import NeoXArgs, load_config
-from megatron_lite.errors import UserError
 from megatron_lite.inference.loading import load
 from megatron_lite.inference.requests import Server
 from megatron_lite.inference.tasks import Tasks, describe, write_results
+from megatron_lite.utils.errors import UserError
 
 _ORDER = "evaluation.json"
 

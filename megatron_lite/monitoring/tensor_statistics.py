@@ -15,7 +15,7 @@ _BINS = HIGHEST_EXPONENT - LOWEST_EXPONENT + 1
 _CHUNK = 1 << 22  # elements; bounds the temporaries
 
 
-class Tally:
+class TensorStatistics:
     """All ranks name the same tensors in the same order, and each adds the parts that it speaks for."""
 
     def __init__(self, names: Iterable[str], device: torch.device, in_detail: bool) -> None:

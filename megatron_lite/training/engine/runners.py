@@ -9,9 +9,9 @@ from torch import Tensor, nn
 
 from megatron_lite.model import Context, LanguageModel
 from megatron_lite.monitoring.timers import Timers
-from megatron_lite.parallel.grid import Grid
+from megatron_lite.parallel.mesh import Mesh
 from megatron_lite.training.batches import MicroBatch
-from megatron_lite.training.stock_deepspeed import GridView
+from megatron_lite.training.engine.stock_deepspeed import MeshView
 
 
 class Stage(nn.Module):
@@ -40,9 +40,9 @@ class Stage(nn.Module):
 
 
 class SequentialRunner:
-    def __init__(self, deepspeed: Any, stage: Stage, grid: Grid, timers: Timers, **engine_arguments: Any) -> None:
-        self.engine = deepspeed.initialize(model=stage, mpu=GridView(grid), **engine_arguments)[0]
-        self.engine.enable_backward_allreduce = grid.data.size > 1 or self.engine.zero_optimization()
+    def __init__(self, deepspeed: Any, stage: Stage, mesh: Mesh, timers: Timers, **engine_arguments: Any) -> None:
+        self.engine = deepspeed.initialize(model=stage, mpu=MeshView(mesh), **engine_arguments)[0]
+        self.engine.enable_backward_allreduce = mesh.dp.size > 1 or self.engine.zero_optimization()
         self._timers = timers
 
     def forward_backward(self, batch: list[MicroBatch]) -> None:
@@ -63,13 +63,13 @@ class SequentialRunner:
 
 
 class PipelineRunner:
-    def __init__(self, deepspeed: Any, stage: Stage, grid: Grid, timers: Timers, **engine_arguments: Any) -> None:
+    def __init__(self, deepspeed: Any, stage: Stage, mesh: Mesh, timers: Timers, **engine_arguments: Any) -> None:
         from deepspeed.runtime.pipe.schedule import OptimizerStep
         from deepspeed.runtime.pipe.topology import PipeModelDataParallelTopology
 
         # The layers are divided already, so DeepSpeed is shown one for each stage, and builds only its own.
-        layers = [stage if index == grid.pipe.rank else nn.Identity() for index in range(grid.pipe.size)]
-        topology = PipeModelDataParallelTopology(grid.pipe.size, grid.tensor.size, grid.data.size)
+        layers = [stage if index == mesh.pp.rank else nn.Identity() for index in range(mesh.pp.size)]
+        topology = PipeModelDataParallelTopology(mesh.pp.size, mesh.tp.size, mesh.dp.size)
         module = deepspeed.PipelineModule(layers, topology=topology, partition_method="uniform")
         self.engine = deepspeed.initialize(model=module, **engine_arguments)[0]
         self._timers = timers

@@ -16,7 +16,7 @@ from megatron_lite.launch.inert import inert_launch_keys, point_out
 from megatron_lite.launch.monitor import Monitor
 from megatron_lite.launch.placement import Placement, Starter
 from megatron_lite.launch.signals import STOP_SIGNALS, handling
-from megatron_lite.notices import notice, notices_so_far
+from megatron_lite.utils.notices import notice, notices_so_far
 
 
 def run_job(args: NeoXArgs, nproc: int | None = None) -> int:

@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from megatron_lite.data import Tokenizer
-from megatron_lite.parallel.grid import Group
+from megatron_lite.parallel.mesh import Group
 
 
 class TextSize:

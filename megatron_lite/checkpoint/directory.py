@@ -9,11 +9,11 @@ from megatron_lite.checkpoint.lock import FolderLock
 from megatron_lite.checkpoint.manifest import MANIFEST, Manifest, read_manifest
 from megatron_lite.checkpoint.start import Damage, Report
 from megatron_lite.config.checkpoint import CheckpointConfig
-from megatron_lite.errors import CheckpointError
-from megatron_lite.notices import notice
+from megatron_lite.utils.errors import CheckpointError
+from megatron_lite.utils.notices import notice
 
 
-class Shelf:
+class CheckpointDirectory:
     def __init__(self, path: Path, config: CheckpointConfig, damage: Damage, report: Report) -> None:
         self.path = path
         self.lock = FolderLock(path)

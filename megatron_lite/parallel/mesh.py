@@ -1,4 +1,4 @@
-"""The ranks of a job as a pipeline x data x tensor grid."""
+"""The ranks of a job as a pipeline x data x tensor mesh."""
 
 from dataclasses import dataclass
 from datetime import timedelta
@@ -11,7 +11,7 @@ GROUP_TIMEOUT = timedelta(days=20)  # a rank may rightly wait for hours; it is t
 
 @dataclass(frozen=True)
 class Group:
-    """The ranks along one axis of the grid. The default is a rank alone."""
+    """The ranks along one axis of the mesh. The default is a rank alone."""
 
     rank: int = 0
     size: int = 1
@@ -19,22 +19,22 @@ class Group:
 
 
 @dataclass(frozen=True)
-class Grid:
-    pipe: Group = Group()
-    data: Group = Group()
-    tensor: Group = Group()
-    pipe_ends: Group = Group()
+class Mesh:
+    pp: Group = Group()
+    dp: Group = Group()
+    tp: Group = Group()
+    embedding: Group = Group()
     """The first and the last stage, which each hold a tied embedding."""
 
 
-def build_grid(tensor_size: int, pipe_size: int) -> Grid:
+def build_mesh(tensor_size: int, pipe_size: int) -> Mesh:
     """Collective. Tensor ranks are neighbours, since they talk the most and should share a machine."""
     ranks = torch.arange(dist.get_world_size()).view(pipe_size, -1, tensor_size)
-    return Grid(
-        pipe=_group_along(ranks, 0),
-        data=_group_along(ranks, 1),
-        tensor=_group_along(ranks, 2),
-        pipe_ends=_group_along(ranks[[0, -1]], 0) if pipe_size > 1 else Group(),
+    return Mesh(
+        pp=_group_along(ranks, 0),
+        dp=_group_along(ranks, 1),
+        tp=_group_along(ranks, 2),
+        embedding=_group_along(ranks[[0, -1]], 0) if pipe_size > 1 else Group(),
     )
 
 

@@ -6,17 +6,17 @@ from typing import Any
 
 import torch.distributed as dist
 
-from megatron_lite.errors import UserError
 from megatron_lite.inference.requests import Server
 from megatron_lite.inference.tasks import Results, Tasks, flat_metrics, write_results
 from megatron_lite.inference.text import Codec
 from megatron_lite.monitoring import Monitor
-from megatron_lite.notices import notice, say
-from megatron_lite.phases import enter_phase
-from megatron_lite.training.engine import Engine
+from megatron_lite.training.engine.engine import Engine
+from megatron_lite.training.evaluation.sharded_predictor import ShardedPredictor
+from megatron_lite.training.evaluation.task_jobs import TaskJobs, check_launcher, results_file
 from megatron_lite.training.job import Job
-from megatron_lite.training.split_predictor import SplitPredictor
-from megatron_lite.training.task_jobs import TaskJobs, check_launcher, results_file
+from megatron_lite.utils.errors import UserError
+from megatron_lite.utils.notices import notice, say
+from megatron_lite.utils.phases import enter_phase
 
 
 class TaskEvaluation:
@@ -37,7 +37,7 @@ class TaskEvaluation:
             self._tasks.check_fits(args.model.max_position_embeddings)
         dist.barrier()
         if config.eval_launcher == "inline":
-            self._server = _SharedServer(SplitPredictor(engine, args), Codec(job.tokenizer, args.data.prepend_bos))
+            self._server = _SharedServer(ShardedPredictor(engine, args), Codec(job.tokenizer, args.data.prepend_bos))
 
     @contextmanager
     def running(self, first_step: int) -> Iterator[None]:
@@ -100,7 +100,7 @@ class TaskEvaluation:
 
 
 class _SharedServer(Server):
-    predictor: SplitPredictor
+    predictor: ShardedPredictor
 
     def answer(self, method: str, items: Sequence[Any]) -> list[Any]:
         _from_first_rank((method, items))

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import psutil
 
-from megatron_lite.units import format_bytes
+from megatron_lite.utils.units import format_bytes
 
 _CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 _TORCH_PHRASES = ("can't allocate memory", "CUDA out of memory", "HIP out of memory", "std::bad_alloc")

@@ -7,11 +7,11 @@ from typing import Any
 from torch import Tensor, nn
 
 from megatron_lite.checkpoint import WEIGHT
-from megatron_lite.training.optimizers import Optimizer
+from megatron_lite.training.optim.optimizers import Optimizer
 
 
 @dataclass(frozen=True)
-class Fragment:
+class ZeroShard:
     """The flat run of one parameter's elements for which this rank keeps the master weights and optimizer state."""
 
     start: int
@@ -23,7 +23,7 @@ class Fragment:
     on_every_replica: bool
 
 
-def whole_fragment(parameter: nn.Parameter, optimizer: Optimizer | None) -> Fragment:
+def whole_fragment(parameter: nn.Parameter, optimizer: Optimizer | None) -> ZeroShard:
     """For a parameter that is its own master."""
 
     def gradient() -> Tensor:
@@ -33,10 +33,10 @@ def whole_fragment(parameter: nn.Parameter, optimizer: Optimizer | None) -> Frag
 
     state = optimizer.state_of(parameter) if optimizer and parameter.requires_grad else {}
     tensors = {kind: tensor.detach().view(-1) for kind, tensor in {WEIGHT: parameter, **state}.items()}
-    return Fragment(0, tensors, gradient if parameter.requires_grad else None, on_every_replica=True)
+    return ZeroShard(0, tensors, gradient if parameter.requires_grad else None, on_every_replica=True)
 
 
-def find_fragment(parameter: Any, zero: Any, optimizer: Optimizer, replica: int) -> Fragment | None:
+def find_fragment(parameter: Any, zero: Any, optimizer: Optimizer, replica: int) -> ZeroShard | None:
     """`zero` is the engine's optimizer: DeepSpeed's wrapper, or at stage 0 `optimizer` itself."""
     if hasattr(parameter, "ds_id"):
         return _stage_3_fragment(parameter, zero, optimizer, replica)
@@ -56,23 +56,23 @@ def find_fragment(parameter: Any, zero: Any, optimizer: Optimizer, replica: int)
         return mapping.get_lp_grad_fragment(parameter._index_in_param_group).view(-1)
 
     views = _views(master, optimizer, place.start, place.numel)
-    return Fragment(mapping.lp_fragment_address.start, views, gradient, on_every_replica=False)
+    return ZeroShard(mapping.lp_fragment_address.start, views, gradient, on_every_replica=False)
 
 
-def _stage_3_fragment(parameter: Any, zero: Any, optimizer: Optimizer, replica: int) -> Fragment | None:
+def _stage_3_fragment(parameter: Any, zero: Any, optimizer: Optimizer, replica: int) -> ZeroShard | None:
     share = parameter.ds_tensor.ds_numel
     length = min(share, parameter.ds_numel - replica * share)  # the last shares are padded
     if length <= 0:
         return None
     if not parameter.requires_grad:
-        return Fragment(replica * share, {WEIGHT: parameter.ds_tensor.data[:length]}, None, on_every_replica=False)
+        return ZeroShard(replica * share, {WEIGHT: parameter.ds_tensor.data[:length]}, None, on_every_replica=False)
     group, offset, _ = zero.grad_position[zero.get_param_id(parameter)]
     views = _views(zero.fp32_partitioned_groups_flat[group], optimizer, offset, length)
 
     def gradient() -> Tensor:
         return zero._get_fp32_grad_state_partition(parameter, release_swap_buffers=True)[0].view(-1)[:length]
 
-    return Fragment(replica * share, views, gradient, on_every_replica=False)
+    return ZeroShard(replica * share, views, gradient, on_every_replica=False)
 
 
 def _views(master: Tensor, optimizer: Optimizer, start: int, length: int) -> dict[str, Tensor]:

@@ -5,7 +5,7 @@ import sys
 
 from tqdm import tqdm
 
-from megatron_lite.redaction import redact
+from megatron_lite.utils.redaction import redact
 
 _notices: list[str] = []
 

@@ -7,8 +7,8 @@ from typing import NamedTuple
 from megatron_lite.config import NeoXArgs
 from megatron_lite.config.schedule import Amount, BatchSizes, Unit, parse_period
 from megatron_lite.config.section import KeyProblem
-from megatron_lite.notices import notice
 from megatron_lite.training.progress import BatchHistory, Budget
+from megatron_lite.utils.notices import notice
 
 
 class Phases(NamedTuple):

@@ -44,10 +44,10 @@ SAVED_OPERATORS = frozenset(
 """What selective checkpointing keeps: matmuls and fused attention. By name, since some exist only once imported."""
 
 
-def recomputed(run: Callable[[Tensor], Tensor], x: Tensor, layout: LayoutConfig, tensor: TensorParallel) -> Tensor:
+def recomputed(run: Callable[[Tensor], Tensor], x: Tensor, layout: LayoutConfig, tp: TensorParallel) -> Tensor:
     # With sequence parallelism the input is divided already.
-    divide = layout.partition_activations and tensor.size > 1 and not tensor.sequence_parallel
-    with _keeping_own_share(tensor) if divide else nullcontext():
+    divide = layout.partition_activations and tp.size > 1 and not tp.sequence_parallel
+    with _keeping_own_share(tp) if divide else nullcontext():
         return checkpoint(
             run, x, use_reentrant=False, context_fn=_selective if layout.checkpoint_selectively else noop_context_fn
         )
@@ -75,16 +75,16 @@ def _policy(context: Any, operator: Any, *args: Any, **kwargs: Any) -> Checkpoin
 _selective = partial(create_selective_checkpoint_contexts, _policy)
 
 
-def _keeping_own_share(tensor: TensorParallel) -> AbstractContextManager[None]:
+def _keeping_own_share(tp: TensorParallel) -> AbstractContextManager[None]:
     """Every rank holds the same residual stream, so each keeps a slice, and they join them when it is needed."""
 
     def pack(x: Tensor) -> tuple[Tensor, int]:
-        rows = -(-len(x) // tensor.size)
-        own = x.detach()[tensor.rank * rows : (tensor.rank + 1) * rows]
+        rows = -(-len(x) // tp.size)
+        own = x.detach()[tp.rank * rows : (tp.rank + 1) * rows]
         return torch.cat([own, own.new_zeros(rows - len(own), *x.shape[1:])]), len(x)
 
     def unpack(packed: tuple[Tensor, int]) -> Tensor:
         share, rows = packed
-        return all_gather(share, tensor.group)[:rows] if rows else share
+        return all_gather(share, tp.group)[:rows] if rows else share
 
     return torch.autograd.graph.saved_tensors_hooks(pack, unpack)

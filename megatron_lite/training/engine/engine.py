@@ -9,21 +9,21 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from megatron_lite.checkpoint import Piece
+from megatron_lite.checkpoint import NamedShard
 from megatron_lite.config import NeoXArgs
 from megatron_lite.config.schedule import BatchSizes
 from megatron_lite.model import LanguageModel
 from megatron_lite.model.stack import TIED_WEIGHT
 from megatron_lite.monitoring.timers import Timers
-from megatron_lite.parallel.grid import Grid, Group
-from megatron_lite.parallel.sharding import Block
+from megatron_lite.parallel.mesh import Group, Mesh
+from megatron_lite.parallel.sharding import Shard
 from megatron_lite.training.batches import MicroBatch
-from megatron_lite.training.fragments import Fragment, find_fragment, refresh_working_weights, whole_fragment
-from megatron_lite.training.optimizers import Update, build_optimizer
-from megatron_lite.training.runners import PipelineRunner, SequentialRunner, Stage
-from megatron_lite.training.stock_deepspeed import engine_config, import_deepspeed, point_deepspeed_at
+from megatron_lite.training.engine.runners import PipelineRunner, SequentialRunner, Stage
+from megatron_lite.training.engine.stock_deepspeed import engine_config, import_deepspeed, point_deepspeed_at
+from megatron_lite.training.engine.zero_shards import ZeroShard, find_fragment, refresh_working_weights, whole_fragment
+from megatron_lite.training.optim.optimizers import Update, build_optimizer
 
-StateSource = Callable[[str, str, list[Block]], None]
+StateSource = Callable[[str, str, list[Shard]], None]
 """Fills blocks of the logical tensor with the given name and kind."""
 
 _NORM_CHUNK = 1 << 16  # a longer fp32 sum of squares would lose digits on a CPU
@@ -34,13 +34,13 @@ class Engine:
         self,
         args: NeoXArgs,
         model: LanguageModel,
-        grid: Grid,
+        mesh: Mesh,
         sizes: BatchSizes,
         device: torch.device,
         dtype: torch.dtype,
         timers: Timers,
     ) -> None:
-        self.model, self.grid, self.device, self.dtype, self._timers = model, grid, device, dtype, timers
+        self.model, self.mesh, self.device, self.dtype, self._timers = model, mesh, device, dtype, timers
         self._stage = Stage(model)
         deepspeed = import_deepspeed(device.type)
         config = engine_config(args, dtype, sizes, device)
@@ -54,30 +54,30 @@ class Engine:
             deepspeed.init_distributed(dist.get_backend())
             self._allocate(deepspeed, config, dtype, apart)
             optimizer = build_optimizer(self._groups(args, managed) or self._idle_group(), args.optimization)
-            runner = PipelineRunner if grid.pipe.size > 1 else SequentialRunner
-            self._runner = runner(deepspeed, self._stage, grid, timers, optimizer=optimizer, config=config)
+            runner = PipelineRunner if mesh.pp.size > 1 else SequentialRunner
+            self._runner = runner(deepspeed, self._stage, mesh, timers, optimizer=optimizer, config=config)
         self._zero = self._runner.engine.optimizer
         groups_apart = self._groups(args, apart)
         self._optimizer, self.state_kinds = optimizer, optimizer.state_kinds
         self._optimizer_apart = build_optimizer(groups_apart, args.optimization) if groups_apart else None
 
-        found = {name: find_fragment(model.weights[name], self._zero, optimizer, grid.data.rank) for name in managed}
+        found = {name: find_fragment(model.weights[name], self._zero, optimizer, mesh.dp.rank) for name in managed}
         found |= {name: whole_fragment(model.weights[name], self._optimizer_apart) for name in apart}
-        self.fragments: dict[str, Fragment] = {name: fragment for name, fragment in found.items() if fragment}
+        self.fragments: dict[str, ZeroShard] = {name: fragment for name, fragment in found.items() if fragment}
         self._apart = apart
 
     def forward_backward(self, batch: list[MicroBatch]) -> Tensor:
         """Leave the mean gradient over all micro-batches and replicas. Returns this rank's part of the loss sums."""
         self._runner.engine.train()
         sums = self._run(self._runner.forward_backward, batch)
-        self._sum_gradients(self._apart, self.grid.data, divisor=self.grid.data.size)
-        if self.model.tensor.sequence_parallel:  # tensor ranks hold the same ZeRO shards of these
+        self._sum_gradients(self._apart, self.mesh.dp, divisor=self.mesh.dp.size)
+        if self.model.tp.sequence_parallel:  # tensor ranks hold the same ZeRO shards of these
             replicated = [name for name, spec in self.model.specs.items() if spec.sharding.axis is None]
-            self._sum_gradients(replicated, self.grid.tensor)
-        if self.grid.pipe_ends.size > 1 and not self.model.config.no_weight_tying:
+            self._sum_gradients(replicated, self.mesh.tp)
+        if self.mesh.embedding.size > 1 and not self.model.config.no_weight_tying:
             for gradient in self._gradients([TIED_WEIGHT]).values():
                 total = gradient.to(self.device)  # an offloaded one is in host memory, which NCCL cannot reach
-                dist.all_reduce(total, group=self.grid.pipe_ends.handle)
+                dist.all_reduce(total, group=self.mesh.embedding.handle)
                 gradient.copy_(total)
         return sums
 
@@ -108,15 +108,15 @@ class Engine:
     def owns(self, name: str) -> bool:
         """Whether this rank speaks for its fragment, of which others may hold copies."""
         return not (
-            (self.fragments[name].on_every_replica and self.grid.data.rank > 0)
-            or (self.model.specs[name].sharding.axis is None and self.grid.tensor.rank > 0)
+            (self.fragments[name].on_every_replica and self.mesh.dp.rank > 0)
+            or (self.model.specs[name].sharding.axis is None and self.mesh.tp.rank > 0)
             or (name == TIED_WEIGHT and self.model.holds_tied_copy)
         )
 
-    def pieces(self) -> Iterator[Piece]:
+    def pieces(self) -> Iterator[NamedShard]:
         for name, kind, blocks in self._blocks():
             if self.owns(name):
-                yield from (Piece(name, kind, self.model.specs[name].sharding.shape, block) for block in blocks)
+                yield from (NamedShard(name, kind, self.model.specs[name].sharding.shape, block) for block in blocks)
 
     def load(self, source: StateSource) -> None:
         """Collective: set all weights and optimizer state."""
@@ -125,12 +125,12 @@ class Engine:
         refresh_working_weights(self._zero)
         self._wait_for_weights()
 
-    def _blocks(self) -> Iterator[tuple[str, str, list[Block]]]:
-        tensor = self.grid.tensor
+    def _blocks(self) -> Iterator[tuple[str, str, list[Shard]]]:
+        tp = self.mesh.tp
         for name, fragment in self.fragments.items():
             sharding = self.model.specs[name].sharding
             for kind, values in fragment.tensors.items():
-                yield name, kind, list(sharding.blocks(values, tensor.rank, tensor.size, fragment.start))
+                yield name, kind, list(sharding.blocks(values, tp.rank, tp.size, fragment.start))
 
     def _gradients(self, names: list[str]) -> dict[str, Tensor]:
         fragments = {name: self.fragments[name] for name in names if name in self.fragments}
@@ -154,7 +154,7 @@ class Engine:
         self._stage.contexts.extend(micro_batch.context for micro_batch in batch)
         run(batch)
         sums, self._stage.loss_sums = self._stage.loss_sums, []
-        if not sums or self.grid.tensor.rank > 0:
+        if not sums or self.mesh.tp.rank > 0:
             return torch.zeros(3, dtype=torch.float64, device=self.device)
         return torch.stack(sums).double().sum(0)
 
@@ -167,7 +167,7 @@ class Engine:
             if self._shards_weights:
                 # Divided at once, so that no rank ever holds more than one layer whole.
                 deepspeed.zero.Init(
-                    layer, data_parallel_group=self.grid.data.handle, config_dict_or_path=config, dtype=dtype
+                    layer, data_parallel_group=self.mesh.dp.handle, config_dict_or_path=config, dtype=dtype
                 )
         for block in self.model.blocks.values():
             # Fused kernels take the weights of inner modules without calling them, so ZeRO-3 gathers a block whole.
@@ -180,13 +180,13 @@ class Engine:
             if self.model.weights[name].requires_grad:
                 decays = self.model.specs[name].kind not in config.no_weight_decay
                 # In a group of its own, a tied weight is divided alike on both of its stages.
-                is_tied = name == TIED_WEIGHT and self.grid.pipe.size > 1
+                is_tied = name == TIED_WEIGHT and self.mesh.pp.size > 1
                 groups.setdefault((decays, is_tied), []).append(self.model.weights[name])
         return [{"params": each, "weight_decay": config.weight_decay * decays} for (decays, _), each in groups.items()]
 
     def _idle_group(self) -> list[dict[str, Any]]:
         """DeepSpeed needs something to optimize, even on a pipeline stage whose blocks are all frozen."""
-        self._stage.idle = nn.Parameter(torch.zeros(8 * self.grid.data.size, device=self.device, dtype=self.dtype))
+        self._stage.idle = nn.Parameter(torch.zeros(8 * self.mesh.dp.size, device=self.device, dtype=self.dtype))
         return [{"params": [self._stage.idle], "weight_decay": 0.0}]
 
 

@@ -20,8 +20,8 @@ from megatron_lite.config import NeoXArgs, deepspeed_args
 from megatron_lite.config.schedule import BatchSizes
 from megatron_lite.model import Build, LanguageModel
 from megatron_lite.model.adaptation import adapt, trained_count
-from megatron_lite.notices import notice
-from megatron_lite.parallel.grid import GROUP_TIMEOUT, Grid
+from megatron_lite.parallel.mesh import GROUP_TIMEOUT, Mesh
+from megatron_lite.utils.notices import notice
 
 OVERLAPPED_BUCKETS = 16  # the last bucket of a backward pass is reduced with nothing left to hide it
 SMALLEST_BUCKET, LARGEST_BUCKET = 1 << 22, 500_000_000  # elements; smaller ones are bound by latency
@@ -155,11 +155,11 @@ def engine_config(args: NeoXArgs, dtype: torch.dtype, sizes: BatchSizes, device:
     }
 
 
-class GridView:
-    """A `Grid` in the form in which DeepSpeed asks for it."""
+class MeshView:
+    """A `Mesh` in the form in which DeepSpeed asks for it."""
 
-    def __init__(self, grid: Grid) -> None:
-        self._data, self._tensor = grid.data, grid.tensor
+    def __init__(self, mesh: Mesh) -> None:
+        self._data, self._tensor = mesh.dp, mesh.tp
 
     def get_data_parallel_group(self) -> dist.ProcessGroup | None:
         return self._data.handle

@@ -1,0 +1,1 @@
+"""Validation loss and evaluation tasks during training."""
