@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from megatron_lite.config.stored import storable_config, storable_texts
 
 if TYPE_CHECKING:
+    from torch import Tensor
+
     from megatron_lite.config import NeoXArgs
     from megatron_lite.data import Tokenizer
     from megatron_lite.parallel.sharding import Shape, Shard
@@ -15,12 +17,16 @@ WEIGHT = "weight"
 
 
 class NamedShard(NamedTuple):
-    """A block of the logical tensor `name`. Over all ranks, pieces cover each tensor of each kind exactly once."""
+    """A shard of the logical tensor `name`. Over all ranks, shards cover each tensor of each kind exactly once."""
 
     name: str
     kind: str  # WEIGHT, or an optimizer state such as "exp_avg"
     shape: Shape  # of the whole logical tensor
-    block: Shard
+    shard: Shard
+
+    @property
+    def data(self) -> Tensor:
+        return self.shard.data
 
 
 class Description(NamedTuple):

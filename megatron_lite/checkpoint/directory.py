@@ -1,4 +1,4 @@
-"""The first rank's charge of `save`: what enters it, what is set aside, and what is pruned."""
+"""The `save` directory, which rank 0 manages: publishing checkpoints, setting them aside and pruning them."""
 
 import threading
 from collections.abc import Collection

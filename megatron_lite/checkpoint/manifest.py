@@ -56,7 +56,7 @@ class StoredFile(_Record):
     checksum: str
 
 
-class StoredPiece(NamedTuple):
+class StoredShard(NamedTuple):
     """A list in the JSON, because a large job writes very many."""
 
     file: str
@@ -66,7 +66,7 @@ class StoredPiece(NamedTuple):
 
 class StoredTensor(_Record):
     shape: Sizes
-    pieces: dict[str, list[StoredPiece]]  # by kind
+    pieces: dict[str, list[StoredShard]]  # the shards of each kind; format 1 stores them under this key
 
 
 class Origin(_Record):
@@ -95,10 +95,10 @@ class Manifest(_Record):
     def _check_whole(self) -> Self:
         used = set(self.config_files.values())
         for name, tensor in self.tensors.items():
-            for kind, pieces in tensor.pieces.items():
-                used.update(piece.file for piece in pieces)
-                if not covers_exactly_once(tensor.shape, pieces):
-                    raise ValueError(f"the pieces of {name} ({kind}) do not cover {list(tensor.shape)} exactly once")
+            for kind, shards in tensor.pieces.items():
+                used.update(shard.file for shard in shards)
+                if not covers_exactly_once(tensor.shape, shards):
+                    raise ValueError(f"the shards of {name} ({kind}) do not cover {list(tensor.shape)} exactly once")
         if unlisted := used - self.files.keys():
             raise ValueError(f"{min(unlisted)} is used but has no checksum")
         return self
@@ -183,16 +183,16 @@ def first_problem(error: ValidationError) -> str:
     return f"{place}: {problem['msg']}" if place else problem["msg"].removeprefix("Value error, ")
 
 
-def covers_exactly_once(shape: tuple[int, ...], pieces: list[StoredPiece]) -> bool:
-    """Whether the pieces tile the tensor, in time linear in their number.
+def covers_exactly_once(shape: tuple[int, ...], shards: list[StoredShard]) -> bool:
+    """Whether the shards tile the tensor, in time linear in their number.
 
     Differencing a box's indicator function along every axis leaves +1 and -1 at its corners, and loses nothing.
-    So the pieces add up to the whole exactly when their signed corners cancel the whole's.
+    So the shards add up to the whole exactly when their signed corners cancel the whole's.
     """
-    if any(not len(piece.offset) == len(piece.shape) == len(shape) for piece in pieces):
+    if any(not len(shard.offset) == len(shard.shape) == len(shape) for shard in shards):
         return False
     corners: Counter[tuple[int, ...]] = Counter()
-    boxes = [((0,) * len(shape), shape, -1), *((piece.offset, piece.shape, 1) for piece in pieces)]
+    boxes = [((0,) * len(shape), shape, -1), *((shard.offset, shard.shape, 1) for shard in shards)]
     for offset, sizes, sign in boxes:
         for far in itertools.product((0, 1), repeat=len(shape)):
             corner = tuple(start + size * side for start, size, side in zip(offset, sizes, far, strict=True))

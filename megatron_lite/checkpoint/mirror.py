@@ -23,11 +23,11 @@ class Mirror:
     """Lives on the first rank."""
 
     def __init__(
-        self, url: str, config: CheckpointConfig, shelf: CheckpointDirectory, damage: Damage, report: Report
+        self, url: str, config: CheckpointConfig, directory: CheckpointDirectory, damage: Damage, report: Report
     ) -> None:
-        self._config, self._shelf, self._damage, self._report = config, shelf, damage, report
+        self._config, self._directory, self._damage, self._report = config, directory, damage, report
         try:
-            self._remote = Remote(f"{url.rstrip('/')}/{Path(os.path.abspath(shelf.path)).name}", config)
+            self._remote = Remote(f"{url.rstrip('/')}/{Path(os.path.abspath(directory.path)).name}", config)
             self._remote.check()
         except RemoteFailure as error:
             raise CheckpointError(
@@ -37,13 +37,13 @@ class Mirror:
         self._damaged_there: dict[int, DamagedCheckpoint] = {}
         self._waiting: dict[int, object] = {}  # step -> a token that changes when the step is saved again
         self._given_up: set[int] = set()
-        self._news = threading.Condition(shelf.changing)
+        self._news = threading.Condition(directory.changing)
         self._closed = False
         self._thread = threading.Thread(target=self._upload_until_closed, name="checkpoint-upload", daemon=True)
 
     def catch_up(self) -> None:
         """Fetch the newest whole remote checkpoint if it is newer than every good local one, and the step asked for."""
-        local = self._damage.newest_good(steps_in(self._shelf.path))
+        local = self._damage.newest_good(steps_in(self._directory.path))
         for step in reversed(self._remote.steps()):
             if (manifest := self._manifest_there(step)) is None:
                 continue
@@ -54,7 +54,7 @@ class Mirror:
         else:
             if self._damaged_there and local is None:
                 raise CheckpointError(
-                    f"no good checkpoint is left to start from in {self._shelf.path} or {self._remote.url}: "
+                    f"no good checkpoint is left to start from in {self._directory.path} or {self._remote.url}: "
                     f"{self._damaged_there[max(self._damaged_there)]}. Restore one, or save to a new folder"
                 )
         self._fetch_step_asked_for()
@@ -63,7 +63,7 @@ class Mirror:
         """Start uploading, with whatever an earlier job left undone."""
         with self._news:
             if self._thread.ident is None:
-                steps = steps_in(self._shelf.path).items()
+                steps = steps_in(self._directory.path).items()
                 self._waiting = {step: object() for step, path in steps if path not in self._damage}
                 self._thread.start()
 
@@ -82,7 +82,7 @@ class Mirror:
                 steps = sorted(self._waiting)
                 notice(
                     f"steps {', '.join(map(str, steps))} are not yet in {self._remote.url}. "
-                    f"They stay in {self._shelf.path}, and the next start uploads them"
+                    f"They stay in {self._directory.path}, and the next start uploads them"
                 )
                 self._report("upload_unfinished", steps=steps)
             self._closed = True
@@ -90,9 +90,9 @@ class Mirror:
 
     def _fetch_step_asked_for(self) -> None:
         source = source_of(self._config)
-        if source is None or source.wanted is None or not same_folder(source.folder, self._shelf.path):
+        if source is None or source.wanted is None or not same_folder(source.folder, self._directory.path):
             return
-        own = self._damage.newest_good(steps_in(self._shelf.path))
+        own = self._damage.newest_good(steps_in(self._directory.path))
         if own and own.manifest.origin and own.manifest.origin.step == source.wanted:
             return  # a restart, which has no more need of it
         if not self._damage.newest_good(source.steps) and (manifest := self._manifest_there(source.wanted)):
@@ -108,7 +108,7 @@ class Mirror:
     def _fetch(self, manifest: Manifest, newest: bool) -> bool:
         step, began = manifest.step, time.monotonic()
         say(f"fetching {self._remote.url_of(step)}")
-        with explaining_failure(self._shelf.path, step), staging_folder(self._shelf.path, step) as staging:
+        with explaining_failure(self._directory.path, step), staging_folder(self._directory.path, step) as staging:
             try:
                 self._remote.download(manifest, staging)
             except DamagedCheckpoint as error:
@@ -117,9 +117,9 @@ class Mirror:
             except RemoteFailure as error:
                 raise CheckpointError(f"step {step} could not be fetched ({error}). Start again to retry") from None
             if newest:
-                self._shelf.add_newest(staging, manifest)
+                self._directory.add_newest(staging, manifest)
             else:
-                self._shelf.add_earlier(staging, step)
+                self._directory.add_earlier(staging, step)
         self._report("fetched", step=step, url=self._remote.url_of(step), seconds=time.monotonic() - began)
         return True
 
@@ -154,11 +154,11 @@ class Mirror:
             self._finish(step, token, problem)
 
     def _upload(self, step: int) -> None:
-        path, began = self._shelf.path / step_name(step), time.monotonic()
+        path, began = self._directory.path / step_name(step), time.monotonic()
         if step in self._damaged_there or not self._remote.holds(path, step):
             self._remote.upload(path, step)
             self._report("uploaded", step=step, url=self._remote.url_of(step), seconds=time.monotonic() - began)
-        if step == max(steps_in(self._shelf.path), default=None):
+        if step == max(steps_in(self._directory.path), default=None):
             self._remote.write_latest(step)
 
     def _finish(self, step: int, token: object, problem: str | None) -> None:
@@ -171,8 +171,8 @@ class Mirror:
                 notice(f"step {step} cannot be uploaded: {problem}")
                 self._report("upload_failed", step=step, problem=problem)
             not_there = self._waiting.keys() | self._given_up
-            if max(steps_in(self._shelf.path), default=None) not in not_there:
-                self._shelf.prune(spare=not_there)
+            if max(steps_in(self._directory.path), default=None) not in not_there:
+                self._directory.prune(spare=not_there)
             self._news.notify_all()
 
 

@@ -11,7 +11,7 @@ from pydantic import ValidationError
 
 from megatron_lite.checkpoint.contents import WEIGHT
 from megatron_lite.checkpoint.folder import is_step_folder, refuse_foreign, steps_in
-from megatron_lite.checkpoint.manifest import DamagedCheckpoint, Manifest, StoredPiece, check_file, read_manifest
+from megatron_lite.checkpoint.manifest import DamagedCheckpoint, Manifest, StoredShard, check_file, read_manifest
 from megatron_lite.config.data import TokenizerConfig
 from megatron_lite.utils.errors import CheckpointError
 
@@ -66,30 +66,30 @@ class Checkpoint:
 
         from megatron_lite.parallel.sharding import Shard
 
-        pieces = self._pieces(name, kind)
-        dtype = self._map(name, kind, pieces[0]).dtype if pieces else torch.float32
+        shards = self._shards(name, kind)
+        dtype = self._map(name, kind, shards[0]).dtype if shards else torch.float32
         whole = torch.empty(self.shapes[name], dtype=dtype, device="cpu")
         self.read_into(name, kind, Shard((0,) * whole.dim(), whole))
         return whole
 
-    def read_into(self, name: str, kind: str, block: Shard) -> None:
-        """Fill `block`, of any dtype and on any device, from the stored pieces that overlap it."""
-        pieces, shape, wanted = self._pieces(name, kind), self.shapes[name], block.slices
+    def read_into(self, name: str, kind: str, target: Shard) -> None:
+        """Fill `target`, of any dtype and on any device, from the stored shards that overlap it."""
+        shards, shape, wanted = self._shards(name, kind), self.shapes[name], target.slices
         if len(wanted) != len(shape) or any(
             span.start < 0 or span.stop > size for span, size in zip(wanted, shape, strict=True)
         ):
             raise CheckpointError(
-                f"{name} has shape {list(shape)} in {self.path}, which does not hold a block of shape "
-                f"{list(block.data.shape)} at {list(block.offset)}. The config describes another model"
+                f"{name} has shape {list(shape)} in {self.path}, which does not hold a shard of shape "
+                f"{list(target.data.shape)} at {list(target.offset)}. The config describes another model"
             )
-        for piece in pieces:
+        for shard in shards:
             overlap = [
                 (max(span.start, start), min(span.stop, start + size))
-                for span, start, size in zip(wanted, piece.offset, piece.shape, strict=True)
+                for span, start, size in zip(wanted, shard.offset, shard.shape, strict=True)
             ]
             if all(first < end for first, end in overlap):
-                source = self._map(name, kind, piece)[_relative(overlap, piece.offset)]
-                block.data.detach()[_relative(overlap, block.offset)].copy_(source)
+                source = self._map(name, kind, shard)[_relative(overlap, shard.offset)]
+                target.data.detach()[_relative(overlap, target.offset)].copy_(source)
 
     def verify(self) -> None:
         """Hold every file to its checksum now."""
@@ -114,16 +114,16 @@ class Checkpoint:
                 self._checked(file)
         return load_tokenizer(config, root=self.path / TOKENIZER_FOLDER)
 
-    def _pieces(self, name: str, kind: str) -> list[StoredPiece]:
+    def _shards(self, name: str, kind: str) -> list[StoredShard]:
         if kind not in self.kinds_of(name):
             raise CheckpointError(f"the checkpoint {self.path} holds no {kind} for {name}")
         return self.manifest.tensors[name].pieces[kind]
 
-    def _map(self, name: str, kind: str, piece: StoredPiece) -> Tensor:
-        from megatron_lite.checkpoint.tensor_files import map_piece
+    def _map(self, name: str, kind: str, shard: StoredShard) -> Tensor:
+        from megatron_lite.checkpoint.tensor_files import map_shard
 
-        self._checked(piece.file)
-        return map_piece(self.path, name, kind, piece)
+        self._checked(shard.file)
+        return map_shard(self.path, name, kind, shard)
 
     def _checked(self, file: str) -> Path:
         if file not in self._verified:

@@ -19,7 +19,7 @@ from megatron_lite.checkpoint.mirror import Mirror
 from megatron_lite.checkpoint.ranks import Ranks
 from megatron_lite.checkpoint.reader import Checkpoint
 from megatron_lite.checkpoint.start import Damage, Decision, Start, decide
-from megatron_lite.checkpoint.writer import WrittenFiles, explaining_failure, write_manifest, write_pieces
+from megatron_lite.checkpoint.writer import WrittenFiles, explaining_failure, write_manifest, write_shards
 from megatron_lite.config.checkpoint import CheckpointConfig
 from megatron_lite.utils.errors import CheckpointError, TrainingError
 from megatron_lite.utils.notices import notice, say
@@ -47,7 +47,7 @@ class CheckpointStore:
         self._failure: Exception | None = None  # of the last save; the same on all ranks
         # The rest is used on the first rank only.
         self._damage = Damage(self._report)
-        self._shelf = (
+        self._directory = (
             CheckpointDirectory(Path(config.save), config, self._damage, self._report) if config.save else None
         )
         self._mirror: Mirror | None = None
@@ -70,8 +70,8 @@ class CheckpointStore:
                 self._mirror.close(self._config.s3_exit_timeout if error is None else GRACE_SECONDS)
         finally:
             still_writing = self._writer is not None and self._writer.is_alive()
-            if self._shelf is not None and not still_writing:  # else the lock ends with the process
-                self._shelf.lock.release()
+            if self._directory is not None and not still_writing:  # else the lock ends with the process
+                self._directory.lock.release()
         if error is None:
             self.wait()
 
@@ -99,23 +99,23 @@ class CheckpointStore:
         self._join_writer()
         self._went_back_to = step if self._went_back_to is None else min(step, self._went_back_to)
 
-    def save(self, step: int, pieces: Iterable[NamedShard], description: Description, keep: bool = False) -> None:
-        """Save this rank's pieces. The caller may change them, and the description, once this returns.
+    def save(self, step: int, shards: Iterable[NamedShard], description: Description, keep: bool = False) -> None:
+        """Save this rank's shards. The caller may change them, and the description, once this returns.
 
         If a write fails in the background, that is said at once and training goes on. The next save then
         waits for its own write, and raises if that fails too.
         """
         from megatron_lite.checkpoint.tensor_files import HostBuffer, is_finite
 
-        if self._shelf is None:
+        if self._directory is None:
             raise ValueError("save is not set")
-        began, shelf = time.monotonic(), self._shelf
+        began, directory = time.monotonic(), self._directory
         self._join_writer()
         in_background = self._config.background_save and self._failure is None
-        own = [piece for piece in pieces if piece.kind == WEIGHT or not self._config.no_save_optim]
+        own = [shard for shard in shards if shard.kind == WEIGHT or not self._config.no_save_optim]
 
-        def take_pieces() -> None:
-            if bad := next((piece for piece in own if not is_finite(piece)), None):
+        def take_shards() -> None:
+            if bad := next((shard for shard in own if not is_finite(shard)), None):
                 raise TrainingError(
                     f"{bad.name} ({bad.kind}) holds a NaN or an infinity, so step {step} was not saved. "
                     "Earlier checkpoints are intact"
@@ -124,10 +124,10 @@ class CheckpointStore:
                 self._buffer = self._buffer or HostBuffer()
                 own[:] = self._buffer.copy(own)
 
-        self._ranks.on_each(take_pieces, then=lambda _: None)
+        self._ranks.on_each(take_shards, then=lambda _: None)
         config, state = json.loads(json.dumps([description.config, description.state]))
         description = Description(config, dict(description.config_files), description.tokenizer, state)
-        arguments = (shelf, step, own, description, keep, began)
+        arguments = (directory, step, own, description, keep, began)
         if in_background:
             paused = time.monotonic() - began
             self._writer = threading.Thread(
@@ -150,14 +150,14 @@ class CheckpointStore:
         return [self._events.popleft() for _ in range(len(self._events))]
 
     def _open(self) -> None:
-        if self._shelf is None:
+        if self._directory is None:
             return
-        self._shelf.open()
+        self._directory.open()
         try:
             if url := self._config.s3_path:
-                self._mirror = Mirror(url, self._config, self._shelf, self._damage, self._report)
+                self._mirror = Mirror(url, self._config, self._directory, self._damage, self._report)
         except BaseException:
-            self._shelf.lock.release()
+            self._directory.lock.release()
             raise
 
     def _decide(self) -> Decision:
@@ -182,18 +182,18 @@ class CheckpointStore:
     def _verify(self, checkpoint: Checkpoint) -> None:
         files = sorted(checkpoint.manifest.files.items(), key=lambda item: item[1].size, reverse=True)
 
-        def check_share() -> None:
+        def check_own_files() -> None:
             for name, file in files[self._ranks.rank :: self._ranks.size]:
                 check_file(checkpoint.path, name, file)
 
-        self._ranks.on_each(check_share, then=lambda _: None)
+        self._ranks.on_each(check_own_files, then=lambda _: None)
 
     def _settle(self, start: Start | None) -> None:
         if start is None and self._config.load is not None:
             notice(f"there is no checkpoint in {self._config.load} yet, so the run starts afresh, from random weights")
-        if self._shelf is None:
+        if self._directory is None:
             return
-        folder, steps = self._shelf.path, steps_in(self._shelf.path)
+        folder, steps = self._directory.path, steps_in(self._directory.path)
         if start is not None and steps:
             step = start.checkpoint.step
             self._saved_at = start.checkpoint.manifest.saved_at
@@ -207,15 +207,15 @@ class CheckpointStore:
             self._mirror.begin()
 
     def _own_steps(self) -> dict[int, Path]:
-        steps = steps_in(self._shelf.path) if self._shelf else {}
+        steps = steps_in(self._directory.path) if self._directory else {}
         last = self._went_back_to
         return {step: path for step, path in steps.items() if last is None or step <= last}
 
     def _write(
         self,
-        shelf: CheckpointDirectory,
+        directory: CheckpointDirectory,
         step: int,
-        pieces: list[NamedShard],
+        shards: list[NamedShard],
         description: Description,
         keep: bool,
         began: float,
@@ -224,19 +224,19 @@ class CheckpointStore:
         staging: Path | None = None
 
         def prepare() -> Path:
-            with explaining_failure(shelf.path, step):
-                return shelf.new_staging(step)
+            with explaining_failure(directory.path, step):
+                return directory.new_staging(step)
 
         def write_own() -> WrittenFiles:
             assert staging is not None
-            with explaining_failure(shelf.path, step):
+            with explaining_failure(directory.path, step):
                 staging.mkdir(parents=True, exist_ok=True)  # this node may not have seen it yet
-                return write_pieces(staging, pieces, self._ranks.rank)
+                return write_shards(staging, shards, self._ranks.rank)
 
-        def commit(receipts: list[WrittenFiles]) -> None:
+        def commit(by_rank: list[WrittenFiles]) -> None:
             assert staging is not None
-            with explaining_failure(shelf.path, step):
-                details = self._commit(shelf, staging, step, receipts, description, keep)
+            with explaining_failure(directory.path, step):
+                details = self._commit(directory, staging, step, by_rank, description, keep)
             seconds = time.monotonic() - began
             self._report("saved", **details, seconds=seconds, paused_seconds=seconds if paused is None else paused)
 
@@ -254,25 +254,25 @@ class CheckpointStore:
 
     def _commit(
         self,
-        shelf: CheckpointDirectory,
+        directory: CheckpointDirectory,
         staging: Path,
         step: int,
-        receipts: list[WrittenFiles],
+        by_rank: list[WrittenFiles],
         description: Description,
         keep: bool,
     ) -> dict[str, Any]:
         self._saved_at = max(time.time(), self._saved_at + 1e-3)  # ordered even if this node's clock is behind
-        keep = keep or step in (self._config.extra_save_iters or ()) or shelf.is_kept(step)
+        keep = keep or step in (self._config.extra_save_iters or ()) or directory.is_kept(step)
         manifest = write_manifest(
-            staging, step, receipts, description, saved_at=self._saved_at, keep=keep, origin=self._origin
+            staging, step, by_rank, description, saved_at=self._saved_at, keep=keep, origin=self._origin
         )
-        with shelf.changing:
+        with directory.changing:
             if self._went_back_to is not None:
-                shelf.leave_behind(self._went_back_to)
+                directory.leave_behind(self._went_back_to)
                 self._went_back_to = None
-            path = shelf.add_newest(staging, manifest)
+            path = directory.add_newest(staging, manifest)
             if self._mirror is None:
-                shelf.prune()
+                directory.prune()
             else:
                 self._mirror.add(step)  # which prunes once the upload is done
         return {"step": step, "path": str(path), "bytes": sum(file.size for file in manifest.files.values())}

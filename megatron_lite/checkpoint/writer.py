@@ -1,4 +1,4 @@
-"""Writing a checkpoint: each rank its own pieces, then one rank the description and the manifest."""
+"""Writing a checkpoint: each rank its own shards, then one rank the description and the manifest."""
 
 import os
 import re
@@ -13,12 +13,12 @@ from pydantic import ValidationError
 from megatron_lite.checkpoint.contents import WEIGHT, Description, NamedShard
 from megatron_lite.checkpoint.folder import publish, refuse_foreign, staging_folder, steps_in
 from megatron_lite.checkpoint.lock import FolderLock
-from megatron_lite.checkpoint.manifest import MANIFEST, Manifest, StoredFile, StoredPiece, describe_file, first_problem
+from megatron_lite.checkpoint.manifest import MANIFEST, Manifest, StoredFile, StoredShard, describe_file, first_problem
 from megatron_lite.checkpoint.reader import TOKENIZER_FOLDER
 from megatron_lite.utils.errors import CheckpointError
 from megatron_lite.utils.files import flush_to_disk
 
-SHARD_BYTES = 512 << 20
+FILE_BYTES = 512 << 20
 
 
 @dataclass
@@ -26,20 +26,20 @@ class WrittenFiles:
     """What one rank wrote."""
 
     files: dict[str, StoredFile] = field(default_factory=dict)
-    pieces: list[tuple[str, str, tuple[int, ...], StoredPiece]] = field(default_factory=list)  # name, kind, shape
+    shards: list[tuple[str, str, tuple[int, ...], StoredShard]] = field(default_factory=list)  # name, kind, shape
 
 
 def write_checkpoint(
     folder: str | os.PathLike[str],
     step: int,
-    pieces: Iterable[NamedShard],
+    shards: Iterable[NamedShard],
     description: Description,
-    shard_bytes: int = SHARD_BYTES,
+    file_bytes: int = FILE_BYTES,
 ) -> Path:
     """Make `folder` a save folder that holds one step, from one process. Returns that step's folder.
 
-    Pieces are held, not copied, until they fill a shard. So a generator of weights needs about `shard_bytes`
-    of memory plus its largest piece, and must not reuse a tensor that it has yielded.
+    Shards are held, not copied, until they fill a file. So a generator of weights needs about `file_bytes`
+    of memory plus its largest shard, and must not reuse a tensor that it has yielded.
     """
     folder = Path(folder).expanduser()
     refuse_foreign(folder)
@@ -49,48 +49,46 @@ def write_checkpoint(
         if steps_in(folder) or (folder / MANIFEST).exists():
             raise CheckpointError(f"{folder} already holds a checkpoint. Choose a new folder, or remove this one")
         with explaining_failure(folder, step), staging_folder(folder, step) as staging:
-            receipt = write_pieces(staging, map(_refuse_non_finite, pieces), rank=0, shard_bytes=shard_bytes)
-            write_manifest(staging, step, [receipt], description)
+            written = write_shards(staging, map(_refuse_non_finite, shards), rank=0, file_bytes=file_bytes)
+            write_manifest(staging, step, [written], description)
             return publish(staging, step)
     finally:
         lock.release()
 
 
-def write_pieces(
-    staging: Path, pieces: Iterable[NamedShard], rank: int, shard_bytes: int = SHARD_BYTES
-) -> WrittenFiles:
+def write_shards(staging: Path, shards: Iterable[NamedShard], rank: int, file_bytes: int = FILE_BYTES) -> WrittenFiles:
     """Weights and optimizer states go to separate files, so that using the model reads only the former."""
     from megatron_lite.checkpoint.tensor_files import write_tensor_file
 
-    receipt = WrittenFiles()
-    shards: dict[str, list[NamedShard]] = {"weights": [], "optimizer": []}
-    filled = dict.fromkeys(shards, 0)
+    written = WrittenFiles()
+    pending: dict[str, list[NamedShard]] = {"weights": [], "optimizer": []}
+    filled = dict.fromkeys(pending, 0)
 
-    def write_shard(group: str) -> None:
-        if shard := shards[group]:
-            number = sum(file.startswith(group) for file in receipt.files)
+    def write_file(group: str) -> None:
+        if contents := pending[group]:
+            number = sum(file.startswith(group) for file in written.files)
             file = f"{group}-{rank:05d}-{number:03d}.safetensors"
-            receipt.files[file] = write_tensor_file(staging / file, shard)
-            for name, kind, shape, (offset, data) in shard:
-                receipt.pieces.append((name, kind, tuple(shape), StoredPiece(file, tuple(offset), tuple(data.shape))))
-        shards[group], filled[group] = [], 0
+            written.files[file] = write_tensor_file(staging / file, contents)
+            for name, kind, shape, (offset, data) in contents:
+                written.shards.append((name, kind, tuple(shape), StoredShard(file, tuple(offset), tuple(data.shape))))
+        pending[group], filled[group] = [], 0
 
-    for piece in pieces:
-        group, size = "weights" if piece.kind == WEIGHT else "optimizer", piece.block.data.nbytes
-        if filled[group] + size > shard_bytes:
-            write_shard(group)
+    for shard in shards:
+        group, size = "weights" if shard.kind == WEIGHT else "optimizer", shard.data.nbytes
+        if filled[group] + size > file_bytes:
+            write_file(group)
         if size:
-            shards[group].append(piece)
+            pending[group].append(shard)
             filled[group] += size
-    for group in shards:
-        write_shard(group)
-    return receipt
+    for group in pending:
+        write_file(group)
+    return written
 
 
 def write_manifest(
-    staging: Path, step: int, receipts: list[WrittenFiles], description: Description, **run_fields: Any
+    staging: Path, step: int, by_rank: list[WrittenFiles], description: Description, **run_fields: Any
 ) -> Manifest:
-    files = {name: file for receipt in receipts for name, file in receipt.files.items()}
+    files = {name: file for written in by_rank for name, file in written.files.items()}
     if missing := [name for name in files if not _exists(staging / name)]:
         raise CheckpointError(
             f"the first rank cannot see {missing[0]}, which another rank wrote in {staging.parent}. "
@@ -113,7 +111,7 @@ def write_manifest(
         "tokenizer": tokenizer,
         "state": description.state,
         "files": files,
-        "tensors": _tensor_index(receipts),
+        "tensors": _tensor_index(by_rank),
     }
     try:
         manifest = Manifest.model_validate(fields | run_fields)
@@ -141,14 +139,14 @@ def _exists(path: Path) -> bool:
     return path.exists() or path.name in os.listdir(path.parent)
 
 
-def _tensor_index(receipts: list[WrittenFiles]) -> dict[str, Any]:
+def _tensor_index(by_rank: list[WrittenFiles]) -> dict[str, Any]:
     tensors: dict[str, Any] = {}
-    for receipt in receipts:
-        for name, kind, shape, piece in receipt.pieces:
+    for written in by_rank:
+        for name, kind, shape, shard in written.shards:
             tensor = tensors.setdefault(name, {"shape": shape, "pieces": {}})
             if tensor["shape"] != shape:
-                raise CheckpointError(f"the pieces of {name} disagree on its shape: {tensor['shape']} and {shape}")
-            tensor["pieces"].setdefault(kind, []).append(piece)
+                raise CheckpointError(f"the shards of {name} disagree on its shape: {tensor['shape']} and {shape}")
+            tensor["pieces"].setdefault(kind, []).append(shard)
     return tensors
 
 
@@ -163,9 +161,9 @@ def _write_config_files(staging: Path, texts: dict[str, str]) -> dict[str, str]:
     return files
 
 
-def _refuse_non_finite(piece: NamedShard) -> NamedShard:
+def _refuse_non_finite(shard: NamedShard) -> NamedShard:
     from megatron_lite.checkpoint.tensor_files import is_finite
 
-    if not is_finite(piece):
-        raise CheckpointError(f"{piece.name} ({piece.kind}) holds a NaN or an infinity, so no checkpoint was written")
-    return piece
+    if not is_finite(shard):
+        raise CheckpointError(f"{shard.name} ({shard.kind}) holds a NaN or an infinity, so no checkpoint was written")
+    return shard

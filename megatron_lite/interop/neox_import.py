@@ -166,7 +166,7 @@ def _joined(link: Link, shards: _Shards, config: ModelConfig) -> Tensor:
     if sharding.axis is not None:
         whole = shares[0].new_empty(sharding.shape)
         for rank, share in enumerate(shares):
-            for block in sharding.blocks(share.flatten(), rank, shards.ranks):
+            for block in sharding.shards(share.flatten(), rank, shards.ranks):
                 whole[block.slices] = block.data
         return whole
     if len(shares) > 1 and config.gpt_j_residual and name.endswith((".dense.bias", ".linear2.bias")):

@@ -63,14 +63,14 @@ def write_base_model(
     `keys` are the model's keys as a person would write them.
     """
 
-    def pieces() -> Iterator[NamedShard]:
+    def shards() -> Iterator[NamedShard]:
         for name, spec in LanguageModel(Build(config)).specs.items():
             shape = spec.sharding.shape
             yield NamedShard(name, WEIGHT, shape, Shard((0,) * len(shape), weights(name)))
 
     stored = config.model_dump(mode="json") | ({} if prepend_bos is None else {"prepend_bos": prepend_bos})
     description = Description(stored, {}, tokenizer, state={})
-    checkpoint = Checkpoint.open(write_checkpoint(scratch, 0, pieces(), description))
+    checkpoint = Checkpoint.open(write_checkpoint(scratch, 0, shards(), description))
 
     given = {key: value for key, value in keys.items() if value != config.default_of(key) and key not in _KERNEL_KEYS}
     given |= checkpoint.manifest.tokenizer or {}

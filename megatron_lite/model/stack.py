@@ -126,8 +126,8 @@ class LanguageModel(nn.Module):
         """Set every parameter from its whole, unsplit value."""
         for name, weight in self.weights.items():
             values = logical_tensor(name)
-            for block in self.specs[name].sharding.blocks(weight.view(-1), self.tp.rank, self.tp.size):
-                block.data.copy_(values[block.slices])
+            for shard in self.specs[name].sharding.shards(weight.view(-1), self.tp.rank, self.tp.size):
+                shard.data.copy_(values[shard.slices])
 
     def initial_values(self, name: str, seed: int) -> Tensor:
         spec = self.specs[name]

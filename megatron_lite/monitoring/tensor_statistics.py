@@ -16,7 +16,7 @@ _CHUNK = 1 << 22  # elements; bounds the temporaries
 
 
 class TensorStatistics:
-    """All ranks name the same tensors in the same order, and each adds the parts that it speaks for."""
+    """All ranks name the same tensors in the same order, and each adds the shards that it owns."""
 
     def __init__(self, names: Iterable[str], device: torch.device, in_detail: bool) -> None:
         self._rows, self._in_detail = {name: row for row, name in enumerate(names)}, in_detail

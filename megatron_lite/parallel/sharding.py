@@ -18,7 +18,7 @@ class Shard(NamedTuple):
 
     @property
     def slices(self) -> tuple[slice, ...]:
-        """`logical[block.slices]` is this block."""
+        """`logical[shard.slices]` is this shard."""
         return tuple(slice(start, start + size) for start, size in zip(self.offset, self.data.shape, strict=True))
 
 
@@ -28,7 +28,7 @@ class Sharding:
 
     `axis=None` means that every rank holds the whole tensor. A fused projection lists its `parts`, such as the
     rows of Q, K and V; each part is split by itself, and a rank stores its slices of them side by side.
-    A part that does not divide is padded on the last ranks, and the padding belongs to no block.
+    A part that does not divide is padded on the last ranks, and the padding belongs to no shard.
     """
 
     shape: Shape
@@ -45,7 +45,7 @@ class Sharding:
         length = sum(math.ceil(part / ranks) for part in self.parts or (self.shape[self.axis],))
         return _replace(self.shape, self.axis, length)
 
-    def blocks(self, values: Tensor, rank: int, ranks: int, start: int = 0) -> Iterator[Shard]:
+    def shards(self, values: Tensor, rank: int, ranks: int, start: int = 0) -> Iterator[Shard]:
         """Locate `values`, a flat run of `rank`'s local tensor that begins at its element `start`."""
         for local in _rectangles(self.local_shape(ranks), start, values):
             if self.axis is None:

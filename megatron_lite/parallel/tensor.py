@@ -36,9 +36,9 @@ def all_gather(x: Tensor, group: Group) -> Tensor:
 
 
 def reduce_scatter(x: Tensor, group: Group) -> Tensor:
-    share = x.new_empty(len(x) // group.size, *x.shape[1:])
-    dist.reduce_scatter_tensor(share, x.contiguous(), group=group.handle)
-    return share
+    shard = x.new_empty(len(x) // group.size, *x.shape[1:])
+    dist.reduce_scatter_tensor(shard, x.contiguous(), group=group.handle)
+    return shard
 
 
 def start_sum(x: Tensor, group: Group, scatter: bool) -> Callable[[], Tensor]:

@@ -30,7 +30,7 @@ class Probes:
         self._activations: Statistics | None = None
 
     def before_step(self, step: int, batch: list[MicroBatch]) -> None:
-        """Activations get a forward pass of their own, so that recomputation, compilation and dropout play no part."""
+        """Activations get a forward pass of their own, so that checkpointing, compiling and dropout play no part."""
         interval = self._args.logging.probe_interval
         self._activations = self._watch_activations(batch) if interval and step % interval == 0 else None
 
@@ -60,26 +60,26 @@ class Probes:
 
     def _measure(self, kind: str, in_detail: bool = False, divisor: float = 1.0) -> Statistics:
         engine, tp = self._engine, self._engine.mesh.tp
-        tally = TensorStatistics(self._names, engine.device, in_detail)
-        for name, fragment in engine.fragments.items():
-            values = fragment.gradient() if kind == GRADIENT and fragment.gradient else fragment.tensors.get(kind)
+        statistics = TensorStatistics(self._names, engine.device, in_detail)
+        for name, zero_shard in engine.zero_shards.items():
+            values = zero_shard.gradient() if kind == GRADIENT and zero_shard.gradient else zero_shard.tensors.get(kind)
             if values is not None and engine.owns(name):
-                # As blocks, which leave out the padding of a vocabulary that does not divide.
-                for block in engine.model.specs[name].sharding.blocks(values, tp.rank, tp.size, fragment.start):
-                    tally.add(name, block.data, divisor)
-        return tally.results()
+                # As logical shards, which leave out the padding of a vocabulary that does not divide.
+                for shard in engine.model.specs[name].sharding.shards(values, tp.rank, tp.size, zero_shard.start):
+                    statistics.add(name, shard.data, divisor)
+        return statistics.results()
 
     def _watch_activations(self, batch: list[MicroBatch]) -> Statistics:
         engine, model = self._engine, self._engine.model
         blocks = (f"blocks.{depth}" for depth in range(model.config.num_layers))
-        tally = TensorStatistics(["embedding", *blocks, "head.norm"], engine.device, in_detail=True)
+        statistics = TensorStatistics(["embedding", *blocks, "head.norm"], engine.device, in_detail=True)
 
         def watch(name: str, output: Tensor) -> None:
             if model.tp.sequence_parallel or model.tp.rank == 0:  # else the stream is a copy
-                tally.add(name, output)
+                statistics.add(name, output)
 
         watched_forward(engine, batch, [each.norm if isinstance(each, Head) else each for each in model.layers], watch)
-        return tally.results()
+        return statistics.results()
 
 
 def _named(prefix: str, statistics: Statistics, figure: Callable[[dict[str, Any]], float]) -> dict[str, float]:

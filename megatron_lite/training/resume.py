@@ -156,7 +156,7 @@ def state_source(args: NeoXArgs, model: LanguageModel, start: Start | None, stat
     """Where each tensor comes from: the checkpoint, the seed, or for a grown vocabulary both."""
     seed = args.run.seed if args.run.init_seed is None else args.run.init_seed
 
-    def fill(name: str, kind: str, blocks: list[Shard]) -> None:
+    def fill(name: str, kind: str, shards: list[Shard]) -> None:
         stored = start.checkpoint if start and kind in start.checkpoint.kinds_of(name) else None
         if kind != WEIGHT:
             stored = stored if state.optimizer_updates else None
@@ -169,17 +169,17 @@ def state_source(args: NeoXArgs, model: LanguageModel, start: Start | None, stat
             stored and start and start.weights_only and adapter_rows(stored, name)
         )  # a new stage begins from the sum
         if stored and not merges and stored.shapes[name] == model.specs[name].sharding.shape:
-            for block in blocks:
-                stored.read_into(name, kind, block)
+            for shard in shards:
+                stored.read_into(name, kind, shard)
         elif kind != WEIGHT:
-            for block in blocks:
-                block.data.zero_()
+            for shard in shards:
+                shard.data.zero_()
         else:
             values = model.initial_values(name, seed)
             if stored:
                 values[: stored.shapes[name][0]] = merged_weight(stored, name)
-            for block in blocks:
-                block.data.copy_(values[block.slices])
+            for shard in shards:
+                shard.data.copy_(values[shard.slices])
 
     return fill
 

@@ -110,7 +110,7 @@ class Trainer:
         self._monitor.flush()  # a checkpoint must never be ahead of the metrics
         description = Description.of_run(self.args, self.job.tokenizer, state.model_dump(mode="json"))
         with self.tasks.saving(state.step):
-            self._store.save(state.step, self.engine.pieces(), description, keep=self.begins_annealing)
+            self._store.save(state.step, self.engine.named_shards(), description, keep=self.begins_annealing)
         try:
             if is_first_rank():
                 self.job.corpus.check_files()

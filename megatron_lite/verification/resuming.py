@@ -25,9 +25,9 @@ class Continuation(NamedTuple):
 
 def go_on(trainer: Trainer) -> Continuation:
     state: dict[tuple[str, ...], Any] = {(key,): value for key, value in trainer.state.model_dump(mode="json").items()}
-    for name, kind, _, block in trainer.engine.pieces():
-        values = block.data.cpu().contiguous().view(torch.uint8).numpy()
-        state[name, kind, str(block.offset)] = xxhash.xxh3_64_intdigest(values.data)
+    for name, kind, _, shard in trainer.engine.named_shards():
+        values = shard.data.cpu().contiguous().view(torch.uint8).numpy()
+        state[name, kind, str(shard.offset)] = xxhash.xxh3_64_intdigest(values.data)
     before = _own_weights(trainer)
     train_until_update(trainer)
     after = _own_weights(trainer)
@@ -48,7 +48,7 @@ def compare_continuations(expected: Continuation, resumed: Continuation) -> list
 
 
 def _own_weights(trainer: Trainer) -> list[Tensor]:
-    return [piece.block.data.to("cpu", copy=True) for piece in trainer.engine.pieces() if piece.kind == WEIGHT]
+    return [shard.data.to("cpu", copy=True) for shard in trainer.engine.named_shards() if shard.kind == WEIGHT]
 
 
 def _distance(first: list[Tensor], second: list[Tensor]) -> float:

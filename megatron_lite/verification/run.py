@@ -161,7 +161,7 @@ def _set_weights(trainer: Trainer, args: NeoXArgs, base: Start | None, sizing: S
 
     noise = {}
     for name, spec in adapt(LanguageModel(Build(trainer.args.model)), args.adaptation).specs.items():
-        values = shards.joined_parameter(engine, name, spec.sharding.shape, shards.master_blocks(engine, name))
+        values = shards.joined_parameter(engine, name, spec.sharding.shape, shards.master_shards(engine, name))
         if values.amin() == values.amax():
             noise[name] = initial_values(name, values.shape, _draw_noise, args.run.seed)
 

@@ -14,32 +14,32 @@ from megatron_lite.training.engine.engine import Engine
 def joined(engine: Engine, shape: Shape, owned: Iterable[Shard]) -> Tensor:
     """The whole tensor on every rank, in fp32. Exactly one rank must own each element."""
     whole = torch.zeros(shape, dtype=torch.float32, device=engine.device)
-    for block in owned:
-        whole[block.slices] = block.data.to(engine.device)
+    for shard in owned:
+        whole[shard.slices] = shard.data.to(engine.device)
     dist.all_reduce(whole)
     return whole
 
 
-def joined_parameter(engine: Engine, name: str, shape: Shape, blocks: list[Shard]) -> Tensor:
-    return joined(engine, shape, blocks if blocks and engine.owns(name) else [])
+def joined_parameter(engine: Engine, name: str, shape: Shape, shards: list[Shard]) -> Tensor:
+    return joined(engine, shape, shards if shards and engine.owns(name) else [])
 
 
-def master_blocks(engine: Engine, name: str) -> list[Shard]:
-    fragment = engine.fragments.get(name)
-    return _blocks(engine, name, fragment.tensors[WEIGHT], fragment.start) if fragment else []
+def master_shards(engine: Engine, name: str) -> list[Shard]:
+    zero_shard = engine.zero_shards.get(name)
+    return _shards(engine, name, zero_shard.tensors[WEIGHT], zero_shard.start) if zero_shard else []
 
 
-def gradient_blocks(engine: Engine, name: str) -> list[Shard]:
-    fragment = engine.fragments.get(name)
-    return _blocks(engine, name, fragment.gradient(), fragment.start) if fragment and fragment.gradient else []
+def gradient_shards(engine: Engine, name: str) -> list[Shard]:
+    zero_shard = engine.zero_shards.get(name)
+    return _shards(engine, name, zero_shard.gradient(), zero_shard.start) if zero_shard and zero_shard.gradient else []
 
 
-def working_blocks(engine: Engine, name: str) -> list[Shard]:
+def working_shards(engine: Engine, name: str) -> list[Shard]:
     """What the next forward pass will read. Between passes, ZeRO-3 holds only the small parameters in this form."""
     weight = engine.model.weights.get(name)
-    return [] if weight is None else _blocks(engine, name, weight.detach().view(-1), 0)
+    return [] if weight is None else _shards(engine, name, weight.detach().view(-1), 0)
 
 
-def _blocks(engine: Engine, name: str, values: Tensor, start: int) -> list[Shard]:
+def _shards(engine: Engine, name: str, values: Tensor, start: int) -> list[Shard]:
     tp = engine.mesh.tp
-    return list(engine.model.specs[name].sharding.blocks(values.detach(), tp.rank, tp.size, start))
+    return list(engine.model.specs[name].sharding.shards(values.detach(), tp.rank, tp.size, start))

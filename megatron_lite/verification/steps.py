@@ -166,7 +166,7 @@ class StepCheck:
         gradients = {}
         for name, spec in self._whole.specs.items():
             if self._whole.weights[name].requires_grad:
-                blocks = shards.gradient_blocks(engine, name)
+                blocks = shards.gradient_shards(engine, name)
                 whole = shards.joined_parameter(engine, name, spec.sharding.shape, blocks)
                 whole = self._compare(GRADIENT, name, whole, blocks, token_weight * count / sizes.replicas, results)
                 if results:
@@ -205,9 +205,9 @@ class StepCheck:
         engine = self._engine
         for name, spec in self._whole.specs.items():
             enter_phase("comparing the weights")
-            masters = shards.master_blocks(engine, name)
+            masters = shards.master_shards(engine, name)
             whole = shards.joined_parameter(engine, name, spec.sharding.shape, masters)
-            for copy in (masters, shards.working_blocks(engine, name)) if self._step else ():
+            for copy in (masters, shards.working_shards(engine, name)) if self._step else ():
                 errors = [_excess(block.data.to(whole), whole[block.slices], block.data.dtype) for block in copy]
                 self._note("copies", name, sum(errors))
             if self._references and self._step:

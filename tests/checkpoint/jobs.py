@@ -32,7 +32,7 @@ def save_until_killed(folder, step, operations):
 
     with toy.job(save=folder, load=folder, keep_last_n_checkpoints=1) as (checkpoints, _):
         sys.addaudithook(count)
-        checkpoints.save(step, toy.pieces(step), toy.description(again=True))
+        checkpoints.save(step, toy.shards(step), toy.description(again=True))
 
 
 def hold_lock(folder, connection):
@@ -48,7 +48,7 @@ def fill_the_disk(folder):
     """`folder` is a file system of its own, too small for `large`."""
     large = [toy.whole("large", torch.ones(1 << 18))]
     with toy.job(save=folder, load=folder, keep_last_n_checkpoints=1) as (checkpoints, _):
-        checkpoints.save(1, toy.pieces(1), toy.description())
+        checkpoints.save(1, toy.shards(1), toy.description())
         checkpoints.save(2, large, toy.description())
         with pytest.raises(CheckpointError, match=r"step 3 could not be saved.*No space left on device"):
             checkpoints.save(3, large, toy.description())
@@ -67,11 +67,11 @@ def as_rank(work, rank, ranks, folder):
 
 
 def share(step, rank, ranks, axis):
-    """This rank's pieces, with every tensor split along `axis`, or its last."""
+    """This rank's shards, with every tensor split along `axis`, or its last."""
     for name, shape in toy.SHAPES.items():
         sharding = Sharding(shape, axis=min(axis, len(shape) - 1))
         for kind in toy.KINDS:
-            for block in sharding.blocks(torch.zeros(sharding.local_shape(ranks)).flatten(), rank, ranks):
+            for block in sharding.shards(torch.zeros(sharding.local_shape(ranks)).flatten(), rank, ranks):
                 block.data.copy_(toy.values(name, kind, step)[block.slices])
                 yield NamedShard(name, kind, shape, block)
 
@@ -87,7 +87,7 @@ def save_by_rows_through_failures(rank, ranks, group, folder):
             save(2, [toy.whole("bad", torch.tensor([0, -torch.inf]))] if rank == 1 else [])
 
         save(3, [toy.whole("replicated", torch.ones(2))])
-        with pytest.raises(CheckpointError, match=r"pieces of replicated \(weight\) do not cover \[2\] exactly once"):
+        with pytest.raises(CheckpointError, match=r"shards of replicated \(weight\) do not cover \[2\] exactly once"):
             checkpoints.wait()
 
         limits = resource.getrlimit(resource.RLIMIT_FSIZE)
@@ -120,7 +120,7 @@ def fail_while_a_peer_hangs(rank, ranks, group, folder):
     store.GRACE_SECONDS = 0.1
     left = folder.with_name("left")
     if rank == 1:  # its writer never joins the first rank's
-        store.write_pieces = lambda *arguments: time.sleep(100)
+        store.write_shards = lambda *arguments: time.sleep(100)
     with pytest.raises(ZeroDivisionError), CheckpointStore(toy.config(save=folder), group) as checkpoints:
         checkpoints.save(1, share(1, rank, ranks, axis=0), toy.description())
         while rank == 1 and not left.exists():

@@ -17,7 +17,7 @@ ODD_VALUES = [None, True, -1, 0, 1, 5, 2**64, 0.5, float("nan"), "", "x", "../x"
 
 @pytest.fixture
 def folder(tmp_path):
-    return write_checkpoint(tmp_path, 1, toy.pieces(1), toy.description())
+    return write_checkpoint(tmp_path, 1, toy.shards(1), toy.description())
 
 
 def read_everything(folder):

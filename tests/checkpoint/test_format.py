@@ -13,7 +13,7 @@ import xxhash
 from safetensors.numpy import load_file
 
 from megatron_lite.checkpoint import Checkpoint, Description, NamedShard, write_checkpoint
-from megatron_lite.checkpoint.manifest import StoredPiece, covers_exactly_once
+from megatron_lite.checkpoint.manifest import StoredShard, covers_exactly_once
 from megatron_lite.config.data import TokenizerConfig
 from megatron_lite.data import load_tokenizer
 from megatron_lite.parallel.sharding import Shard, Sharding
@@ -54,7 +54,7 @@ def test_any_split_reads_back_into_any_other(tmp_path, seed):
         for offset, shape in random_tiling(tuple(tensor.shape), rng)
     ]
     rng.shuffle(pieces)
-    write_checkpoint(tmp_path, 3, pieces, toy.description(), shard_bytes=100)
+    write_checkpoint(tmp_path, 3, pieces, toy.description(), file_bytes=100)
 
     checkpoint = Checkpoint.open(tmp_path)
     for name, tensor in tensors.items():
@@ -71,7 +71,7 @@ def test_fused_padded_projection_is_read_by_flat_partitions_of_tensor_parallel_r
     checkpoint, sharding = Checkpoint.open(tmp_path), Sharding((8, 3), axis=0, parts=(5, 3))
     local = torch.zeros(15)
     for start, end in ((0, 4), (4, 15)):
-        for block in sharding.blocks(local[start:end], rank=1, ranks=2, start=start):
+        for block in sharding.shards(local[start:end], rank=1, ranks=2, start=start):
             checkpoint.read_into("qkv", "weight", block)
     padding = torch.zeros(3)
     assert torch.equal(local.view(5, 3), torch.stack([logical[3], logical[4], padding, logical[7], padding]))
@@ -110,7 +110,7 @@ def test_cover_check_agrees_with_counting_every_element():
             window(counts, offset, size)[...] += 1
         window(counts, (0,) * len(shape), shape)[...] -= 1
         verdicts.append(not counts.any())
-        assert covers_exactly_once(shape, [StoredPiece("f", *tile) for tile in tiles]) == verdicts[-1]
+        assert covers_exactly_once(shape, [StoredShard("f", *tile) for tile in tiles]) == verdicts[-1]
     assert 100 < sum(verdicts) < 300
 
 
@@ -125,9 +125,9 @@ def test_pieces_that_do_not_tile_leave_nothing_behind(tmp_path, blocks):
 def test_writer_refuses_non_finite_weights_and_an_occupied_folder(tmp_path):
     with pytest.raises(CheckpointError, match=r"head \(weight\) holds a NaN"):
         write_checkpoint(tmp_path, 0, [toy.whole("head", torch.tensor([1, torch.nan]))], toy.description())
-    write_checkpoint(tmp_path, 0, toy.pieces(0), toy.description())
+    write_checkpoint(tmp_path, 0, toy.shards(0), toy.description())
     with pytest.raises(CheckpointError, match="already holds a checkpoint"):
-        write_checkpoint(tmp_path, 0, toy.pieces(0, "b"), toy.description("b"))
+        write_checkpoint(tmp_path, 0, toy.shards(0, "b"), toy.description("b"))
     toy.assert_holds(Checkpoint.open(tmp_path), 0)
 
 
@@ -142,7 +142,7 @@ def test_writer_holds_about_one_shard(tmp_path):
             most_alive = max(most_alive, sum(reference() is not None for reference in made))
             yield toy.whole(f"t{number}", tensor)
 
-    folder = write_checkpoint(tmp_path, 0, pieces(), toy.description(), shard_bytes=4096)
+    folder = write_checkpoint(tmp_path, 0, pieces(), toy.description(), file_bytes=4096)
     assert most_alive == 5
     assert len(list(folder.glob("*.safetensors"))) == 10
     assert Checkpoint.open(folder).read("t39")[0] == 39
@@ -151,7 +151,7 @@ def test_writer_holds_about_one_shard(tmp_path):
 def test_description_is_kept_exactly(tmp_path):
     texts = {"../a/model.yml": "a: 1\r\n", "/b/model.yml": "# 模型\n", "--set": "lr=3e-4"}
     state = {"run_id": "a", "consumed": 2**70, "scale": 0.1 + 0.2, "best": float("inf")}
-    write_checkpoint(tmp_path / "out", 2, toy.pieces(2), Description({"z": 1, "a": [None]}, texts, None, state))
+    write_checkpoint(tmp_path / "out", 2, toy.shards(2), Description({"z": 1, "a": [None]}, texts, None, state))
     checkpoint = Checkpoint.open(tmp_path / "out" / "global_step2")
     assert (checkpoint.config, checkpoint.config_files, checkpoint.state) == ({"z": 1, "a": [None]}, texts, state)
     assert (checkpoint.shapes, checkpoint.kinds, checkpoint.load_tokenizer()) == (toy.SHAPES, set(toy.KINDS), None)
@@ -163,7 +163,7 @@ def test_tokenizer_travels_with_the_checkpoint(tmp_path):
     words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
     words.save(str(original := tmp_path / "words.json"))
     tokenizer = load_tokenizer(TokenizerConfig(tokenizer_type="HFTokenizer", vocab_file=str(original)))
-    written = write_checkpoint(tmp_path / "out", 0, toy.pieces(0), toy.description()._replace(tokenizer=tokenizer))
+    written = write_checkpoint(tmp_path / "out", 0, toy.shards(0), toy.description()._replace(tokenizer=tokenizer))
     original.unlink()
     moved = written.rename(tmp_path / "moved")
     assert list(Checkpoint.open(moved).load_tokenizer().encode("a b a")) == [2, 1, 2]
@@ -177,7 +177,7 @@ def test_tokenizer_travels_with_the_checkpoint(tmp_path):
 def test_asking_for_what_is_not_there(tmp_path):
     with pytest.raises(CheckpointError, match="there is no checkpoint in"):
         Checkpoint.open(tmp_path)
-    write_checkpoint(tmp_path, 2, toy.pieces(2), toy.description())
+    write_checkpoint(tmp_path, 2, toy.shards(2), toy.description())
     with pytest.raises(CheckpointError, match="Steps saved beside it: 2"):
         Checkpoint.open(tmp_path / "global_step3")
     with pytest.raises(CheckpointError, match="cannot be read as a folder"):

@@ -118,7 +118,7 @@ def test_steps_left_behind_do_not_come_back_from_the_remote(place):
 def test_a_step_saved_again_replaces_its_remote_copy(place):
     with toy.job(**place.keys) as (store, _):
         for rollbacks in range(3):
-            store.save(1, toy.pieces(rollbacks), toy.description(rollbacks=rollbacks))
+            store.save(1, toy.shards(rollbacks), toy.description(rollbacks=rollbacks))
     place.lose_disk()
     checkpoint = place.train([]).checkpoint
     assert checkpoint.state["rollbacks"] == 2
@@ -141,11 +141,11 @@ def test_an_outage_stops_neither_saving_nor_leaving_and_nothing_is_pruned_during
     monkeypatch.setattr(mirror, "LONGEST_RETRY_SECONDS", 0.1)
     keys = {"keep_last_n_checkpoints": 1}
     with toy.job(**on_s3.keys, **keys, s3_exit_timeout=0.1) as (store, _):
-        store.save(1, toy.pieces(1), toy.description())
+        store.save(1, toy.shards(1), toy.description())
         wait_for_event(store, "checkpoint_uploaded")
         s3.stop()
         for step in (2, 3):
-            store.save(step, toy.pieces(step), toy.description())
+            store.save(step, toy.shards(step), toy.description())
         wait_for_event(store, "checkpoint_upload_failed")
     assert "2, 3 are not yet in s3://" in notices_so_far()[-1]
     assert toy.names_in(on_s3.save) == toy.saved(1, 2, 3)

@@ -16,19 +16,19 @@ from tests.checkpoint import toy
 
 
 def before_each_write(monkeypatch, action):
-    write_pieces = store_module.write_pieces
-    monkeypatch.setattr(store_module, "write_pieces", lambda *arguments: (action(), write_pieces(*arguments))[1])
+    write_shards = store_module.write_shards
+    monkeypatch.setattr(store_module, "write_shards", lambda *arguments: (action(), write_shards(*arguments))[1])
 
 
 def test_training_goes_on_while_a_copy_is_written(tmp_path, monkeypatch):
     allowed = threading.Event()
     before_each_write(monkeypatch, lambda: allowed.wait(20))
     with toy.job(save=tmp_path) as (store, _):
-        pieces, description = toy.pieces(1), toy.description(losses=[1.0])
-        store.save(1, pieces, description)
+        shards, description = toy.shards(1), toy.description(losses=[1.0])
+        store.save(1, shards, description)
         assert not (tmp_path / "global_step1").exists()
-        for piece in pieces:
-            piece.block.data.zero_()
+        for shard in shards:
+            shard.data.zero_()
         description.state["losses"].append(2.0)
         allowed.set()
         store.wait()
@@ -59,7 +59,7 @@ def test_background_save_off_writes_before_it_returns(tmp_path, monkeypatch):
     threads = []
     before_each_write(monkeypatch, lambda: threads.append(threading.current_thread()))
     with toy.job(save=tmp_path, background_save=False) as (store, _):
-        store.save(1, toy.pieces(1), toy.description())
+        store.save(1, toy.shards(1), toy.description())
         toy.assert_holds(Checkpoint.open(tmp_path), 1)
     assert threads == [threading.current_thread()]
 
@@ -69,7 +69,7 @@ def test_pruning_spares_the_newest_the_kept_and_what_it_does_not_know(tmp_path):
     (tmp_path / "global_step1_best").mkdir()
     with toy.job(**keys, extra_save_iters=[0]) as (store, _):
         for step in (0, 1, 2, 9, 10):
-            store.save(step, toy.pieces(step), toy.description(), keep=step == 2)
+            store.save(step, toy.shards(step), toy.description(), keep=step == 2)
     assert toy.names_in(tmp_path) == sorted([*toy.saved(0, 2, 9, 10), "global_step1_best"])
     toy.train([11, 12], **keys, extra_save_iters=[9])  # step 0 stays although the config no longer lists it
     assert toy.names_in(tmp_path) == sorted([*toy.saved(0, 2, 9, 11, 12), "global_step1_best"])
@@ -78,14 +78,14 @@ def test_pruning_spares_the_newest_the_kept_and_what_it_does_not_know(tmp_path):
 def test_after_a_rollback_the_same_step_is_saved_again(tmp_path):
     with toy.job(save=tmp_path, keep_last_n_checkpoints=1) as (store, _):
         assert store.newest() is None
-        store.save(1, toy.pieces(1), toy.description(), keep=True)
+        store.save(1, toy.shards(1), toy.description(), keep=True)
         toy.assert_holds(store.newest(), 1)
-        store.save(1, toy.pieces(1), toy.description(rollbacks=1))
-        store.save(2, toy.pieces(2), toy.description())
+        store.save(1, toy.shards(1), toy.description(rollbacks=1))
+        store.save(2, toy.shards(2), toy.description())
         store.wait()
         toy.damage(tmp_path / "global_step2")
         assert store.newest().state["rollbacks"] == 1
-        store.save(2, toy.pieces(2), toy.description())
+        store.save(2, toy.shards(2), toy.description())
     assert toy.names_in(tmp_path) == sorted([*toy.saved(1, 2), "global_step2.damaged"])
 
 
@@ -120,7 +120,7 @@ def test_one_failed_write_is_outlived_but_a_failed_last_one_is_raised(tmp_path, 
 
 def test_a_save_under_way_is_finished_when_training_fails(tmp_path):
     with pytest.raises(ZeroDivisionError), toy.job(save=tmp_path) as (store, _):
-        store.save(1, toy.pieces(1), toy.description())
+        store.save(1, toy.shards(1), toy.description())
         raise ZeroDivisionError
     assert toy.names_in(tmp_path) == toy.saved(1)
 
@@ -140,7 +140,7 @@ def test_an_unusable_save_is_refused_on_entry(tmp_path):
 def test_a_folder_deleted_under_the_job_is_made_again(tmp_path):
     with toy.job(save=tmp_path / "run") as (store, _):
         shutil.rmtree(tmp_path / "run")
-        store.save(1, toy.pieces(1), toy.description())
+        store.save(1, toy.shards(1), toy.description())
     assert toy.names_in(tmp_path / "run") == toy.saved(1)
 
 
@@ -155,10 +155,10 @@ def test_without_file_locks_the_earlier_job_stops(tmp_path, monkeypatch):
         monkeypatch.setattr(lock, "_held_here", set())  # as if the next were another process
         with toy.job(save=tmp_path) as (later, _):
             with pytest.raises(CheckpointError, match="another job"):
-                earlier.save(1, toy.pieces(1), toy.description())
-            later.save(1, toy.pieces(1, "b"), toy.description("b"))
+                earlier.save(1, toy.shards(1), toy.description())
+            later.save(1, toy.shards(1, "b"), toy.description("b"))
         with pytest.raises(CheckpointError, match="another job"):  # even once the later one has ended
-            earlier.save(1, toy.pieces(1), toy.description())
+            earlier.save(1, toy.shards(1), toy.description())
     toy.assert_holds(Checkpoint.open(tmp_path), 1, "b")
 
 

@@ -67,7 +67,7 @@ def test_finetune_takes_weights_once_then_resumes_itself(run, tmp_path):
 
 def test_finetune_tells_imported_models_apart(tmp_path):
     for name, step in (("one", 0), ("other", 1), ("one again", 0)):
-        write_checkpoint(tmp_path / name, 0, toy.pieces(step), toy.description()._replace(state={}))
+        write_checkpoint(tmp_path / name, 0, toy.shards(step), toy.description()._replace(state={}))
     keys = {"save": tmp_path / "tuned", "finetune": True}
     toy.train([5], "b", load=tmp_path / "one", **keys)
     assert toy.train([], load=tmp_path / "one again", **keys).checkpoint.step == 5
@@ -132,7 +132,7 @@ def test_damaged_steps_are_named_passed_over_and_kept(run):
         assert "global_step10 is damaged: optimizer-00000-000.safetensors does not match its checksum" in said
         assert "global_step4 is damaged: manifest.json is missing" in said
         assert [event["event"] for event in store.take_events()] == ["checkpoint_damaged"] * 2
-        store.save(4, toy.pieces(4), toy.description())
+        store.save(4, toy.shards(4), toy.description())
     assert toy.names_in(run) == ["global_step10.damaged", "global_step4", "global_step4.damaged", "latest"]
     toy.assert_holds(Checkpoint.open(run), 4)
 

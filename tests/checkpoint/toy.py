@@ -22,7 +22,7 @@ def whole(name, tensor, kind="weight"):
     return NamedShard(name, kind, tuple(tensor.shape), Shard((0,) * tensor.dim(), tensor))
 
 
-def pieces(step, run="a", shapes=SHAPES):
+def shards(step, run="a", shapes=SHAPES):
     return [whole(name, values(name, kind, step, run, shapes), kind) for name in shapes for kind in KINDS]
 
 
@@ -51,7 +51,7 @@ def train(steps, run="a", **keys):
     """One launch that saves `steps`. Returns where it started."""
     with job(**keys) as (store, start):
         for step in steps:
-            store.save(step, pieces(step, run), description(run))
+            store.save(step, shards(step, run), description(run))
     return start
 
 

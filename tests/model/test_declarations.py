@@ -123,6 +123,6 @@ def test_blocks_cover_a_tensor_once_however_zero_cuts_it(sharding, ranks):
     for rank in range(ranks):
         local = torch.ones(sharding.local_shape(ranks)).view(-1)
         for start in range(0, len(local), 4):
-            for block in sharding.blocks(local[start : start + 4], rank, ranks, start):
+            for block in sharding.shards(local[start : start + 4], rank, ranks, start):
                 covered[block.slices] += block.data
     assert covered.eq(1).all()

@@ -23,7 +23,7 @@ from megatron_lite.kernels.comparison import results_and_gradients
 from megatron_lite.model import LanguageModel
 from megatron_lite.training import assembly
 from megatron_lite.training.batches import BatchLoader
-from megatron_lite.training.engine.runners import Stage
+from megatron_lite.training.engine.runners import StageModule
 from tests.rehearsal.fake_gpu import DEVICE, fake_gpu
 from tests.rehearsal.launches import SHARED_MEMORY, compiling_launches
 
@@ -101,7 +101,7 @@ def train(gpu, args, with_loss=True):
     with mock.patch.object(assembly, "Engine", lambda args, model, *others: model):
         model, kernels = assembly.assemble(args, sizes, DEVICE, None)
     gpu.allocate(model, assembly.working_dtype(args, DEVICE))
-    stage = Stage(model)
+    stage = StageModule(model)
     if not with_loss:  # as on a pipeline stage before the last
         model.head = None
     dealer = BatchLoader(SimpleNamespace(rows=partial(_rows, sizes.seq_length)), sizes, args.loss, 0, 0, DEVICE)

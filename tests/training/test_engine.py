@@ -96,7 +96,7 @@ def test_number_formats(observe):
         step()
         engine = trainer.engine
         names = ("blocks.0.mixer.in_proj.weight", "blocks.0.mixer.A_log", "blocks.0.mixer.D")
-        kept = [{each.dtype for each in engine.fragments[name].tensors.values()} for name in names]
+        kept = [{each.dtype for each in engine.zero_shards[name].tensors.values()} for name in names]
         return [(engine.model.weights[name].dtype, *state) for name, state in zip(names, kept, strict=True)]
 
     wide, narrow = torch.float32, torch.bfloat16

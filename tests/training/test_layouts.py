@@ -146,7 +146,7 @@ def overflow_on_the_last_rank(configs):
     def spoil_third_step(engine):
         engine.steps = getattr(engine, "steps", 0) + 1
         if engine.steps == 3 and dist.get_rank() == dist.get_world_size() - 1:
-            engine.fragments["head.norm.bias"].gradient()[-1] = torch.inf
+            engine.zero_shards["head.norm.bias"].gradient()[-1] = torch.inf
         return measure(engine)
 
     Engine.squared_gradient_norms = spoil_third_step

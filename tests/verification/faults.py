@@ -74,8 +74,8 @@ def copy_on_another_rank(patch):
 
     def spoiled(self, batch):
         sums = forward_backward(self, batch)
-        if self.mesh.tp.rank == 1 and (fragment := self.fragments.get("blocks.2.norm.weight")):
-            fragment.gradient().neg_()
+        if self.mesh.tp.rank == 1 and (shard := self.zero_shards.get("blocks.2.norm.weight")):
+            shard.gradient().neg_()
         return sums
 
     patch.setattr(Engine, "forward_backward", spoiled)

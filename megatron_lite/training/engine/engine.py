@@ -18,13 +18,13 @@ from megatron_lite.monitoring.timers import Timers
 from megatron_lite.parallel.mesh import Group, Mesh
 from megatron_lite.parallel.sharding import Shard
 from megatron_lite.training.batches import MicroBatch
-from megatron_lite.training.engine.runners import PipelineRunner, SequentialRunner, Stage
+from megatron_lite.training.engine.runners import PipelineRunner, SequentialRunner, StageModule
 from megatron_lite.training.engine.stock_deepspeed import engine_config, import_deepspeed, point_deepspeed_at
-from megatron_lite.training.engine.zero_shards import ZeroShard, find_fragment, refresh_working_weights, whole_fragment
+from megatron_lite.training.engine.zero_shards import ZeroShard, find_zero_shard, refresh_working_weights, unsharded
 from megatron_lite.training.optim.optimizers import Update, build_optimizer
 
 StateSource = Callable[[str, str, list[Shard]], None]
-"""Fills blocks of the logical tensor with the given name and kind."""
+"""Fills shards of the logical tensor with the given name and kind."""
 
 _NORM_CHUNK = 1 << 16  # a longer fp32 sum of squares would lose digits on a CPU
 
@@ -41,7 +41,7 @@ class Engine:
         timers: Timers,
     ) -> None:
         self.model, self.mesh, self.device, self.dtype, self._timers = model, mesh, device, dtype, timers
-        self._stage = Stage(model)
+        self._stage = StageModule(model)
         deepspeed = import_deepspeed(device.type)
         config = engine_config(args, dtype, sizes, device)
         self._shards_weights = config["zero_optimization"]["stage"] == 3
@@ -61,13 +61,13 @@ class Engine:
         self._optimizer, self.state_kinds = optimizer, optimizer.state_kinds
         self._optimizer_apart = build_optimizer(groups_apart, args.optimization) if groups_apart else None
 
-        found = {name: find_fragment(model.weights[name], self._zero, optimizer, mesh.dp.rank) for name in managed}
-        found |= {name: whole_fragment(model.weights[name], self._optimizer_apart) for name in apart}
-        self.fragments: dict[str, ZeroShard] = {name: fragment for name, fragment in found.items() if fragment}
+        found = {name: find_zero_shard(model.weights[name], self._zero, optimizer, mesh.dp.rank) for name in managed}
+        found |= {name: unsharded(model.weights[name], self._optimizer_apart) for name in apart}
+        self.zero_shards: dict[str, ZeroShard] = {name: shard for name, shard in found.items() if shard}
         self._apart = apart
 
     def forward_backward(self, batch: list[MicroBatch]) -> Tensor:
-        """Leave the mean gradient over all micro-batches and replicas. Returns this rank's part of the loss sums."""
+        """Leave the mean gradient over the global batch. Returns this rank's part of the loss sums."""
         self._runner.engine.train()
         sums = self._run(self._runner.forward_backward, batch)
         self._sum_gradients(self._apart, self.mesh.dp, divisor=self.mesh.dp.size)
@@ -89,7 +89,7 @@ class Engine:
     def squared_gradient_norms(self) -> dict[str, Tensor]:
         """This rank's part of each parameter's. Over all ranks, every element is counted once."""
         squares = {}
-        for name, gradient in self._gradients(list(self.fragments)).items():
+        for name, gradient in self._gradients(list(self.zero_shards)).items():
             # Multiplied rather than left out, so that a NaN in a copy is noticed too.
             squares[name] = _sum_of_squares(gradient).to(self.device) * self.owns(name)
         return squares
@@ -106,35 +106,35 @@ class Engine:
             self._wait_for_weights()
 
     def owns(self, name: str) -> bool:
-        """Whether this rank speaks for its fragment, of which others may hold copies."""
+        """Whether this rank is the one that counts and saves its shard, of which others may hold copies."""
         return not (
-            (self.fragments[name].on_every_replica and self.mesh.dp.rank > 0)
+            (self.zero_shards[name].is_replicated and self.mesh.dp.rank > 0)
             or (self.model.specs[name].sharding.axis is None and self.mesh.tp.rank > 0)
             or (name == TIED_WEIGHT and self.model.holds_tied_copy)
         )
 
-    def pieces(self) -> Iterator[NamedShard]:
-        for name, kind, blocks in self._blocks():
+    def named_shards(self) -> Iterator[NamedShard]:
+        for name, kind, shards in self._local_shards():
             if self.owns(name):
-                yield from (NamedShard(name, kind, self.model.specs[name].sharding.shape, block) for block in blocks)
+                yield from (NamedShard(name, kind, self.model.specs[name].sharding.shape, shard) for shard in shards)
 
     def load(self, source: StateSource) -> None:
         """Collective: set all weights and optimizer state."""
-        for name, kind, blocks in self._blocks():
-            source(name, kind, blocks)
+        for name, kind, shards in self._local_shards():
+            source(name, kind, shards)
         refresh_working_weights(self._zero)
         self._wait_for_weights()
 
-    def _blocks(self) -> Iterator[tuple[str, str, list[Shard]]]:
+    def _local_shards(self) -> Iterator[tuple[str, str, list[Shard]]]:
         tp = self.mesh.tp
-        for name, fragment in self.fragments.items():
+        for name, shard in self.zero_shards.items():
             sharding = self.model.specs[name].sharding
-            for kind, values in fragment.tensors.items():
-                yield name, kind, list(sharding.blocks(values, tp.rank, tp.size, fragment.start))
+            for kind, values in shard.tensors.items():
+                yield name, kind, list(sharding.shards(values, tp.rank, tp.size, shard.start))
 
     def _gradients(self, names: list[str]) -> dict[str, Tensor]:
-        fragments = {name: self.fragments[name] for name in names if name in self.fragments}
-        return {name: fragment.gradient() for name, fragment in fragments.items() if fragment.gradient}
+        shards = {name: self.zero_shards[name] for name in names if name in self.zero_shards}
+        return {name: shard.gradient() for name, shard in shards.items() if shard.gradient}
 
     def _sum_gradients(self, names: list[str], group: Group, divisor: int = 1) -> None:
         if group.size > 1 and (gradients := list(self._gradients(names).values())):
@@ -169,9 +169,9 @@ class Engine:
                 deepspeed.zero.Init(
                     layer, data_parallel_group=self.mesh.dp.handle, config_dict_or_path=config, dtype=dtype
                 )
-        for block in self.model.blocks.values():
-            # Fused kernels take the weights of inner modules without calling them, so ZeRO-3 gathers a block whole.
-            deepspeed.utils.set_z3_leaf_module(block, True)
+        for layer in self.model.blocks.values():
+            # Fused kernels take the weights of inner modules without calling them, so ZeRO-3 gathers a layer whole.
+            deepspeed.utils.set_z3_leaf_module(layer, True)
 
     def _groups(self, args: NeoXArgs, names: list[str]) -> list[dict[str, Any]]:
         config = args.optimization
@@ -185,7 +185,7 @@ class Engine:
         return [{"params": each, "weight_decay": config.weight_decay * decays} for (decays, _), each in groups.items()]
 
     def _idle_group(self) -> list[dict[str, Any]]:
-        """DeepSpeed needs something to optimize, even on a pipeline stage whose blocks are all frozen."""
+        """DeepSpeed needs something to optimize, even on a pipeline stage whose layers are all frozen."""
         self._stage.idle = nn.Parameter(torch.zeros(8 * self.mesh.dp.size, device=self.device, dtype=self.dtype))
         return [{"params": [self._stage.idle], "weight_decay": 0.0}]
 

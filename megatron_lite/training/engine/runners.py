@@ -14,7 +14,7 @@ from megatron_lite.training.batches import MicroBatch
 from megatron_lite.training.engine.stock_deepspeed import MeshView
 
 
-class Stage(nn.Module):
+class StageModule(nn.Module):
     """What DeepSpeed wraps: this rank's layers.
 
     Every stage reads the batch for itself and takes micro-batches in order, so only the residual stream is sent.
@@ -40,7 +40,7 @@ class Stage(nn.Module):
 
 
 class SequentialRunner:
-    def __init__(self, deepspeed: Any, stage: Stage, mesh: Mesh, timers: Timers, **engine_arguments: Any) -> None:
+    def __init__(self, deepspeed: Any, stage: StageModule, mesh: Mesh, timers: Timers, **engine_arguments: Any) -> None:
         self.engine = deepspeed.initialize(model=stage, mpu=MeshView(mesh), **engine_arguments)[0]
         self.engine.enable_backward_allreduce = mesh.dp.size > 1 or self.engine.zero_optimization()
         self._timers = timers
@@ -63,7 +63,7 @@ class SequentialRunner:
 
 
 class PipelineRunner:
-    def __init__(self, deepspeed: Any, stage: Stage, mesh: Mesh, timers: Timers, **engine_arguments: Any) -> None:
+    def __init__(self, deepspeed: Any, stage: StageModule, mesh: Mesh, timers: Timers, **engine_arguments: Any) -> None:
         from deepspeed.runtime.pipe.schedule import OptimizerStep
         from deepspeed.runtime.pipe.topology import PipeModelDataParallelTopology
 

@@ -64,22 +64,22 @@ class _NoOperations(dict[str, bool]):
         return False
 
 
-def zero_stage(args: NeoXArgs, dtype: torch.dtype, replicas: int) -> int:
+def zero_stage(args: NeoXArgs, dtype: torch.dtype, dp_size: int) -> int:
     """The stage that DeepSpeed is given."""
     zero = args.layout.zero_optimization
-    if dtype == torch.float32:  # one replica has nothing to divide, and fp32 weights need no master copy
-        return 0 if replicas == 1 and zero.stage < 3 and not zero.offloads else zero.stage
-    if zero.stage == 0 and replicas > 1:
+    if dtype == torch.float32:  # one rank has nothing to shard, and fp32 weights need no master copy
+        return 0 if dp_size == 1 and zero.stage < 3 and not zero.offloads else zero.stage
+    if zero.stage == 0 and dp_size > 1:
         notice("in 16 bits, ZeRO stage 0 runs as stage 1, which gives the same result in less memory")
     return max(1, zero.stage)
 
 
-def obstacle_to_overlap(args: NeoXArgs, dtype: torch.dtype, replicas: int, device: torch.device) -> str | None:
+def obstacle_to_overlap(args: NeoXArgs, dtype: torch.dtype, dp_size: int, device: torch.device) -> str | None:
     """Why `overlap_comm` can have no effect, if so."""
-    stage, offloads = zero_stage(args, dtype, replicas), args.layout.zero_optimization.offloads
+    stage, offloads = zero_stage(args, dtype, dp_size), args.layout.zero_optimization.offloads
     if args.layout.pipe_size > 1:
         return "DeepSpeed's pipeline engine reduces gradients after its last backward pass"
-    if replicas == 1 and not offloads:
+    if dp_size == 1 and not offloads:
         return "there is only one data-parallel rank"
     if device.type == "cpu":
         return "it needs CUDA streams"

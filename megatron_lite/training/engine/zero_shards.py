@@ -20,10 +20,10 @@ class ZeroShard:
     """Views of the weights, and of each kind of optimizer state."""
     gradient: Callable[[], Tensor] | None
     """Valid between the last backward pass and the step. None if the parameter is frozen."""
-    on_every_replica: bool
+    is_replicated: bool
 
 
-def whole_fragment(parameter: nn.Parameter, optimizer: Optimizer | None) -> ZeroShard:
+def unsharded(parameter: nn.Parameter, optimizer: Optimizer | None) -> ZeroShard:
     """For a parameter that is its own master."""
 
     def gradient() -> Tensor:
@@ -33,15 +33,15 @@ def whole_fragment(parameter: nn.Parameter, optimizer: Optimizer | None) -> Zero
 
     state = optimizer.state_of(parameter) if optimizer and parameter.requires_grad else {}
     tensors = {kind: tensor.detach().view(-1) for kind, tensor in {WEIGHT: parameter, **state}.items()}
-    return ZeroShard(0, tensors, gradient if parameter.requires_grad else None, on_every_replica=True)
+    return ZeroShard(0, tensors, gradient if parameter.requires_grad else None, is_replicated=True)
 
 
-def find_fragment(parameter: Any, zero: Any, optimizer: Optimizer, replica: int) -> ZeroShard | None:
+def find_zero_shard(parameter: Any, zero: Any, optimizer: Optimizer, dp_rank: int) -> ZeroShard | None:
     """`zero` is the engine's optimizer: DeepSpeed's wrapper, or at stage 0 `optimizer` itself."""
     if hasattr(parameter, "ds_id"):
-        return _stage_3_fragment(parameter, zero, optimizer, replica)
+        return _stage_3_shard(parameter, zero, optimizer, dp_rank)
     if zero is optimizer or not parameter.requires_grad:
-        return whole_fragment(parameter, optimizer)
+        return unsharded(parameter, optimizer)
     if (mapping := parameter._hp_mapping) is None:
         return None
     group, place = mapping.param_group_index, mapping.hp_fragment_address
@@ -56,23 +56,23 @@ def find_fragment(parameter: Any, zero: Any, optimizer: Optimizer, replica: int)
         return mapping.get_lp_grad_fragment(parameter._index_in_param_group).view(-1)
 
     views = _views(master, optimizer, place.start, place.numel)
-    return ZeroShard(mapping.lp_fragment_address.start, views, gradient, on_every_replica=False)
+    return ZeroShard(mapping.lp_fragment_address.start, views, gradient, is_replicated=False)
 
 
-def _stage_3_fragment(parameter: Any, zero: Any, optimizer: Optimizer, replica: int) -> ZeroShard | None:
-    share = parameter.ds_tensor.ds_numel
-    length = min(share, parameter.ds_numel - replica * share)  # the last shares are padded
+def _stage_3_shard(parameter: Any, zero: Any, optimizer: Optimizer, dp_rank: int) -> ZeroShard | None:
+    size = parameter.ds_tensor.ds_numel
+    length = min(size, parameter.ds_numel - dp_rank * size)  # the last shards are padded
     if length <= 0:
         return None
     if not parameter.requires_grad:
-        return ZeroShard(replica * share, {WEIGHT: parameter.ds_tensor.data[:length]}, None, on_every_replica=False)
+        return ZeroShard(dp_rank * size, {WEIGHT: parameter.ds_tensor.data[:length]}, None, is_replicated=False)
     group, offset, _ = zero.grad_position[zero.get_param_id(parameter)]
     views = _views(zero.fp32_partitioned_groups_flat[group], optimizer, offset, length)
 
     def gradient() -> Tensor:
         return zero._get_fp32_grad_state_partition(parameter, release_swap_buffers=True)[0].view(-1)[:length]
 
-    return ZeroShard(replica * share, views, gradient, on_every_replica=False)
+    return ZeroShard(dp_rank * size, views, gradient, is_replicated=False)
 
 
 def _views(master: Tensor, optimizer: Optimizer, start: int, length: int) -> dict[str, Tensor]:
