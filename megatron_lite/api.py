@@ -11,7 +11,7 @@ from megatron_lite.checkpoint.model import plain_model, stored_model
 from megatron_lite.config import NeoXArgs
 from megatron_lite.data import Tokenizer
 from megatron_lite.data import load_tokenizer as read_tokenizer
-from megatron_lite.launch import run_job
+from megatron_lite.launch import launch
 from megatron_lite.launch.environment import prepare_environment
 from megatron_lite.launch.identity import Identity, given_identity
 from megatron_lite.launch.process_group import join_group, leave_group
@@ -58,7 +58,7 @@ def train(config: NeoXArgs, nproc: int | None = None) -> None:
         if nproc not in (None, 1):
             raise ConfigError(f"a registered block type needs: torchrun --nproc-per-node {nproc} YOUR_SCRIPT.py")
         _train_alone(config)
-    elif code := run_job(config, nproc):
+    elif code := launch(lambda: config, nproc, "megatron_lite.training:train"):
         raise (UserError if code == 2 else TrainingError)("training failed, for the reason shown above")
 
 

@@ -38,6 +38,11 @@ def start(arguments: argparse.Namespace, read_config: Callable[[], NeoXArgs]) ->
         return args.with_keys(save=folder, load=args.checkpoint.load or folder)
 
     if arguments.prepare_only:
-        prepare_job(load_config(), arguments.nproc)
+        args = load_config()
+        ranks = prepare_job(args, arguments.nproc)
+
+        from megatron_lite.training import prepare  # loads torch, which must see the job's `env`
+
+        prepare(args, ranks)
         return 0
     return launch(load_config, arguments.nproc, program="megatron_lite.planning.warning:train")

@@ -3,7 +3,8 @@
 import os
 from typing import NamedTuple
 
-from megatron_lite.launch import network, slurm
+from megatron_lite.launch import network
+from megatron_lite.launch.start import slurm
 from megatron_lite.utils.errors import UserError
 
 

@@ -4,7 +4,7 @@ import os
 
 from megatron_lite.config.launch import LaunchConfig
 from megatron_lite.launch.environment import READ_AS_PYTHON_STARTS
-from megatron_lite.launch.placement import Starter
+from megatron_lite.launch.start.placement import Starter
 from megatron_lite.utils.notices import notice
 
 _OF_SRUN = ("account", "comment")

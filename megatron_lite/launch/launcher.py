@@ -1,38 +1,33 @@
-"""The launcher: start the ranks, watch them, and start them again after an accident."""
+"""The launcher: start the ranks, watch them, and start them again after a failure."""
 
 import os
 import signal
 from collections.abc import Callable
 
 from megatron_lite.config import NeoXArgs
-from megatron_lite.launch import rules, slurm
-from megatron_lite.launch.channel import TICKET_VARIABLE
-from megatron_lite.launch.children import Children
-from megatron_lite.launch.choice import choose_placement, expected_world_size
-from megatron_lite.launch.ending import Ending, tell
+from megatron_lite.launch import rules
 from megatron_lite.launch.environment import variables_for_ranks
 from megatron_lite.launch.identity import given_identity
 from megatron_lite.launch.inert import inert_launch_keys, point_out
-from megatron_lite.launch.monitor import Monitor
-from megatron_lite.launch.placement import Placement, Starter
-from megatron_lite.launch.signals import STOP_SIGNALS, handling
+from megatron_lite.launch.start import slurm
+from megatron_lite.launch.start.children import Children
+from megatron_lite.launch.start.choice import choose_placement, expected_world_size
+from megatron_lite.launch.start.placement import Placement, Starter
+from megatron_lite.launch.supervise.channel import ADDRESS_VARIABLE
+from megatron_lite.launch.supervise.ending import Ending, tell
+from megatron_lite.launch.supervise.signals import STOP_SIGNALS, handling
+from megatron_lite.launch.supervise.supervisor import Supervisor
 from megatron_lite.utils.notices import notice, notices_so_far
 
 
-def run_job(args: NeoXArgs, nproc: int | None = None) -> int:
-    """Train, and return the exit code: 0 if the run finished or was asked to stop, 2 for a user's mistake, else 1.
+def launch(load_config: Callable[[], NeoXArgs], nproc: int | None, program: str | rules.Program) -> int:
+    """Run `program` on every rank. Returns 0 if it finished or was asked to stop, 2 for a user's mistake, else 1.
 
-    `nproc` ranks run on this machine. By default the config, a hostfile or the SLURM job says where they run, and a
-    process that srun, torchrun or mpirun started as a rank becomes that rank. A mistake that is found before any
-    process starts is raised as a UserError; later errors are printed.
+    `nproc` ranks run on this machine. With None the config, a hostfile or the SLURM job says where they run, and a
+    process that srun, torchrun or mpirun started as a rank becomes that rank. The config is read in here so that many
+    ranks report a mistake in it once. One found before any process starts is raised as a UserError; later errors are
+    printed.
     """
-    return launch(lambda: args, nproc)
-
-
-def launch(
-    load_config: Callable[[], NeoXArgs], nproc: int | None = None, program: str | rules.Program = rules.TRAINER
-) -> int:
-    """`run_job` for a config that is yet to be read, so that many ranks can report a mistake in it once."""
     program = rules.Program(program) if isinstance(program, str) else program
     identity = given_identity() if nproc is None else None
     if identity is not None and identity.world_size > 1:
@@ -56,8 +51,8 @@ def launch(
         tell(f"Restarting from the last checkpoint ({restarts} of {args.launch.max_restarts}).")
 
 
-def prepare_job(args: NeoXArgs, nproc: int | None = None) -> None:
-    """Build in this process the caches that a job will read. This works on a login node, outside any SLURM job."""
+def prepare_job(args: NeoXArgs, nproc: int | None = None) -> int:
+    """Check a job, give this process its `env`, and return its world size. Works on a login node, outside any job."""
     world_size = nproc or args.launch.global_num_gpus or expected_world_size(args.launch)
     if world_size is None:
         world_size = args.layout.tensor_size * args.layout.pipe_size
@@ -68,35 +63,32 @@ def prepare_job(args: NeoXArgs, nproc: int | None = None) -> None:
             )
     rules.check_job(args, world_size, is_cluster_job=False)
     os.environ.update(args.launch.env)
-
-    from megatron_lite.training import prepare
-
-    prepare(args, world_size)
+    return world_size
 
 
 def _attempt(
     args: NeoXArgs, placement: Placement, program: rules.Program, deadline: float | None
 ) -> tuple[Ending, bool]:
     early, late = variables_for_ranks(args.launch, placement.inherits_environment)
-    briefing = {"config": args.to_json(), "program": program, "variables": late, "notices": notices_so_far()}
-    monitor = Monitor(
+    job_spec = {"config": args.to_json(), "program": program, "variables": late, "notices": notices_so_far()}
+    supervisor = Supervisor(
         placement.world_size,
         placement.launcher_address,
-        briefing,
+        job_spec,
         args.launch.watchdog_timeout,
         deadline,
         program.is_check,
     )
     children = Children()
-    with handling((*STOP_SIGNALS, signal.SIGTSTP), monitor.on_signal):
+    with handling((*STOP_SIGNALS, signal.SIGTSTP), supervisor.on_signal):
         try:
-            for command in placement.commands(early | {TICKET_VARIABLE: str(monitor.ticket)}):
+            for command in placement.commands(early | {ADDRESS_VARIABLE: str(supervisor.address)}):
                 children.start(command)
-            ending = monitor.watch(children.find_dead)
+            ending = supervisor.watch(children.find_dead)
             # Our own exit code tells the story. A rank's would only make srun or mpirun tell it again.
-            monitor.dismiss(ending, exit_code=0, all_have_exited=children.have_exited)
+            supervisor.dismiss(ending, exit_code=0, all_have_exited=children.have_exited)
         finally:
-            monitor.close()
+            supervisor.close()
             children.end()
             rules.remove_scratch(args.logging.log_dir if program.is_check else None)
         ending.show()
@@ -104,4 +96,4 @@ def _attempt(
             slurm.requeue_if_cut_short(ending)
     if ending.is_report:
         print(ending.text)
-    return ending, bool(monitor.stop_requests)
+    return ending, bool(supervisor.stop_requests)

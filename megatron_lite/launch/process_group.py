@@ -10,9 +10,10 @@ import torch
 import torch.distributed as dist
 
 from megatron_lite.config.launch import LaunchConfig
-from megatron_lite.launch import network, slurm, slurm_gpus
+from megatron_lite.launch import network
 from megatron_lite.launch.gpu_assignment import View, assign_gpus
 from megatron_lite.launch.identity import TORCHRUN_SERVES_STORE, Identity
+from megatron_lite.launch.start import slurm, slurm_gpus
 from megatron_lite.parallel.mesh import GROUP_TIMEOUT
 from megatron_lite.utils.errors import ConfigError, UserError
 from megatron_lite.utils.notices import notice
@@ -60,7 +61,7 @@ def choose_device(config: LaunchConfig, identity: Identity, store: dist.Store) -
     if identity.rank == 0:
         views = [View(*json.loads(store.get(f"gpus/{rank}"))) for rank in range(identity.world_size)]
         store.set("gpus/chosen", json.dumps(assign_gpus(views) if any(view.uuids for view in views) else []))
-    if not (chosen := json.loads(store.get("gpus/chosen"))):  # if that raised, the monitor ends the waiting ranks
+    if not (chosen := json.loads(store.get("gpus/chosen"))):  # if that raised, the supervisor ends the waiting ranks
         build = "" if torch.version.cuda or torch.version.hip else f" (torch {torch.__version__} is a CPU build)"
         if config.device == "cuda":
             raise ConfigError(f"device is cuda, but torch finds no GPU{build}. Set device: auto to use the CPU")

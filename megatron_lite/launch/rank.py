@@ -1,27 +1,25 @@
-"""The life of one rank. The launcher's placements run this module as a program."""
+"""One rank, from its start to its exit. The launcher's placements run this module as a program."""
 
 import faulthandler
-import io
 import os
 import pkgutil
 import socket
 import sys
 import traceback
 from collections.abc import Callable
-from contextlib import redirect_stderr
 from typing import TYPE_CHECKING, TextIO
 
 from megatron_lite.allocator import ask_for_huge_pages
 from megatron_lite.config import NeoXArgs
-from megatron_lite.launch.channel import TICKET_VARIABLE, SupervisorAddress
-from megatron_lite.launch.ending import Cause, Ending, tell
 from megatron_lite.launch.environment import prepare_environment
 from megatron_lite.launch.identity import Identity, given_identity
-from megatron_lite.launch.link import Link, StopRequest
 from megatron_lite.launch.rules import Program
+from megatron_lite.launch.supervise.channel import ADDRESS_VARIABLE, SupervisorAddress
+from megatron_lite.launch.supervise.client import StopRequest, SupervisorClient
+from megatron_lite.launch.supervise.ending import Cause, Ending, tell
 from megatron_lite.utils.errors import TrainingError, UserError
 from megatron_lite.utils.machine import out_of_memory_message
-from megatron_lite.utils.notices import notice
+from megatron_lite.utils.notices import remember_notices
 from megatron_lite.utils.phases import current_phase
 from megatron_lite.utils.redaction import redact
 
@@ -29,8 +27,8 @@ if TYPE_CHECKING:
     from torch.distributed import Store
 
 
-def live(link: Link, identity: Identity, work: Callable[[], Ending]) -> None:
-    """Do `work` and tell the monitor how it went. Returns only if it went well on all ranks."""
+def run_supervised(client: SupervisorClient, identity: Identity, work: Callable[[], Ending]) -> None:
+    """Do `work` and tell the supervisor how it went. Returns only if it went well on all ranks."""
     faulthandler.enable()  # a crash in native code leaves at least a stack
     try:
         ending = work()
@@ -42,7 +40,7 @@ def live(link: Link, identity: Identity, work: Callable[[], Ending]) -> None:
         where = f"rank {identity.rank} ({socket.gethostname()}) failed in phase '{current_phase().name}'"
         stack = out_of_memory_message(error) or redact("".join(traceback.format_exception(error)).rstrip())
         ending = Ending(Cause.CRASH, f"{where}:\n{stack}")
-    link.report(ending)
+    client.report(ending)
 
     from megatron_lite.launch.process_group import leave_group
 
@@ -50,13 +48,13 @@ def live(link: Link, identity: Identity, work: Callable[[], Ending]) -> None:
 
 
 def train_in_group(
-    args: NeoXArgs, program: Program, identity: Identity, store: "Store", link: Link, stop: StopRequest
+    args: NeoXArgs, program: Program, identity: Identity, store: "Store", client: SupervisorClient, stop: StopRequest
 ) -> Ending:
     from megatron_lite.launch.process_group import join_group
 
     device = join_group(args.launch, identity, store)
     function = pkgutil.resolve_name(program.function)
-    link.begin_training()
+    client.begin_training()
     if program.check_options is not None:
         passed, report = function(args, device, **program.check_options)
         verdict = Ending(Cause.CHECK_PASSED if passed else Cause.CHECK_FAILED, report)
@@ -78,29 +76,27 @@ def main() -> int:
     stop.catch_signals()
     identity = given_identity()
     assert identity is not None, "only the launcher runs this module"
-    ticket = SupervisorAddress.parse(os.environ.pop(TICKET_VARIABLE))
+    address = SupervisorAddress.parse(os.environ.pop(ADDRESS_VARIABLE))
     try:
-        link = Link(ticket, identity.rank, stop)
+        client = SupervisorClient(address, identity.rank, stop)
     except OSError as error:
-        tell(f"error: rank {identity.rank} cannot reach the launcher at {ticket.host}, port {ticket.port}: {error}")
+        tell(f"error: rank {identity.rank} cannot reach the launcher at {address.host}, port {address.port}: {error}")
         return 1
 
     def work() -> Ending:
-        prepare_environment(identity, link.briefing["variables"])
-        with redirect_stderr(io.StringIO()):  # the launcher has shown these; the run record still needs them
-            for message in link.briefing["notices"]:
-                notice(message)
-        args = NeoXArgs.from_json(link.briefing["config"])
+        prepare_environment(identity, client.job_spec["variables"])
+        remember_notices(client.job_spec["notices"])  # the launcher has shown these; the run record needs them
+        args = NeoXArgs.from_json(client.job_spec["config"])
         ask_for_huge_pages(args)
-        program = Program(*link.briefing["program"])
+        program = Program(*client.job_spec["program"])
         if program.is_check:
             reserve_stdout().close()  # the launcher prints the report
 
         from megatron_lite.launch.process_group import open_store
 
-        return train_in_group(args, program, identity, open_store(identity), link, stop)
+        return train_in_group(args, program, identity, open_store(identity), client, stop)
 
-    live(link, identity, work)
+    run_supervised(client, identity, work)
     return 0
 
 

@@ -9,8 +9,6 @@ from typing import Any, NamedTuple
 from megatron_lite.config import NeoXArgs
 from megatron_lite.utils.errors import ConfigError
 
-TRAINER = "megatron_lite.training:train"
-
 
 class Program(NamedTuple):
     """What each rank calls: `function(args, device, stop_requested)`, named as `module:function`."""

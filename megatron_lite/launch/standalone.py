@@ -1,4 +1,4 @@
-"""Ranks that srun, torchrun or mpirun started. With no launcher, rank 0 runs this module to get a monitor."""
+"""Ranks that srun, torchrun or mpirun started. With no launcher, rank 0 runs this module to get a supervisor."""
 
 import json
 import os
@@ -10,16 +10,17 @@ from contextlib import closing
 from megatron_lite.allocator import ask_for_huge_pages
 from megatron_lite.config import NeoXArgs
 from megatron_lite.config.launch import LaunchConfig
-from megatron_lite.launch import network, rules, slurm
-from megatron_lite.launch.channel import SupervisorAddress
-from megatron_lite.launch.ending import Ending
+from megatron_lite.launch import network, rules
 from megatron_lite.launch.environment import prepare_environment, variables_for_ranks
 from megatron_lite.launch.identity import Identity
 from megatron_lite.launch.inert import inert_launch_keys, point_out
-from megatron_lite.launch.link import Link, StopRequest
-from megatron_lite.launch.monitor import Monitor
-from megatron_lite.launch.rank import live, reserve_stdout, train_in_group
-from megatron_lite.launch.signals import STOP_SIGNALS, handling
+from megatron_lite.launch.rank import reserve_stdout, run_supervised, train_in_group
+from megatron_lite.launch.start import slurm
+from megatron_lite.launch.supervise.channel import SupervisorAddress
+from megatron_lite.launch.supervise.client import StopRequest, SupervisorClient
+from megatron_lite.launch.supervise.ending import Ending
+from megatron_lite.launch.supervise.signals import STOP_SIGNALS, handling
+from megatron_lite.launch.supervise.supervisor import Supervisor
 from megatron_lite.utils.errors import UserError
 
 
@@ -30,7 +31,7 @@ def run_as_rank(load_config: Callable[[], NeoXArgs], identity: Identity, program
     try:
         loaded = load_config()
     except UserError as error:
-        loaded = error  # kept until there is a monitor, which shows it once however many ranks have met it
+        loaded = error  # kept until there is a supervisor, which shows it once however many ranks have met it
     args = loaded if isinstance(loaded, NeoXArgs) else None
     config = args.launch if args else LaunchConfig()
     inert = inert_launch_keys(config, "external")
@@ -45,8 +46,8 @@ def run_as_rank(load_config: Callable[[], NeoXArgs], identity: Identity, program
     stop = StopRequest()
     stop.catch_signals()  # not before: nobody could act on a request while the ranks are still looking for each other
     if identity.rank == 0:
-        store.set("monitor", _start_monitor(args, config, identity, program.is_check))
-    link = Link(SupervisorAddress.parse(store.get("monitor").decode()), identity.rank, stop)
+        store.set("supervisor", _start_supervisor(args, config, identity, program.is_check))
+    client = SupervisorClient(SupervisorAddress.parse(store.get("supervisor").decode()), identity.rank, stop)
 
     def work() -> Ending:
         if isinstance(loaded, UserError):
@@ -54,12 +55,12 @@ def run_as_rank(load_config: Callable[[], NeoXArgs], identity: Identity, program
         rules.check_job(loaded, identity.world_size, is_cluster_job=identity.local_world_size < identity.world_size)
         point_out(inert)
         attempt_args = rules.resuming(loaded) if rules.was_started_before() else loaded
-        ending = train_in_group(attempt_args, program, identity, store, link, stop)
+        ending = train_in_group(attempt_args, program, identity, store, client, stop)
         if ending.is_report:
             print(ending.text, file=stdout, flush=True)
         return ending
 
-    live(link, identity, work)
+    run_supervised(client, identity, work)
     return 0
 
 
@@ -71,8 +72,8 @@ def _meeting_point(config: LaunchConfig, identity: Identity) -> dict[str, str]:
     return network.meeting_point(config, network.LOOPBACK, network.DEFAULT_PORT)
 
 
-def _start_monitor(args: NeoXArgs | None, config: LaunchConfig, identity: Identity, is_check: bool) -> str:
-    """Returns its ticket. In a process group of its own it outlives rank 0, and can say that rank 0 died."""
+def _start_supervisor(args: NeoXArgs | None, config: LaunchConfig, identity: Identity, is_check: bool) -> str:
+    """Returns its address. In a process group of its own it outlives rank 0, and can say that rank 0 died."""
     on_one_machine = identity.local_world_size == identity.world_size
     settings = {
         "world_size": identity.world_size,
@@ -83,7 +84,7 @@ def _start_monitor(args: NeoXArgs | None, config: LaunchConfig, identity: Identi
         "is_check": is_check,
         "scratch": args.logging.log_dir if args and is_check else None,
     }
-    monitor = subprocess.Popen(
+    supervisor = subprocess.Popen(
         [sys.executable, "-P", "-m", __name__, json.dumps(settings)],
         env=os.environ | variables_for_ranks(config, inherited=True)[0],
         stdin=subprocess.DEVNULL,
@@ -91,23 +92,23 @@ def _start_monitor(args: NeoXArgs | None, config: LaunchConfig, identity: Identi
         text=True,
         process_group=0,
     )
-    assert monitor.stdout is not None
-    return monitor.stdout.readline().strip()
+    assert supervisor.stdout is not None
+    return supervisor.stdout.readline().strip()
 
 
 def main() -> None:
     settings = json.loads(sys.argv[1])
     may_requeue, scratch = settings.pop("may_requeue"), settings.pop("scratch")
     first_rank = os.getppid()
-    with closing(Monitor(briefing={}, **settings)) as monitor, handling(STOP_SIGNALS, monitor.on_signal):
-        print(monitor.ticket, flush=True)
-        ending = monitor.watch(lambda: None if os.getppid() == first_rank else "rank 0 is gone")
+    with closing(Supervisor(job_spec={}, **settings)) as supervisor, handling(STOP_SIGNALS, supervisor.on_signal):
+        print(supervisor.address, flush=True)
+        ending = supervisor.watch(lambda: None if os.getppid() == first_rank else "rank 0 is gone")
         # These come first, since whatever started the ranks may kill this process as soon as one of them exits.
         ending.show()
         if may_requeue:
             slurm.requeue_if_cut_short(ending)
         rules.remove_scratch(scratch)
-        monitor.dismiss(ending, ending.exit_code)
+        supervisor.dismiss(ending, ending.exit_code)
         rules.remove_scratch(scratch)  # a rank may have been writing until now
 
 

@@ -1,6 +1,6 @@
 import pytest
 
-from megatron_lite.launch.ending import tell
+from megatron_lite.launch.supervise.ending import tell
 from megatron_lite.utils.errors import DataError
 from megatron_lite.utils.notices import notice, notices_so_far
 from megatron_lite.utils.redaction import redact

@@ -10,12 +10,13 @@ import pytest
 
 from megatron_lite.config import load_config
 from megatron_lite.config.launch import LaunchConfig
-from megatron_lite.launch import choice, environment, rules, run_job, slurm
-from megatron_lite.launch.choice import choose_placement
-from megatron_lite.launch.hostfile import read_hostfile, select_slots
+from megatron_lite.launch import environment, launch, rules
 from megatron_lite.launch.identity import IDENTITY_VARIABLES, Identity, given_identity
 from megatron_lite.launch.inert import inert_launch_keys, point_out
-from megatron_lite.launch.slurm_gpus import count_in_gres
+from megatron_lite.launch.start import choice, slurm
+from megatron_lite.launch.start.choice import choose_placement
+from megatron_lite.launch.start.hostfile import read_hostfile, select_slots
+from megatron_lite.launch.start.slurm_gpus import count_in_gres
 from megatron_lite.utils.errors import ConfigError, UserError
 from megatron_lite.utils.notices import forget_notices, notices_so_far
 from tests.launch.jobs import TINY_RUN
@@ -280,7 +281,7 @@ def test_gloo_takes_the_interface_that_nccl_is_given(monkeypatch, nccl, gloo, ex
 )
 def test_refused_before_any_process_starts(in_slurm_job, keys, nproc, message):
     with pytest.raises(UserError, match=message):
-        run_job(load_config([], TINY_RUN | keys), nproc)
+        launch(lambda: load_config([], TINY_RUN | keys), nproc, "megatron_lite.training:train")
 
 
 @pytest.mark.parametrize(

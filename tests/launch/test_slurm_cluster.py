@@ -9,7 +9,7 @@ from contextlib import suppress
 import psutil
 import pytest
 
-from megatron_lite.launch.placement import RANK_MODULE
+from megatron_lite.launch.start.placement import RANK_MODULE
 from tests.launch.jobs import FOR_EVER, ROOT, SHELL_TRAP, STAND_IN, Workspace, wait_until
 from tests.launch.services import require, slurm_cluster
 
@@ -92,7 +92,7 @@ def test_each_rank_gets_a_gpu_of_its_own(slurm, workspace, options, through, vis
 SHOW_RANKS = """
 import os
 from megatron_lite.config.launch import LaunchConfig
-from megatron_lite.launch.slurm import place_in_job
+from megatron_lite.launch.start.slurm import place_in_job
 (srun,) = place_in_job(LaunchConfig(exclude=os.environ.get("EXCLUDE")), 0).commands({})
 shown = "echo rank $SLURM_PROCID $SLURMD_NODENAME $SLURM_LOCALID $CUDA_VISIBLE_DEVICES"
 os.execvp(srun.arguments[0], [*srun.arguments[:-4], "sh", "-c", shown])

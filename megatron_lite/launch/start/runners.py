@@ -14,8 +14,8 @@ from typing import Any
 
 from megatron_lite.config.launch import LaunchConfig
 from megatron_lite.launch import network
-from megatron_lite.launch.hostfile import Slots
-from megatron_lite.launch.placement import RANK_MODULE, Command, Placement
+from megatron_lite.launch.start.hostfile import Slots
+from megatron_lite.launch.start.placement import RANK_MODULE, Command, Placement
 from megatron_lite.utils.errors import UserError
 
 

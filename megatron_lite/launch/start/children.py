@@ -7,7 +7,7 @@ import time
 from contextlib import suppress
 
 from megatron_lite.launch.identity import IDENTITY_VARIABLES
-from megatron_lite.launch.placement import Command
+from megatron_lite.launch.start.placement import Command
 
 
 class Children:
@@ -22,7 +22,7 @@ class Children:
         )
 
     def find_dead(self) -> str | None:
-        """Describe a child that has exited, which none should before the monitor lets the ranks go."""
+        """Describe a child that has exited, which none should before the supervisor lets the ranks go."""
         for name, process in self._processes.items():
             if (code := process.poll()) is not None:
                 if code >= 0:

@@ -9,7 +9,7 @@ from pathlib import Path
 from megatron_lite.config.launch import LaunchConfig
 from megatron_lite.launch import network
 from megatron_lite.launch.identity import Identity
-from megatron_lite.launch.placement import RANK_MODULE, Command, Placement
+from megatron_lite.launch.start.placement import RANK_MODULE, Command, Placement
 from megatron_lite.utils.errors import ConfigError
 from megatron_lite.utils.machine import host_memory
 

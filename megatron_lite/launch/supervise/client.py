@@ -1,4 +1,4 @@
-"""A rank's side of the connection to the monitor."""
+"""A rank's side of the connection to the supervisor."""
 
 import faulthandler
 import os
@@ -12,17 +12,17 @@ import time
 from contextlib import suppress
 from typing import NoReturn
 
-from megatron_lite.launch.channel import Channel, Message, SupervisorAddress
-from megatron_lite.launch.ending import Cause, Ending
-from megatron_lite.launch.signals import STACKS_SIGNAL, STOP_SIGNALS
+from megatron_lite.launch.supervise.channel import Channel, Message, SupervisorAddress
+from megatron_lite.launch.supervise.ending import Cause, Ending
+from megatron_lite.launch.supervise.signals import STACKS_SIGNAL, STOP_SIGNALS
 from megatron_lite.utils.phases import current_phase, enter_phase
 
 HEARTBEAT_SECONDS = 0.5
 _URGENT = ("SIGINT", "SIGTERM")
 
-# A rank that is frozen, or stuck in C with the GIL, can obey nobody. So each has a guard: a shell in its process group
-# that reads signal names from the monitor and sends them on. If the connection closes without a farewell, because the
-# monitor wills it or has died, the guard kills the group, which holds whatever the rank has started.
+# A rank that is frozen, or stuck in C with the GIL, cannot read messages. So each has a guard: a shell in its process
+# group that reads signal names from the supervisor and sends them on. If the connection closes without FAREWELL,
+# because the supervisor dropped it or died, the guard kills the group, which holds whatever the rank has started.
 _GUARD = """trap '' TERM INT HUP USR1 USR2
 while read -r order; do [ "$order" = FAREWELL ] && exit; kill -s "$order" "$1"; done
 kill -s KILL -- "-$1"
@@ -54,22 +54,22 @@ class StopRequest:
         os.register_at_fork(after_in_child=_die_of_sigterm)
 
 
-class Link:
-    def __init__(self, ticket: SupervisorAddress, rank: int, stop: StopRequest) -> None:
+class SupervisorClient:
+    def __init__(self, address: SupervisorAddress, rank: int, stop: StopRequest) -> None:
         self._training_has_begun = False
         self._stop = stop
         self._reported = False
         self._released = threading.Event()
-        self._guard_channel = _connect(ticket, rank, role="guard")
+        self._guard_channel = _connect(address, rank, role="guard")
         self._guard = _start_guard(self._guard_channel.socket)
         faulthandler.register(STACKS_SIGNAL, file=self._guard_channel.socket.fileno(), all_threads=True)
-        self._channel = _connect(ticket, rank, role="rank")
+        self._channel = _connect(address, rank, role="rank")
         os.register_at_fork(after_in_child=self._channel.socket.close)  # or a child would hide this rank's death
         while (welcome := self._channel.next_message()) is None:
             if not self._channel.receive():
                 _exit_now(0)  # the job has ended while this rank was starting
-        self.briefing: Message = welcome["briefing"]
-        threading.Thread(target=self._keep_in_touch, name="monitor link", daemon=True).start()
+        self.job_spec: Message = welcome["job_spec"]
+        threading.Thread(target=self._send_heartbeats, name="supervisor client", daemon=True).start()
 
     def begin_training(self) -> None:
         """Start-up is over, and with it the watchdog's extra patience."""
@@ -96,12 +96,12 @@ class Link:
             self._reported = True
             self._channel.send("ended", cause=ending.cause, text=ending.text)
 
-    def _keep_in_touch(self) -> None:
+    def _send_heartbeats(self) -> None:
         poller = select.poll()
         poller.register(self._channel.socket, select.POLLIN)
         while True:
             while message := self._channel.next_message():
-                self._obey(message)
+                self._handle(message)
             self._send_phase()
             loop_is_near = self._training_has_begun and current_phase().bounded
             if not loop_is_near and (reason := self._stop.reason_not_to_wait()):
@@ -109,7 +109,7 @@ class Link:
             if poller.poll(HEARTBEAT_SECONDS * 1000) and not self._channel.receive():
                 _exit_now(1)
 
-    def _obey(self, message: Message) -> None:
+    def _handle(self, message: Message) -> None:
         if message["kind"] == "stop":
             self._stop.set(message["reason"])
         elif message["kind"] == "release":
@@ -118,10 +118,10 @@ class Link:
             _exit_now(message["code"])
 
 
-def _connect(ticket: SupervisorAddress, rank: int, role: str) -> Channel:
-    channel = Channel(socket.create_connection((ticket.host, ticket.port), timeout=60))
+def _connect(address: SupervisorAddress, rank: int, role: str) -> Channel:
+    channel = Channel(socket.create_connection((address.host, address.port), timeout=60))
     channel.socket.settimeout(None)
-    channel.send("hello", token=ticket.token, role=role, rank=rank, host=socket.gethostname(), pid=os.getpid())
+    channel.send("hello", token=address.token, role=role, rank=rank, host=socket.gethostname(), pid=os.getpid())
     return channel
 
 

@@ -9,9 +9,10 @@ import subprocess
 import sys
 
 from megatron_lite.config.launch import LaunchConfig
-from megatron_lite.launch import network, slurm_gpus
-from megatron_lite.launch.ending import WALL_TIME, Cause, Ending, tell
-from megatron_lite.launch.placement import RANK_MODULE, Command, Placement
+from megatron_lite.launch import network
+from megatron_lite.launch.start import slurm_gpus
+from megatron_lite.launch.start.placement import RANK_MODULE, Command, Placement
+from megatron_lite.launch.supervise.ending import WALL_TIME, Cause, Ending, tell
 from megatron_lite.utils.errors import ConfigError, UserError
 from megatron_lite.utils.notices import notice
 

@@ -1,9 +1,9 @@
 """How a job ended, and what follows from that."""
 
-import sys
 from dataclasses import dataclass
 from enum import IntEnum
 
+from megatron_lite.utils.notices import logger
 from megatron_lite.utils.redaction import redact
 
 WALL_TIME = "exit_duration_in_mins"
@@ -54,5 +54,5 @@ class Ending:
 
 
 def tell(message: str) -> None:
-    """Speak for the whole job, whichever rank's environment this process has."""
-    print(redact(message), file=sys.stderr, flush=True)
+    """Log a message about the whole job. Unlike `say`, this does not depend on $RANK."""
+    logger.warning(redact(message))

@@ -11,10 +11,10 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from megatron_lite.launch import network
-from megatron_lite.launch.channel import Channel, Message, SupervisorAddress
-from megatron_lite.launch.ending import WALL_TIME, Cause, Ending, tell
-from megatron_lite.launch.signals import STACKS_SIGNAL
-from megatron_lite.launch.watchdog import QUIET_SECONDS, Heartbeat, describe_hang, is_hung
+from megatron_lite.launch.supervise.channel import Channel, Message, SupervisorAddress
+from megatron_lite.launch.supervise.ending import WALL_TIME, Cause, Ending, tell
+from megatron_lite.launch.supervise.signals import STACKS_SIGNAL
+from megatron_lite.launch.supervise.watchdog import QUIET_SECONDS, Heartbeat, describe_hang, is_hung
 
 _TICK_SECONDS = 0.05
 _LONGEST_HELLO = 4096
@@ -27,33 +27,33 @@ _PATIENCE = {Cause.USER_ERROR: 8.0, Cause.TRAINING_ERROR: 8.0, Cause.CRASH: 1.0,
 
 @dataclass
 class _Rank:
-    pulse: Heartbeat
-    link: Channel | None = None
+    heartbeat: Heartbeat
+    channel: Channel | None = None
     guard: Channel | None = None
     ending: Ending | None = None
     connected: bool = False
     phase_id: float | None = None
 
 
-class Monitor:
+class Supervisor:
     def __init__(
         self,
         world_size: int,
         address: str,
-        briefing: Message,
+        job_spec: Message,
         watchdog_timeout: float,
         deadline: float | None,
         is_check: bool = False,
     ) -> None:
-        """`briefing` is handed to each rank that joins. `deadline`, on time.monotonic(), asks for a stop.
+        """`job_spec` is handed to each rank that joins. `deadline`, on time.monotonic(), asks for a stop.
 
         A check has nothing to save, so any request to stop interrupts it.
         """
         _allow_open_files(2 * world_size + 256)
         self._listener = network.listen(address)
-        self.ticket = SupervisorAddress(secrets.token_hex(16), address, self._listener.getsockname()[1])
+        self.address = SupervisorAddress(secrets.token_hex(16), address, self._listener.getsockname()[1])
         self.stop_requests: dict[str, float] = {}  # when each reason first came
-        self._briefing, self._watchdog_timeout, self._deadline = briefing, watchdog_timeout, deadline
+        self._job_spec, self._watchdog_timeout, self._deadline = job_spec, watchdog_timeout, deadline
         self._is_check = is_check
         self._ranks = [_Rank(Heartbeat(rank)) for rank in range(world_size)]
         self._selector = selectors.DefaultSelector()
@@ -77,7 +77,7 @@ class Monitor:
                 self._ask_to_stop(WALL_TIME)
             if find_dead_process():
                 self._endings.append(Ending(Cause.LOST))
-            elif is_hung([rank.pulse for rank in self._ranks], self._clock, self._watchdog_timeout):
+            elif is_hung([rank.heartbeat for rank in self._ranks], self._clock, self._watchdog_timeout):
                 return self._examine_hang()
         self._serve_until(self._all_ended, _PATIENCE.get(self._worst().cause, 0))
         ending = self._worst()
@@ -85,7 +85,7 @@ class Monitor:
             return _interrupted_check(ending.text)
         if ending.cause is not Cause.LOST:
             return ending
-        if "SIGTERM" in self.stop_requests and not any(rank.pulse.training_has_begun for rank in self._ranks):
+        if "SIGTERM" in self.stop_requests and not any(rank.heartbeat.training_has_begun for rank in self._ranks):
             return Ending(Cause.ABANDONED, "SIGTERM")  # SLURM also sent it to a rank that had no handler yet
         self._serve_until(lambda: find_dead_process() is not None, 1.0)
         return Ending(Cause.LOST, "; ".join(part for part in (ending.text, find_dead_process()) if part))
@@ -141,19 +141,19 @@ class Monitor:
 
     def _examine_hang(self) -> Ending:
         now = self._clock
-        self._serve_until(lambda: all(rank.pulse.heard_at > now for rank in self._ranks), QUIET_SECONDS)
-        pulses = [replace(rank.pulse) for rank in self._ranks]  # as they are before frozen ranks wake
+        self._serve_until(lambda: all(rank.heartbeat.heard_at > now for rank in self._ranks), QUIET_SECONDS)
+        heartbeats = [replace(rank.heartbeat) for rank in self._ranks]  # as they are before frozen ranks wake
         self._signal_ranks(STACKS_SIGNAL.name.removeprefix("SIG"))
         self._signal_ranks("CONT")
         self._serve_until(lambda: all(rank.guard.unread for rank in self._ranks if rank.guard), 3.0)
         self._serve_until(lambda: False, 0.5)  # a dump comes in many small writes
-        stacks = {rank.pulse.rank: rank.guard.unread.decode(errors="replace") for rank in self._ranks if rank.guard}
-        return Ending(Cause.HANG, describe_hang(pulses, stacks, now))
+        stacks = {rank.heartbeat.rank: rank.guard.unread.decode(errors="replace") for rank in self._ranks if rank.guard}
+        return Ending(Cause.HANG, describe_hang(heartbeats, stacks, now))
 
     def _broadcast(self, kind: str, **fields: object) -> None:
         for rank in self._ranks:
-            if rank.link and rank.connected:
-                rank.link.send(kind, **fields)
+            if rank.channel and rank.connected:
+                rank.channel.send(kind, **fields)
 
     def _signal_ranks(self, name: str) -> None:
         for rank in self._ranks:
@@ -189,7 +189,7 @@ class Monitor:
         if channel not in self._owners:
             self._admit(channel)
         rank = self._owners.get(channel)
-        while rank and channel is rank.link and (message := channel.next_message()):
+        while rank and channel is rank.channel and (message := channel.next_message()):
             if message["kind"] == "phase":
                 self._note_phase(rank, message)
             else:
@@ -201,8 +201,8 @@ class Monitor:
         try:
             hello = channel.next_message() or {}
             rank = self._ranks[hello["rank"]]
-            seat = rank.guard if hello["role"] == "guard" else rank.link
-            admitted = secrets.compare_digest(hello["token"], self.ticket.token) and seat is None
+            seat = rank.guard if hello["role"] == "guard" else rank.channel
+            admitted = secrets.compare_digest(hello["token"], self.address.token) and seat is None
         except (ValueError, LookupError, TypeError, RecursionError):
             admitted = False
         if not admitted or self._is_over:
@@ -212,20 +212,20 @@ class Monitor:
         if hello["role"] == "guard":
             rank.guard = channel
             return
-        rank.link, rank.connected = channel, True
-        rank.pulse.place = f"{hello['host']}, pid {hello['pid']}"
-        channel.send("welcome", briefing=self._briefing)
+        rank.channel, rank.connected = channel, True
+        rank.heartbeat.place = f"{hello['host']}, pid {hello['pid']}"
+        channel.send("welcome", job_spec=self._job_spec)
         for reason in self.stop_requests:
             channel.send("stop", reason=reason)
 
     def _note_phase(self, rank: _Rank, message: Message) -> None:
-        pulse = rank.pulse
-        pulse.heard_at = self._clock
-        pulse.training_has_begun |= message["begun"]
+        heartbeat = rank.heartbeat
+        heartbeat.heard_at = self._clock
+        heartbeat.training_has_begun |= message["begun"]
         if message["since"] != rank.phase_id:
             rank.phase_id = message["since"]
-            pulse.phase, pulse.bounded = message["name"], message["bounded"]
-            pulse.entered_at = self._clock - min(message["age"], 1.0)
+            heartbeat.phase, heartbeat.bounded = message["name"], message["bounded"]
+            heartbeat.entered_at = self._clock - min(message["age"], 1.0)
 
     def _note_ending(self, rank: _Rank, ending: Ending) -> None:
         if rank.ending is None:
@@ -237,10 +237,10 @@ class Monitor:
             self._selector.unregister(channel.socket)
         channel.socket.close()
         rank = self._owners.get(channel)
-        if rank and channel is rank.link:
+        if rank and channel is rank.channel:
             rank.connected = False
             self._note_ending(
-                rank, Ending(Cause.LOST, f"{rank.pulse.name} died, last seen in phase '{rank.pulse.phase}'")
+                rank, Ending(Cause.LOST, f"{rank.heartbeat.name} died, last seen in phase '{rank.heartbeat.phase}'")
             )
 
 

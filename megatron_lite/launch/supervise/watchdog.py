@@ -12,7 +12,7 @@ _IN_A_COLLECTIVE = re.compile(r"torch/distributed/|deepspeed/comm/|megatron_lite
 
 @dataclass
 class Heartbeat:
-    """What is known of one rank. Times are on the monitor's clock."""
+    """What is known of one rank. Times are on the supervisor's clock."""
 
     rank: int
     place: str = ""
@@ -27,31 +27,31 @@ class Heartbeat:
         return f"rank {self.rank} ({self.place})" if self.place else f"rank {self.rank}"
 
 
-def is_hung(pulses: Sequence[Heartbeat], now: float, timeout: float) -> bool:
+def is_hung(heartbeats: Sequence[Heartbeat], now: float, timeout: float) -> bool:
     if not timeout:
         return False
-    if not all(pulse.training_has_begun for pulse in pulses):
+    if not all(heartbeat.training_has_begun for heartbeat in heartbeats):
         timeout = max(timeout, START_UP_SECONDS)
-    if any(now - pulse.heard_at > max(timeout, QUIET_SECONDS) for pulse in pulses):
+    if any(now - heartbeat.heard_at > max(timeout, QUIET_SECONDS) for heartbeat in heartbeats):
         return True
     # While one rank advances or builds a cache, the others may rightly be waiting for it.
-    return all(pulse.bounded and now - pulse.entered_at > timeout for pulse in pulses)
+    return all(heartbeat.bounded and now - heartbeat.entered_at > timeout for heartbeat in heartbeats)
 
 
-def describe_hang(pulses: Sequence[Heartbeat], stacks: dict[int, str], now: float) -> str:
+def describe_hang(heartbeats: Sequence[Heartbeat], stacks: dict[int, str], now: float) -> str:
     """Name the likeliest culprit, with all its stacks. Ranks that are in the same place share one entry.
 
     `now` is when the hang was found; every rank that is able to has sent a heartbeat since.
     """
 
-    def is_silent(pulse: Heartbeat) -> bool:
-        return pulse.heard_at <= now
+    def is_silent(heartbeat: Heartbeat) -> bool:
+        return heartbeat.heard_at <= now
 
-    def innocence(pulse: Heartbeat) -> tuple[bool, bool, float]:
-        innermost = _main_thread(stacks.get(pulse.rank, "")).partition("\n")[0]
-        return not is_silent(pulse), bool(_IN_A_COLLECTIVE.search(innermost)), pulse.entered_at
+    def innocence(heartbeat: Heartbeat) -> tuple[bool, bool, float]:
+        innermost = _main_thread(stacks.get(heartbeat.rank, "")).partition("\n")[0]
+        return not is_silent(heartbeat), bool(_IN_A_COLLECTIVE.search(innermost)), heartbeat.entered_at
 
-    culprit = min(pulses, key=innocence)
+    culprit = min(heartbeats, key=innocence)
     symptom = "stopped answering" if is_silent(culprit) else "is stuck"
     lines = [
         f"the watchdog ended the job: {culprit.name} {symptom} in phase '{culprit.phase}', "
@@ -60,9 +60,9 @@ def describe_hang(pulses: Sequence[Heartbeat], stacks: dict[int, str], now: floa
         f"\nStacks of rank {culprit.rank}:\n{stacks.get(culprit.rank, '').rstrip() or '  none could be had'}",
     ]
     others = defaultdict(list)
-    for pulse in pulses:
-        if pulse is not culprit:
-            others[pulse.phase, _main_thread(stacks.get(pulse.rank, ""))].append(str(pulse.rank))
+    for heartbeat in heartbeats:
+        if heartbeat is not culprit:
+            others[heartbeat.phase, _main_thread(stacks.get(heartbeat.rank, ""))].append(str(heartbeat.rank))
     for (phase, stack), ranks in others.items():
         lines.append(f"\nRank {', '.join(ranks)} in phase '{phase}':\n{stack or '  no stack could be had'}")
     return "\n".join(lines)

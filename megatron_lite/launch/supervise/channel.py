@@ -1,4 +1,4 @@
-"""Messages between a rank and the monitor: one JSON object a line, over TCP."""
+"""Messages between a rank and the supervisor: one JSON object a line, over TCP."""
 
 import json
 import socket
@@ -6,13 +6,13 @@ import threading
 from contextlib import suppress
 from typing import Any, NamedTuple, Self
 
-TICKET_VARIABLE = "MEGATRON_LITE_MONITOR"
+ADDRESS_VARIABLE = "MEGATRON_LITE_SUPERVISOR"
 
 Message = dict[str, Any]
 
 
 class SupervisorAddress(NamedTuple):
-    """Where the monitor listens, and the word that admits each rank of its job once."""
+    """Where the supervisor listens, and the token that admits each rank of its job once."""
 
     token: str
     host: str

@@ -4,11 +4,12 @@ import shutil
 import socket
 
 from megatron_lite.config.launch import LaunchConfig
-from megatron_lite.launch import network, slurm
-from megatron_lite.launch.hostfile import find_hostfile, read_hostfile, select_slots
-from megatron_lite.launch.local import count_gpus, place_locally
-from megatron_lite.launch.placement import Placement
-from megatron_lite.launch.runners import place_on_hosts
+from megatron_lite.launch import network
+from megatron_lite.launch.start import slurm
+from megatron_lite.launch.start.hostfile import find_hostfile, read_hostfile, select_slots
+from megatron_lite.launch.start.local import count_gpus, place_locally
+from megatron_lite.launch.start.placement import Placement
+from megatron_lite.launch.start.runners import place_on_hosts
 from megatron_lite.utils.errors import UserError
 from megatron_lite.utils.notices import notice
 
