@@ -5,7 +5,7 @@ WORKERS ?= 2
 # For `gpu-wheels`: the Python and the processor of the machine that has no network, and what its image may lack.
 TARGET_PYTHON ?= 3.12
 TARGET_MACHINE ?= x86_64
-MISSING := einops hjson msgpack ninja psutil py-cpuinfo pydantic xxhash zstandard
+MISSING := einops hjson msgpack ninja psutil py-cpuinfo pydantic xopen xxhash
 PEERS := fla-core==0.6.2 mambapy==1.2.0
 TARGET = --only-binary :all: --implementation cp --python-version $(TARGET_PYTHON) \
 	$(foreach tag,_2_28 _2_27 _2_24 _2_17 2014,--platform manylinux$(tag)_$(TARGET_MACHINE))

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import get_args
 
-from megatron_lite.config.data import TokenizerConfig, TokenizerType
+from megatron_lite.config.data import TokenDtype, TokenizerConfig, TokenizerType
 from megatron_lite.utils.errors import DataError, UserError
 from megatron_lite.utils.notices import notice
 
@@ -32,8 +32,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add(
         "--token-dtype",
-        choices=("uint8", "uint16", "uint32", "int32", "int64"),
-        help="type of the ids in a headerless .bin (default: data_dtype in the metadata.json beside it)",
+        choices=get_args(TokenDtype),
+        help="type of the ids in a headerless token file (default: from the files beside it, or from the ids)",
+    )
+    add(
+        "--use-labels",
+        action=argparse.BooleanOptionalAction,
+        default=True,
+        help="drop the padding of ready ids, and write their labels and loss masks to PREFIX_labels_document",
     )
 
     add = parser.add_argument_group("tokenizer").add_argument
@@ -59,12 +65,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    import numpy as np
-
+    from megatron_lite.data.cache import Cache
+    from megatron_lite.data.downloads import download
     from megatron_lite.data.encoding import Encoder
-    from megatron_lite.data.preprocess import write_records
-    from megatron_lite.data.readers import Reading, find_inputs, read_records
+    from megatron_lite.data.preprocess import LABEL_TYPE, write_records
+    from megatron_lite.data.readers import Reading, find_inputs, is_token_array, read_placed_records
     from megatron_lite.data.readers.records import LABELS_KEY
+    from megatron_lite.data.readers.remote import is_url
+    from megatron_lite.data.token_file import bin_and_idx
     from megatron_lite.data.tokenizers import load_tokenizer
 
     names = [name for given in arguments.input for name in _split_at_commas(given)]
@@ -81,24 +89,27 @@ def run(arguments: argparse.Namespace) -> None:
         arguments.skip_bad_records,
         arguments.bad_shard_tolerance,
         arguments.token_dtype,
+        tokenizer.bos_id,
+        arguments.use_labels,
     )
+    inputs = [download([path], Cache(None))[0] if is_url(path) and is_token_array(path) else path for path in inputs]
     prefix = os.path.expanduser(arguments.output_prefix)
     outputs = {
-        Path(f"{prefix}_{key or 'text'}_document"): np.dtype("<i4") if key == LABELS_KEY else encoder.dtype
-        for key in keys
+        Path(f"{prefix}_{key or 'text'}_document"): LABEL_TYPE if key == LABELS_KEY else encoder.dtype for key in keys
     }
+    labels = Path(f"{prefix}_{LABELS_KEY}_document")
+    pace = arguments.workers, arguments.num_docs, arguments.log_interval
     try:
-        with _sole_writer(next(iter(outputs)), list(outputs)):
-            records = read_records(inputs, reading)
-            writers = write_records(
-                records, encoder, outputs, "The input", arguments.workers, arguments.num_docs, arguments.log_interval
-            )
+        with _sole_writer(next(iter(outputs)), [*outputs, labels]):
+            records = read_placed_records(inputs, reading)
+            writers = write_records(records, reading, encoder, outputs, labels, "The input", *pace)
     except OSError as error:
         raise DataError(f"Cannot write {prefix}_*: {error.strerror}. Choose another --output-prefix.") from error
-    finally:
-        if reading.skipped_records:
-            notice("\n  ".join([f"skipped {reading.skipped_records:,} bad records, first:", *reading.first_skipped]))
-    for output, writer in zip(outputs, writers, strict=True):
+    if labels in writers.keys() - outputs.keys():
+        notice(f"the input has labels or a loss mask; to train with them, set train_label_data_paths: [{labels}]")
+    elif labels not in writers and bin_and_idx(labels)[1].exists():
+        notice(f"{labels} is from an earlier run, and may not belong to these tokens")
+    for output, writer in writers.items():
         print(f"{output}: {writer.documents:,} documents, {writer.token_count:,} tokens")
 
 

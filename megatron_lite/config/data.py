@@ -12,6 +12,7 @@ Split = Literal["train", "valid", "test"]
 SPLITS: tuple[Split, ...] = ("train", "valid", "test")
 
 PackImpl = Literal["packed", "pack_until_overflow", "unpacked", "prepacked"]
+TokenDtype = Literal["uint8", "uint16", "uint32", "int32", "int64"]
 TokenizerType = Literal[
     "GPT2BPETokenizer", "HFTokenizer", "HFGPT2Tokenizer", "SPMTokenizer", "TiktokenTokenizer", "CharLevelTokenizer"
 ]
@@ -50,8 +51,8 @@ class TokenizerConfig(Section):
 
 class DataConfig(Section):
     data_path: FilePath | None = None
-    """One dataset, which `split` divides: the prefix of a `.bin`/`.idx` pair, or a file, folder or glob of raw data,
-    which is tokenised once and cached. With no data key at all, the demo corpus is used."""
+    """One dataset, which `split` divides: the prefix of a `.bin`/`.idx` pair, or a file, folder, glob or URL of token
+    files or of raw data, which is tokenised once and cached. With no data key at all, the demo corpus is used."""
 
     split: str = "969, 30, 1"
     """Shares of the documents of `data_path` for training, validation and test, taken in file order."""
@@ -101,6 +102,14 @@ class DataConfig(Section):
     """The field or column of raw data that holds the text or the token ids.
     By default the first of `text`, `content` and `input_ids` that a file has."""
 
+    use_labels: bool = True
+    """Use the `labels`, `attention_mask` and loss masks that come with ready token ids. If false, every token of
+    such data is learned, padding included."""
+
+    token_dtype: TokenDtype | None = None
+    """The type of the ids in headerless token files. By default what the files beside them say, or else what the ids
+    themselves show."""
+
     append_eod: bool = True
     """End each document of raw data with the end-of-document token."""
 
@@ -114,8 +123,8 @@ class DataConfig(Section):
     """Let a resumed run go on with other datasets, weights, packing or data seed than its checkpoint had."""
 
     data_cache_dir: FilePath | None = None
-    """Folder for sample indexes and tokenised raw data. By default `.megatron-lite` beside the data or, where that
-    cannot be written, the user's cache folder."""
+    """Folder for sample indexes, tokenised raw data and downloads. By default `.megatron-lite` beside the data or,
+    where that cannot be written, the user's cache folder."""
 
     data_impl: Literal["infer", "mmap"] = "infer"
     """The format of token files. Both values mean the memory-mapped format, which is the only one."""
@@ -143,7 +152,7 @@ class DataConfig(Section):
             if paths and self.data_path is not None:
                 raise KeyProblem(f"data_path and {key} exclude each other. Keep one of them", "data_path", key)
             for other in (f"{split}_data_weights", f"{split}_label_data_paths"):
-                if (entries := getattr(self, other)) is not None and len(entries) != len(paths):
+                if (entries := getattr(self, other)) and len(entries) != len(paths):
                     raise KeyProblem(
                         f"{other} has {len(entries)} entries and {key} has {len(paths)}. Give one for each dataset",
                         other,
@@ -151,7 +160,7 @@ class DataConfig(Section):
                     )
             if paths and not any(weights):
                 raise KeyProblem(f"{split}_data_weights are all 0. Give a dataset some weight", f"{split}_data_weights")
-        if self.train_data_paths == ():
+        if self.train_data_paths == () and self.data_path is None:
             raise KeyProblem("train_data_paths is empty. Name a dataset, or leave the key out", "train_data_paths")
         return self
 
@@ -177,7 +186,9 @@ class DataConfig(Section):
 
 def _read_split(text: str) -> tuple[float, ...]:
     try:
-        shares = [float(part) for part in re.split(r"[,/]", text)]
+        shares = [
+            float(part.removesuffix("%")) for part in re.split(r"\s*[,/:;]\s*|\s+", text.strip().removesuffix(","))
+        ]
     except ValueError:
         shares = []
     if not 1 <= len(shares) <= 3 or min(shares) < 0 or not 0 < sum(shares) < math.inf:

@@ -69,6 +69,12 @@ class Corpus:
         for file in dict.fromkeys(file for token_file in token_files for file in token_file.files):
             file.check_name()
 
+    def inert_keys(self) -> dict[str, str]:
+        """The data keys that made no difference to any dataset, whether or not they were set, each with the reason."""
+        each = [source.inert_keys for split in self._sources.values() for source in split]
+        shared = [key for first in each[:1] for key in first if all(key in keys for keys in each)]
+        return {key: ", and ".join(dict.fromkeys(keys[key] for keys in each)) for key in shared}
+
     def describe(self) -> dict[str, Any]:
         splits: dict[str, Any] = {
             split: [
@@ -102,13 +108,17 @@ def open_corpus(data: DataConfig, tokenizer: Tokenizer, *, seq_length: int, voca
     """Open and check every dataset, tokenising raw ones. `vocab_size` is the model's, and `seed` the run's."""
 
     @cache
-    def opened(name: str, labels: bool = False) -> Source:
-        return open_source(name, data, tokenizer, vocab_size, labels)
+    def opened(name: str, labels: bool = False, own_labels: bool = True) -> Source:
+        keys = data if own_labels else data.model_copy(update={"use_labels": False})
+        return open_source(name, keys, tokenizer, vocab_size, labels)
+
+    def with_labels(name: str, labels: str | None) -> Source:
+        return opened(name, own_labels=False).with_labels(opened(labels, True)) if labels else opened(name)
 
     def listed(split: Split) -> list[Source]:
         entries = zip(data.paths(split), data.label_paths(split), data.weights(split), strict=True)
         return [
-            replace(opened(name).with_labels(opened(labels, True)) if labels else opened(name), weight=weight)
+            replace(with_labels(name, labels), weight=weight)
             for name, labels, weight in entries
             if weight > 0 or data.weight_by_num_documents
         ]

@@ -1,97 +1,199 @@
-"""From a path in the config to checked token files, by way of the cache if the data is raw."""
+"""From a path in the config to checked token files: where they lie, or by way of the cache if the data is raw."""
 
 import glob
-from collections.abc import Callable, Iterable
+import json
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import partial
 from os.path import exists
 from pathlib import Path
+from typing import Any
+
+import numpy as np
 
 from megatron_lite.config.data import DataConfig
 from megatron_lite.data import demo
 from megatron_lite.data.cache import Cache, long_phase
+from megatron_lite.data.downloads import download
 from megatron_lite.data.encoding import Encoder
 from megatron_lite.data.fingerprints import digest_of_file
 from megatron_lite.data.preprocess import write_records
-from megatron_lite.data.readers import Reading, Record, files_behind, find_inputs, is_plain_text, read_records
+from megatron_lite.data.readers import (
+    Reading,
+    Record,
+    files_beside,
+    find_inputs,
+    is_plain_text,
+    is_token_array,
+    read_placed_records,
+    reading_of,
+)
+from megatron_lite.data.readers.arrays import ArrayFile, open_array
+from megatron_lite.data.readers.finding import labels_beside
+from megatron_lite.data.readers.remote import is_url, shown
 from megatron_lite.data.source import Source, check_ids
 from megatron_lite.data.token_file import FileSummary, TokenFile, bin_and_idx
 from megatron_lite.data.tokenizers import Tokenizer
 from megatron_lite.utils.errors import DataError
+from megatron_lite.utils.files import write_text_atomically
+from megatron_lite.utils.notices import notice
+
+_READERS_VERSION = 2  # raise it when the same raw data gives other tokens or labels
 
 
-def open_source(name: str, data: DataConfig, tokenizer: Tokenizer, vocab_size: int, labels: bool) -> Source:
-    if "://" in name:
-        raise DataError("A data path is a URL, and training reads only local files. Run preprocess on that URL first.")
-    if (prefix := _token_file_prefix(name)) is not None:
-        cache = Cache(data.data_cache_dir, prefix.parent)
-        return _checked(name, TokenFile.open(prefix), cache, data, vocab_size, labels)
+def open_source(given: str, data: DataConfig, tokenizer: Tokenizer, vocab_size: int, labels: bool) -> Source:
+    name = shown(given)
+    if is_url(given):
+        inputs, cache = download(find_inputs(given), Cache(data.data_cache_dir)), Cache(data.data_cache_dir)
+    else:
+        inputs = [f"{prefix}.bin"] if (prefix := _pair_named(given)) else find_inputs(given)
+        cache = Cache(data.data_cache_dir, Path(inputs[0]).parent)
+    reading = Reading(
+        [data.jsonl_key],
+        tokenizer.vocab_size,
+        tokenizer.eod_id,
+        token_dtype=data.token_dtype,
+        bos_id=tokenizer.bos_id,
+        use_labels=data.use_labels,
+    )
+    if all(map(is_token_array, inputs)):
+        with reading_of(name):
+            arrays = [open_array(path, reading) for path in inputs]
+            if not any(array.is_raw for array in arrays):
+                return _in_place(name, arrays, reading, cache, data, vocab_size, labels)
     if labels:
         raise DataError(f"The labels {name} are not a .bin/.idx pair. Write them with preprocess --jsonl-keys.")
 
-    inputs = find_inputs(name)
-    files = [file for path in inputs for file in files_behind(path)]
-    cache = Cache(data.data_cache_dir, Path(inputs[0]).parent)
+    files = [Path(file) for path in inputs for file in _files_of(path)]
     try:
         content = cache.about_files(files, lambda: [digest_of_file(file) for file in files], f"Fingerprinting {name}")
     except OSError as error:
         raise DataError(f"Cannot read {error.filename}, a file of {name}: {error.strerror}.") from error
-    reading = Reading(keys=[data.jsonl_key], vocab_size=tokenizer.vocab_size, eod_id=tokenizer.eod_id)
-    key = [content, [Path(path).suffixes for path in inputs], data.jsonl_key]
-    file = _tokenised(name, key, partial(read_records, inputs, reading), cache, data, tokenizer)
-    source = _checked(name, file, cache, data, vocab_size)
+    key = [content, [Path(path).suffixes for path in inputs], data.jsonl_key, data.token_dtype, data.use_labels]
+    records = partial(read_placed_records, inputs, reading)
+    source = _tokenised(name, key, records, reading, cache, data, tokenizer, vocab_size)
     return replace(source, raw_files=frozenset(map(Path.resolve, files)), is_plain_text=all(map(is_plain_text, inputs)))
 
 
 def open_demo_source(data: DataConfig, tokenizer: Tokenizer, vocab_size: int) -> Source:
     files, cache = demo.demo_files(), Cache(data.data_cache_dir)
 
-    def records() -> list[Record]:
-        return [(text,) for text in demo.demo_documents(files)]
+    def records() -> list[tuple[str, Record]]:
+        return [(demo.NAME, (text,)) for text in demo.demo_documents(files)]
 
-    file = _tokenised(demo.NAME, [digest_of_file(file) for file in files], records, cache, data, tokenizer)
-    return _checked(demo.NAME, file, cache, data, vocab_size)
+    reading = Reading([None], tokenizer.vocab_size, tokenizer.eod_id, met={"text"})
+    content = [digest_of_file(file) for file in files]
+    return _tokenised(demo.NAME, content, records, reading, cache, data, tokenizer, vocab_size)
 
 
-def _token_file_prefix(name: str) -> Path | None:
-    """The prefix that a name stands for, given with or without its extension; None if it names raw data."""
+def _pair_named(name: str) -> Path | None:
+    """The prefix of the `.bin`/`.idx` pair that a name stands for, with or without its extension, if it is one."""
     bare = name.removesuffix(".bin") if name.endswith(".bin") else name.removesuffix(".idx")
     for prefix in (Path(name), Path(bare)):
         if all(map(exists, bin_and_idx(prefix))):
             return prefix
-    if name.endswith(".bin") and exists(f"{name}.idx"):
-        return None  # a headerless file with its document starts
+    if exists(name) and name.endswith((".bin", ".bin.idx")):
+        return None  # an array that needs no such index
     if (name != bare or not exists(name)) and any(map(exists, bin_and_idx(Path(bare)))):
-        return Path(bare)  # half a pair: opening it names the missing half
+        missing = next(path for path in bin_and_idx(Path(bare)) if not path.exists())
+        alone = f" If {bare}.bin is a bare array of ids, give its full name." if missing.suffix == ".idx" else ""
+        raise DataError(f"Cannot read {missing}: it does not exist. Copy both files of the pair again.{alone}")
     if not exists(name) and (meant := sorted(glob.glob(f"{glob.escape(name)}_*_document.idx"))):
-        raise DataError(f"{name} does not exist. Did you mean {meant[0].removesuffix('.idx')}?")
+        raise DataError(f"{name} does not exist. Did you mean {meant[-1].removesuffix('.idx')}?")
     return None
+
+
+def _files_of(path: str) -> list[str]:
+    required, optional = files_beside(path)
+    return [path, *required, *filter(exists, optional)]
+
+
+def _in_place(
+    name: str,
+    arrays: Sequence[ArrayFile],
+    reading: Reading,
+    cache: Cache,
+    data: DataConfig,
+    vocab_size: int,
+    labels: bool,
+) -> Source:
+    """Only the documents' lengths are copied, and not even those of a single `.bin`/`.idx` pair."""
+    shards, paths = [array.tokens for array in arrays], [path for array in arrays for path in array.paths]
+
+    def index() -> list[np.ndarray]:
+        lengths = np.concatenate([array.lengths(reading.eod_id, reading.bos_id) for array in arrays])
+        return [lengths, lengths.cumsum(dtype=np.int64) - lengths]
+
+    key: list[Any] = [reading.eod_id, reading.bos_id, [shard.dtype.str for shard in shards], list(map(_version, paths))]
+    if len(arrays) == 1 and "index" in arrays[0].beside:
+        file, key = TokenFile.open(paths[0].with_suffix("")), []
+    else:
+        lengths, starts = cache.arrays_about_files(paths, 2, index, f"Finding the documents of {name}", key)
+        file = TokenFile.of_shards(Path(name), shards, lengths, starts)
+    source = _checked(name, file, cache, data, vocab_size, labels, key)
+
+    is_one_text = all(array.is_unmarked for array in arrays) and len(file) <= len(arrays) + (file.token_count >> 30)
+    if is_one_text:
+        notice(f"{name} has no end-of-document token ({reading.eod_id}) between its tokens, so it is read as one text")
+    if data.use_labels and not labels and (unused := labels_beside(str(paths[0]))) and exists(unused):
+        notice(f"all of {name} is learned; to use the labels in {unused}, set train_label_data_paths")
+    return replace(
+        source,
+        labels=file.masked_labels(),
+        raw_files=frozenset(shard.file.path.resolve() for shard in shards),
+        is_plain_text=is_one_text,
+        inert_keys=_inert_keys(reading.met, data),
+    )
+
+
+def _version(path: Path) -> list[int]:
+    stat = path.stat()
+    return [stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns]
 
 
 def _tokenised(
     name: str,
     content: object,
-    records: Callable[[], Iterable[Record]],
+    records: Callable[[], Iterable[tuple[str, Record]]],
+    reading: Reading,
     cache: Cache,
     data: DataConfig,
     tokenizer: Tokenizer,
-) -> TokenFile:
+    vocab_size: int,
+) -> Source:
     rows_stay_whole = data.pack_impl == "prepacked"
     encoder = Encoder(tokenizer, data.prepend_bos, data.append_eod, mark_ids=not rows_stay_whole)
 
     def build(prefix: Path) -> None:
-        write_records(records(), encoder, {prefix: encoder.dtype}, name)
+        written = write_records(records(), reading, encoder, {prefix: encoder.dtype}, Path(f"{prefix}-labels"), name)
+        summary = {"has_labels": len(written) > 1, "met": sorted(reading.met), "remarks": reading.remarks}
+        write_text_atomically(Path(f"{prefix}.json"), json.dumps(summary))
 
-    key = [content, tokenizer.fingerprint, data.prepend_bos, data.append_eod, rows_stay_whole]
-    return cache.fetch("tokens", key, TokenFile.open, build, f"Tokenising {name}")
+    def load(prefix: Path) -> tuple[TokenFile, TokenFile | None, dict[str, Any]]:
+        summary = json.loads(Path(f"{prefix}.json").read_bytes())
+        return (
+            TokenFile.open(prefix),
+            TokenFile.open(Path(f"{prefix}-labels")) if summary["has_labels"] else None,
+            summary,
+        )
+
+    key = [content, tokenizer.fingerprint, data.prepend_bos, data.append_eod, rows_stay_whole, _READERS_VERSION]
+    file, labels, summary = cache.fetch("tokens", key, load, build, f"Tokenising {name}")
+    for remark in summary["remarks"]:
+        notice(remark)
+    source = _checked(name, file, cache, data, vocab_size)
+    if labels is not None:
+        notice(f"{name} has labels or a loss mask, so only the tokens that they name are learned (see use_labels)")
+        source = source.with_labels(_checked(f"the labels of {name}", labels, cache, data, vocab_size, labels=True))
+    return replace(source, inert_keys=_inert_keys(set(summary["met"]), data))
 
 
 def _checked(
-    name: str, file: TokenFile, cache: Cache, data: DataConfig, vocab_size: int, labels: bool = False
+    name: str, file: TokenFile, cache: Cache, data: DataConfig, vocab_size: int, labels: bool = False, key: Any = ()
 ) -> Source:
     paths = [each.path for each in file.files]
     survey = FileSummary(
-        *cache.about_files(paths, lambda: list(file.survey()), f"Checking {name}", FileSummary._fields)
+        *cache.about_files(paths, lambda: list(file.survey()), f"Checking {name}", FileSummary._fields, key)
     )
     file.expect(survey)
     check_ids(name, 0 if labels else survey.lowest_id, survey.highest_id, vocab_size)
@@ -99,3 +201,18 @@ def _checked(
         with long_phase(f"Reading {name} into the page cache"):
             file.warm_up()
     return Source(name, file, survey.fingerprint, cache)
+
+
+def _inert_keys(met: set[str], data: DataConfig) -> dict[str, str]:
+    """The keys that made no difference to a dataset, given what its readers met, each with the reason."""
+    inert = {}
+    if "text" not in met and ("ids" not in met or data.pack_impl == "prepacked"):
+        kind = "prepacked rows" if "ids" in met else "token files"
+        inert |= dict.fromkeys(("prepend_bos", "append_eod"), f"{kind} are read as they are")
+    if "fields" not in met:
+        inert["jsonl_key"] = "the data has no fields or columns"
+    if "labels" not in met:
+        inert["use_labels"] = "the data has no labels or masks of its own"
+    if "headerless" not in met:
+        inert["token_dtype"] = "the data has no headerless token file"
+    return inert

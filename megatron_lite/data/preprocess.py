@@ -16,13 +16,17 @@ from pathlib import Path
 import numpy as np
 from tqdm import tqdm
 
-from megatron_lite.data.encoding import Encoder
-from megatron_lite.data.readers import Record
+from megatron_lite.data.encoding import Encoded, Encoder
+from megatron_lite.data.readers import Reading, Record
+from megatron_lite.data.readers.records import BadRecord
 from megatron_lite.data.token_file import TokenFileWriter, write_token_file
 from megatron_lite.utils.errors import DataError
 from megatron_lite.utils.notices import is_first_rank, say
 
-Encoded = list[tuple[np.ndarray, np.ndarray]]  # tokens and lengths, for each field of the records
+Batch = list[tuple[str, Record]]  # each record with its place
+Result = tuple[list[Encoded], list[tuple[str, str]]]  # each field of a batch; the place and reason of each failure
+
+LABEL_TYPE = np.dtype("<i4")
 
 _BATCH_SIZE = 1 << 19  # characters or ids
 _RECORD_OVERHEAD = 64  # so that a batch of tiny records is bounded too
@@ -32,37 +36,52 @@ _worker_encoder: Encoder
 
 
 def write_records(
-    records: Iterable[Record],
+    records: Iterable[tuple[str, Record]],
+    reading: Reading,
     encoder: Encoder,
     outputs: Mapping[Path, np.dtype],
+    labels_output: Path,
     name: str,
     workers: int = 1,
     expected: int | None = None,
     progress_interval: int = 1,
-) -> list[TokenFileWriter]:
-    """Write each field of the records to its own prefix in `outputs`, in input order. Returns the finished writers."""
+) -> dict[Path, TokenFileWriter]:
+    """Write each field of the records to its own prefix in `outputs`, in input order. Returns the finished writers.
+
+    `labels_output` is written only if a record has labels that differ from its tokens.
+    """
     with ExitStack() as stack:
-        writers = [stack.enter_context(write_token_file(prefix, dtype)) for prefix, dtype in outputs.items()]
+        writers = {prefix: stack.enter_context(write_token_file(prefix, dtype)) for prefix, dtype in outputs.items()}
+        fields, labels = list(writers.values()), None
         hidden = not (sys.stderr.isatty() and is_first_rank())
         bar = stack.enter_context(tqdm(total=expected, unit=" documents", miniters=progress_interval, disable=hidden))
+        stack.callback(reading.report_skipped)
         last_line = time.monotonic()
-        for encoded in stack.enter_context(closing(_encode_in_order(_batches(records), encoder, workers))):
-            for writer, (tokens, lengths) in zip(writers, encoded, strict=True):
-                writer.add(tokens, lengths)
-            bar.set_postfix_str(f"{writers[0].token_count:,} tokens", refresh=False)
-            bar.update(len(encoded[0][1]))
+        for encoded, failures in stack.enter_context(closing(_encode_in_order(_batches(records), encoder, workers))):
+            for place, reason in failures:
+                reading.reject(place, BadRecord(reason))
+            first = encoded[0]
+            if labels is None and first.labels is not None:
+                labels = writers[labels_output] = stack.enter_context(write_token_file(labels_output, LABEL_TYPE))
+                labels.add_all_of(fields[0])
+            if labels is not None:
+                labels.add(first.tokens if first.labels is None else first.labels, first.lengths)
+            for writer, field in zip(fields, encoded, strict=True):
+                writer.add(field.tokens, field.lengths)
+            bar.set_postfix_str(f"{fields[0].token_count:,} tokens", refresh=False)
+            bar.update(len(first.lengths))
             if hidden and time.monotonic() > last_line + _SECONDS_BETWEEN_LINES:
-                say(f"{writers[0].documents:,} documents, {writers[0].token_count:,} tokens so far")
+                say(f"{fields[0].documents:,} documents, {fields[0].token_count:,} tokens so far")
                 last_line = time.monotonic()
-        if not all(writer.documents for writer in writers):
+        if not all(writer.documents for writer in fields):
             raise DataError(f"{name} holds no document: every record is empty or was skipped. Nothing was written.")
     return writers
 
 
-def _batches(records: Iterable[Record]) -> Iterator[list[Record]]:
+def _batches(records: Iterable[tuple[str, Record]]) -> Iterator[Batch]:
     batch, size = [], 0
-    for record in records:
-        batch.append(record)
+    for place, record in records:
+        batch.append((place, record))
         size += sum(map(len, record)) + _RECORD_OVERHEAD
         if size >= _BATCH_SIZE:
             yield batch
@@ -71,14 +90,14 @@ def _batches(records: Iterable[Record]) -> Iterator[list[Record]]:
         yield batch
 
 
-def _encode_in_order(batches: Iterable[list[Record]], encoder: Encoder, workers: int) -> Generator[Encoded, None, None]:
+def _encode_in_order(batches: Iterable[Batch], encoder: Encoder, workers: int) -> Generator[Result, None, None]:
     pool: Executor
     if workers == 1:  # with two threads the tokenizer works on one batch while Python handles the other
         pool, encode = ThreadPoolExecutor(2), partial(_encode, encoder)
     else:
         pool = ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"), _start_worker, (encoder,))
         encode = partial(_encode_in_worker)
-    pending: deque[Future[Encoded]] = deque()
+    pending: deque[Future[Result]] = deque()
     try:
         for batch in batches:
             pending.append(pool.submit(encode, batch))
@@ -92,11 +111,27 @@ def _encode_in_order(batches: Iterable[list[Record]], encoder: Encoder, workers:
         pool.shutdown(cancel_futures=True)
 
 
-def _encode(encoder: Encoder, batch: list[Record]) -> Encoded:
-    return [encoder.encode(field) for field in zip(*batch, strict=True)]
+def _encode(encoder: Encoder, batch: Batch) -> Result:
+    def fields(records: Batch) -> list[Encoded]:
+        return [encoder.encode([record[n] for _, record in records]) for n in range(len(batch[0][1]))]
+
+    try:
+        return fields(batch), []
+    except (DataError, MemoryError):
+        pass  # find out which records are at fault
+    good, failures = [], []
+    for place, record in batch:
+        try:
+            fields([(place, record)])
+            good.append((place, record))
+        except DataError as error:
+            failures.append((place, str(error)))
+        except MemoryError:
+            failures.append((place, "the tokens of this document do not fit in memory"))
+    return fields(good), failures
 
 
-def _encode_in_worker(batch: list[Record]) -> Encoded:
+def _encode_in_worker(batch: Batch) -> Result:
     return _encode(_worker_encoder, batch)
 
 

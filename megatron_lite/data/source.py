@@ -1,6 +1,7 @@
 """One dataset as one split sees it."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Self
 
@@ -19,9 +20,10 @@ class Source:
     fingerprint: str
     cache: Cache
     labels: TokenFile | None = None
-    raw_files: frozenset[Path] = frozenset()  # what it was tokenised from
+    raw_files: frozenset[Path] = frozenset()  # what it was tokenised from, or is read from
     is_plain_text: bool = False
     weight: float = 1.0
+    inert_keys: Mapping[str, str] = field(default_factory=dict)  # with the reason why each made no difference
 
     def part(self, file: TokenFile) -> Self:
         """This source, narrowed to some of its tokens."""

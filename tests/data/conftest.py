@@ -1,5 +1,8 @@
+import functools
+import http.server
 import json
 import struct
+import threading
 from pathlib import Path
 
 import numpy as np
@@ -103,6 +106,41 @@ def refusal(capsys):
         return capsys.readouterr().err
 
     return run
+
+
+@pytest.fixture
+def server(tmp_path):
+    """The test's folder over HTTP. Each name in `failing` answers 503 once."""
+
+    class Handler(http.server.SimpleHTTPRequestHandler):
+        def do_GET(self):
+            if self.path in served.failing:
+                served.failing.remove(self.path)
+                self.send_error(503)
+            else:
+                served.fetched.append(self.path)
+                super().do_GET()
+
+        def log_message(self, *arguments):
+            pass
+
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), functools.partial(Handler, directory=tmp_path)) as served:
+        served.url, served.failing, served.fetched = f"http://127.0.0.1:{served.server_port}", [], []
+        threading.Thread(target=served.serve_forever, args=(0.01,), daemon=True).start()
+        yield served
+        served.shutdown()
+
+
+@pytest.fixture
+def documents(corpus):
+    """The training documents of a path, in file order, each as its ids or as (ids, labels)."""
+
+    def read(path, **keys):
+        (source,) = corpus(train_data_paths=path, **keys)._sources["train"]
+        ids = [source.file[n].tolist() for n in range(len(source.file))]
+        return ids if source.labels is None else [(row, source.labels[n].tolist()) for n, row in enumerate(ids)]
+
+    return read
 
 
 @pytest.fixture(scope="session")

@@ -1,20 +1,20 @@
 """Corpora in the formats of other trainers."""
 
-import functools
 import gzip
-import http.server
 import io
 import json
+import lzma
 import tarfile
-import threading
 from pathlib import Path
 
 import numpy as np
 import pyarrow
 import pyarrow.parquet
 import pytest
+import zstandard
 
 from megatron_lite.utils.errors import DataError
+from megatron_lite.utils.notices import forget_notices, notices_so_far
 
 ROWS = [[n, 0, n + 1, n + 2, 0] for n in range(1, 13)]
 
@@ -34,28 +34,6 @@ def shards():
                 archive.addfile(member, io.BytesIO(content))
     entries = [{"shard": f"{n:08}", "num_chunks" if n else "num_sequences": 3} for n in range(4)]
     Path("shards/manifest.jsonl").write_text("\n".join(map(json.dumps, entries)))
-
-
-@pytest.fixture
-def server(tmp_path):
-    """The test's folder over HTTP. Each name in `failing` answers 503 once."""
-
-    class Handler(http.server.SimpleHTTPRequestHandler):
-        def do_GET(self):
-            if self.path in served.failing:
-                served.failing.remove(self.path)
-                self.send_error(503)
-            else:
-                super().do_GET()
-
-        def log_message(self, *arguments):
-            pass
-
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), functools.partial(Handler, directory=tmp_path)) as served:
-        served.url, served.failing = f"http://127.0.0.1:{served.server_port}", []
-        threading.Thread(target=served.serve_forever, args=(0.01,), daemon=True).start()
-        yield served
-        served.shutdown()
 
 
 @pytest.mark.parametrize(
@@ -94,6 +72,84 @@ def test_shards(preprocess, corpus, shards):
         corpus(**keys)
 
 
+def tar_of(members):
+    packed = io.BytesIO()
+    with tarfile.open(fileobj=packed, mode="w") as archive:
+        for name, content in members.items():
+            member = tarfile.TarInfo(name)
+            if content is None:
+                member.type, member.linkname = tarfile.SYMTYPE, "elsewhere"
+            member.size = len(content or b"")
+            archive.addfile(member, io.BytesIO(content))
+    return packed.getvalue()
+
+
+def lines_of(texts):
+    return "".join(json.dumps({"text": text, "meta": {}}) + "\n" for text in texts).encode()
+
+
+def test_every_member_of_a_tar_is_read_or_named(preprocess, refusal, documents):
+    write_parquet("h.parquet", text=["h"])
+    members = {
+        "a.txt": b"a",
+        "._a.txt": b"\0\5\x16\7",
+        "part0.jsonl": lines_of("bc"),
+        "2005-06.jsonl.zst": zstandard.compress(lines_of("de")),  # as in OpenWebText2
+        "c4.json.gz": gzip.compress(lines_of("fg")),
+        "h.parquet": Path("h.parquet").read_bytes(),
+        "subset_data.xz": lzma.compress(tar_of({"i.txt": b"i", "i.png": b"?"})),  # as in OpenWebText
+        "j.json": b'{"text":\n "j"}',
+        "k.json": b'"k"',
+        "README.md": b"The card.",
+        "link.txt": None,
+    }
+    Path("a.tgz").write_bytes(gzip.compress(tar_of(members)))
+    assert preprocess("a.tgz") == [[byte] for byte in b"abcdefghijk"]
+    skipped = (
+        "skipped 3 tar members that are not text, JSON, Parquet or tar, first:\n"
+        "  a.tgz, member subset_data.xz, member i.png\n  a.tgz, member README.md\n  a.tgz, member link.txt"
+    )
+    for _ in ("tokenised", "found in the cache"):
+        forget_notices()
+        assert len(documents("a.tgz")) == 11
+        assert notices_so_far() == [skipped]
+
+    Path("b.tar").write_bytes(tar_of({"x.jsonl": lines_of("a") + b"{"}))
+    assert "b.tar, member x.jsonl, line 2: this is not one line of JSON" in refusal("b.tar")
+    Path("b.tar").write_bytes(tar_of({"x.jsonl.zst": zstandard.compress(lines_of("ab"))[:-1]}))
+    assert "b.tar: member x.jsonl.zst: Compressed file ended" in refusal("b.tar")
+
+
+def test_data_that_the_first_release_read_rightly_keeps_its_fingerprint(corpus):
+    """The values are those of release b3719cf, whose checkpoints hold them."""
+    Path("a.tar").write_bytes(tar_of({"a.txt": b"a\r\nb", "a.jpg": b"?", "README.md": b"?", "b.json": b"[1,\n2]"}))
+    Path("a.jsonl").write_text('{"input_ids": [1, 2], "labels": [1, 2], "attention_mask": [1, 1]}')
+    Path("masked.jsonl").write_text('{"input_ids": [1, 2], "labels": [-100, 2]}')
+    Path("class.jsonl").write_text('{"input_ids": [1, 2], "labels": 1}')
+    np.array([1, 2, 0, 4, 5], "uint16").tofile("train.bin")
+    Path("metadata.json").write_text('{"data_dtype": "uint16"}')
+
+    def fingerprint(path, **keys):
+        return corpus(train_data_paths=path, **keys).describe()["train"][0]["fingerprint"]
+
+    assert fingerprint("a.tar") == "3d97c86aaca67d82eaceb0e5cd8d7ebb"
+    assert fingerprint("*.bin") == "d373174121258e3716f8d46e2d2daad4"
+    assert fingerprint("a.jsonl") == fingerprint("class.jsonl") == "21057a1922a7ea85e609425bcdfa6c37"
+    assert fingerprint("masked.jsonl", use_labels=False) == fingerprint("a.jsonl") != fingerprint("masked.jsonl")
+
+
+def test_a_folder_that_hugging_face_datasets_saved(preprocess):
+    Path("set").mkdir()
+    table = pyarrow.table({"input_ids": ROWS})
+    for name in ("data-00000-of-00001", "cache-5f2a"):
+        with pyarrow.ipc.new_stream(f"set/{name}.arrow", table.schema) as stream:
+            stream.write_table(table, max_chunksize=5)
+    Path("set/state.json").write_text("{}")
+    with pyarrow.ipc.new_file("a.arrow", table.schema) as file:
+        file.write_table(table)
+    assert preprocess("set") == preprocess("a.arrow") == ROWS
+
+
 SHARD_DAMAGE = {
     "empty": lambda data: b"",
     "cut between members": lambda data: data[:2048],
@@ -127,10 +183,11 @@ def test_a_wrong_manifest(refusal, shards, entry, message):
     assert message in refusal("shards")
 
 
-def test_urls(preprocess, refusal, corpus, shards, server):
+def test_urls(preprocess, refusal, documents, shards, server):
     server.failing.append("/shards/00000002.tar")
     assert preprocess(f"{server.url}/shards/manifest.jsonl") == ROWS
     assert server.failing == []
+    assert documents(f"{server.url}/shards/") == preprocess(f"{server.url}/shards/*.tar") == ROWS
     write_parquet("a.parquet", input_ids=ROWS)
     assert preprocess(f"{server.url}/a.parquet") == ROWS
 
@@ -138,8 +195,7 @@ def test_urls(preprocess, refusal, corpus, shards, server):
     message = refusal(f"{server.url}/shards/manifest.jsonl?token=hush")
     assert "00000002.tar is bad: HTTP 404" in message
     assert "hush" not in message
-    with pytest.raises(DataError, match="Run preprocess on that URL"):
-        corpus(data_path=f"{server.url}/a.parquet")
+    assert documents(f"{server.url}/a.parquet") == ROWS
 
 
 @pytest.mark.parametrize("dtype", ["uint16", "uint32"])
@@ -166,4 +222,4 @@ def test_headerless_tokens_without_starts_end_at_each_eod(preprocess, refusal, w
     np.arange(500, dtype="uint32").tofile("train.bin")
     assert "seems to hold 32-bit ids" in refusal("train.bin", "--token-dtype", "uint16")
     write_pair("ready", [[1]])
-    assert "a token file already" in refusal("ready.bin")
+    assert preprocess("ready.bin") == [[1]]

@@ -14,8 +14,9 @@ import tokenizers
 import zstandard
 
 from megatron_lite.cli import main
-from megatron_lite.data import encoding
+from megatron_lite.data import encoding, limits
 from megatron_lite.data import preprocess as pipeline
+from megatron_lite.data.readers import text as text_reader
 
 TEXTS = ["plain", "line\u2028separator\x85and\ttab", "日本語 русский 🙂", "two\r\nlines"]
 EXPECTED = [list(text.encode()) for text in TEXTS]
@@ -43,6 +44,13 @@ SAME_CORPUS = {
     "a.jsonl.zst": zstandard.compress(BYTES[:30]) + zstandard.compress(BYTES[30:]),
     "a.jsonl.xz": lzma.compress(BYTES),
     "a.jsonl.bz2": bz2.compress(BYTES),
+    "pzstd.jsonl.zst": b"\x50\x2a\x4d\x18\4\0\0\0size" + zstandard.compress(BYTES),
+    "a.jsonl.zstd": zstandard.compress(BYTES),
+    "packed-but-not-named-so.jsonl": gzip.compress(BYTES),
+    "utf16-without-a-mark.jsonl": CLEAN.encode("utf-16-le"),
+    "array.json": json.dumps([{"text": text} for text in TEXTS]).encode(),
+    "indented-array.json": json.dumps([{"text": text} for text in TEXTS], indent=2).encode(),
+    "as-jq-prints-it.jsonl": "\n".join(json.dumps({"text": text}, indent=2) for text in TEXTS).encode(),
     "unpacked-by-the-browser.jsonl.gz": BYTES,
 }
 
@@ -50,6 +58,7 @@ BAD_LINES = {
     b'{"text": "cut': "not one line of JSON",
     b'{"text": "a"} {"text": "b"}': "not one line of JSON",
     b'{"text": "raw\ttab"}': "control character",
+    '{"text":\xa0"a"}'.encode(): "column 9, which is NO-BREAK SPACE",
     b'{"body": "a"}': "no key 'text' (it has 'body'",
     b'{"content": "a"}': "no key 'text'",
     b'{"text": null}': "'text' is null",
@@ -93,11 +102,11 @@ def test_bad_records_can_be_skipped_and_are_counted(preprocess, capsys):
     ("name", "content", "message"),
     [
         ("a.jsonl.gz", gzip.compress(BYTES)[:-5], "Cannot read a.jsonl.gz"),
-        ("a.jsonl.zst", zstandard.compress(BYTES)[:-1], "ends early"),
+        ("a.jsonl.zst", zstandard.compress(BYTES)[:-1], "ended before the end"),
         ("a.jsonl.xz", lzma.compress(BYTES)[:-5], "Cannot read a.jsonl.xz"),
-        ("a.jsonl", CLEAN.encode("utf-16-le"), "UTF-16 without a byte-order mark"),
-        ("a.json", json.dumps([{"text": "a"}], indent=1).encode(), "one JSON array"),
-        ("a.json", json.dumps([{"text": "a"}]).encode(), "one JSON array"),
+        ("a.txt", CLEAN.encode("utf-16-le"), "UTF-16 without a byte-order mark"),
+        ("a.json", b'[\n {"text": "a"},\n\n {"text": "b"}\n {"text": "c"}\n]', "in line 5, Expecting ','"),
+        ("a.json", json.dumps([{"text": "a"}]).encode()[:-1], "neither one JSON value nor a record on each line"),
         ("a.jsonl", b"\n", "holds no document"),
         ("a.jsonl.zst", b"", "before the header"),
         ("a.jsonl.gz", b"\x1f", "before the header"),
@@ -116,6 +125,59 @@ def test_a_text_file_is_one_document(preprocess, refusal):
     assert preprocess("a.txt,b.txt.gz", "--append-eod") == [list("é\n\nb\n\0".encode()), list("é\n\0".encode())]
     Path("c.txt").write_bytes("a\né".encode("latin-1"))
     assert "c.txt, line 2: the bytes are not UTF-8" in refusal("c.txt")
+
+
+def test_text_that_begins_like_bzip2(preprocess):
+    Path("a.txt").write_text("BZh9 is its magic")
+    assert preprocess("a.txt") == [list(b"BZh9 is its magic")]
+
+
+def test_empty_documents_and_files_are_counted(preprocess, write_jsonl, capsys):
+    write_jsonl("a.jsonl", ["", "a", ""])
+    write_jsonl("b.jsonl", [])
+    assert preprocess("*.jsonl") == [[97]]
+    assert capsys.readouterr().err.split("notice: ")[1:] == [
+        "skipped 2 empty documents, first:\n  a.jsonl, line 1\n  a.jsonl, line 3\n",
+        "skipped 1 empty files, first:\n  b.jsonl\n",
+    ]
+
+
+def test_a_text_that_the_tokenizer_fails_on_is_a_bad_record(preprocess, write_jsonl, capsys):
+    failing = tokenizers.Tokenizer(tokenizers.models.WordLevel({"<|endoftext|>": 0, "a": 1}, unk_token="absent"))
+    failing.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    failing.save("tokenizer.json")
+    write_jsonl("a.jsonl", ["a", "a b", "a a"])
+    assert main(["preprocess", "--input", "a.jsonl", "--output-prefix", "x", "--vocab-file", "tokenizer.json"]) == 2
+    assert "a.jsonl, line 2: " in capsys.readouterr().err
+    assert preprocess("a.jsonl", "--vocab-file", "tokenizer.json", "--skip-bad-records") == [[1], [1, 1]]
+
+
+def test_records_beyond_the_limits(preprocess, refusal, write_jsonl, bpe_folder, monkeypatch, capsys):
+    monkeypatch.setattr(limits, "_memory", lambda: 16_000)
+    monkeypatch.setattr(encoding, "_PIECE", 20)
+    monkeypatch.setattr(text_reader, "MOST_BLANK_LINES", 10)
+    write_jsonl("a.jsonl", ["a" * 988, "b" * 5000, "c"])
+    assert "a.jsonl, line 2: the line has more than 1,000 characters" in refusal("a.jsonl")
+    assert preprocess("a.jsonl", "--skip-bad-records") == [[97] * 988, [99]]
+    assert len(preprocess("a.jsonl", "--skip-bad-records", "--vocab-file", str(bpe_folder))) == 1
+    assert "a.jsonl, line 1: 988 characters in a row have no place" in capsys.readouterr().err
+    Path("a.txt.gz").write_bytes(gzip.compress(b"a\n" * 501))
+    assert "a.txt.gz: a text file is one document, and this process has memory for 1,000" in refusal("a.txt.gz")
+    Path("a.json").write_text(json.dumps([{"text": "a"}] * 99, indent=1))
+    assert "too large to read at once" in refusal("a.json")
+    Path("a.jsonl").write_text("[1]" + "\n" * 12)
+    assert "more than 10 blank lines after line 1" in refusal("a.jsonl")
+
+
+@pytest.mark.slow
+@pytest.mark.wide
+def test_a_line_of_64_gigabytes_is_refused_under_a_cap_of_6():
+    Path("a.jsonl.zst").write_bytes(zstandard.compress(b'{"text": "') + zstandard.compress(b"a" * 2**26) * 1024)
+    arguments = ["--input", "a.jsonl.zst", "--output-prefix", "x", "--tokenizer-type", "CharLevelTokenizer"]
+    capped = ["sh", "-c", 'ulimit -v 6000000 && exec "$@"', "sh", sys.executable, FRONT, *arguments]
+    done = subprocess.run(capped, capture_output=True, text=True, timeout=120)
+    assert done.returncode == 2
+    assert done.stderr.startswith("error: a.jsonl.zst, line 1: the line has more than 268,435,456 characters")
 
 
 def test_folders_globs_and_lists(preprocess, refusal, write_jsonl, capsys):

@@ -122,7 +122,7 @@ def test_caches_go_elsewhere_when_the_data_folder_cannot_be_written(corpus, writ
     write_jsonl("data/a.jsonl", ["one"])
     Path("data/.megatron-lite").touch()  # unlike permissions, this stops root too
     assert documents_of(corpus(train_data_paths="data/a.jsonl", pack_impl="unpacked"), 1) == [b"one\0"]
-    assert len(cached("user-cache/data")) == 2
+    assert len(cached("user-cache/data")) == 3
     assert "data caches go to" in notices_so_far()[0]
     with pytest.raises(DataError, match="Set data_cache_dir"):
         corpus(train_data_paths="data/a.jsonl", data_cache_dir="data/a.jsonl/cache")
@@ -163,4 +163,4 @@ assert "torch" not in sys.modules
     ranks = [subprocess.Popen([sys.executable, "-c", program], stdout=subprocess.PIPE) for _ in range(3)]
     assert len({rank.communicate()[0] for rank in ranks}) == 1
     assert [rank.returncode for rank in ranks] == [0, 0, 0]
-    assert len(cached()) == 5
+    assert len(cached()) == 6

@@ -1,117 +1,99 @@
-"""Finding the files of a raw corpus, and choosing the reader of each by its name."""
+"""Reading a corpus as records, with the reader of each file chosen by its name."""
 
-import glob
-import os
 from collections.abc import Callable, Iterable, Iterator
-from pathlib import Path, PurePosixPath
+from contextlib import contextmanager
 
-from megatron_lite.data.readers.headerless import companions, read_headerless
-from megatron_lite.data.readers.parquet import read_parquet
-from megatron_lite.data.readers.records import Document, Reading, Record
-from megatron_lite.data.readers.shards import list_shards, read_manifest, read_tar
-from megatron_lite.data.readers.streams import COMPRESSIONS, READ_ERRORS, shown
+from megatron_lite.data.readers.arrays import ARRAY_ENDINGS, companions, read_array
+from megatron_lite.data.readers.finding import ENDINGS, JSON_ENDINGS, MANIFEST, TEXT_ENDINGS, find_inputs, format_of
+from megatron_lite.data.readers.parquet import read_arrow, read_parquet
+from megatron_lite.data.readers.records import BadRecord, Document, Item, Labelled, Reading, Record
+from megatron_lite.data.readers.remote import shown, split_query
+from megatron_lite.data.readers.streams import READ_ERRORS
+from megatron_lite.data.readers.tar import TAR_ENDINGS, list_shards, read_manifest, read_tar
 from megatron_lite.data.readers.text import read_json_lines, read_plain_text
 from megatron_lite.utils.errors import DataError
-from megatron_lite.utils.notices import notice
 
-__all__ = ["Document", "Reading", "Record", "files_behind", "find_inputs", "is_plain_text", "read_records"]
+__all__ = [
+    "Document",
+    "Labelled",
+    "Reading",
+    "Record",
+    "files_beside",
+    "find_inputs",
+    "is_plain_text",
+    "is_token_array",
+    "read_placed_records",
+    "read_records",
+    "reading_of",
+]
 
-Reader = Callable[[str, Reading], Iterator[Record]]
+Reader = Callable[[str, Reading], Iterator[Item]]
 
-_MANIFEST = "manifest.jsonl"
-_READERS: dict[str, Reader] = {
-    ".jsonl": read_json_lines,
-    ".ndjson": read_json_lines,
-    ".json": read_json_lines,
-    ".txt": read_plain_text,
-    ".text": read_plain_text,
-    ".md": read_plain_text,
+_READERS: dict[str | None, Reader] = {
+    **dict.fromkeys(JSON_ENDINGS, read_json_lines),
+    **dict.fromkeys(TEXT_ENDINGS, read_plain_text),
+    **dict.fromkeys(TAR_ENDINGS, read_tar),
+    **dict.fromkeys(ARRAY_ENDINGS, read_array),
     ".parquet": read_parquet,
-    ".tar": read_tar,
-    ".bin": read_headerless,
+    ".arrow": read_arrow,
+    MANIFEST: read_manifest,
 }
-_KNOWN = f"{', '.join(_READERS)} (also compressed)"
-
-
-def find_inputs(name: str) -> list[str]:
-    """The files that a path, a folder, a glob or a URL stands for, in the order of their names."""
-    if "://" in name:
-        return [name]
-    name = os.path.expanduser(name)
-    matches = [name] if os.path.exists(name) else sorted(glob.glob(name, recursive=True))
-    if not matches:
-        raise DataError(f"{name} does not exist: no file, folder or .bin/.idx pair matches it (from {Path.cwd()}).")
-    files = [file for match in matches for file in (_in_folder(match) if os.path.isdir(match) else [match])]
-    return list(dict.fromkeys(files))  # `**` matches a folder and its files too
 
 
 def read_records(inputs: Iterable[str], reading: Reading) -> Iterator[Record]:
-    readers = [(path, _required_reader(path)) for path in inputs]  # a wrong name is found before hours of work
+    yield from (record for _, record in read_placed_records(inputs, reading))
+    reading.report_skipped()
+
+
+def read_placed_records(inputs: Iterable[str], reading: Reading) -> Iterator[tuple[str, Record]]:
+    """Each usable record with its place. The caller ends with `reading.report_skipped()`."""
+    readers = [(path, _reader_for(path)) for path in inputs]  # a wrong name is found before hours of work
     for path, reader in readers:
-        try:
-            yield from reader(path, reading)
-        except READ_ERRORS as error:
-            raise _unreadable(path, error) from error
+        with reading_of(path):
+            for place, record in reader(path, reading):
+                if isinstance(record, BadRecord):
+                    reading.reject(place, record)
+                elif not any(map(len, record)):
+                    reading.skip("empty documents", place)
+                else:
+                    reading.met.update("text" if isinstance(document, str) else "ids" for document in record)
+                    yield place, record
 
 
-def files_behind(path: str) -> list[Path]:
-    """Every local file whose bytes decide what an input holds."""
-    reader = _required_reader(path)
-    if reader is read_headerless:
-        return [Path(path), *filter(Path.exists, companions(Path(path)))]
-    try:
-        return [Path(path), *(Path(shard.path) for shard in (list_shards(path) if reader is read_manifest else []))]
-    except READ_ERRORS as error:
-        raise _unreadable(path, error) from error
+def files_beside(path: str) -> tuple[list[str], list[str]]:
+    """The other files that decide what an input holds: those that must exist, and those that may."""
+    if _reader_for(path) is read_manifest:
+        with reading_of(path):
+            return [shard.path for shard in list_shards(path)], []
+    base, query = split_query(path)
+    return [], [other + query for other in companions(base).values()]
 
 
 def is_plain_text(path: str) -> bool:
-    return _reader_for(path) is read_plain_text
+    return format_of(path) in TEXT_ENDINGS
 
 
-def _reader_for(path: str) -> Reader | None:
-    name = PurePosixPath(shown(path).lower())
-    if name.suffix in COMPRESSIONS:
-        name = name.with_suffix("")
-        if name.suffix in (".bin", ".parquet"):  # these are read in place
-            return None
-    return read_manifest if name.name.endswith(_MANIFEST) else _READERS.get(name.suffix)
+def is_token_array(path: str) -> bool:
+    return format_of(path) in ARRAY_ENDINGS
 
 
-def _required_reader(path: str) -> Reader:
-    reader = _reader_for(path)
-    if reader is None:
-        raise DataError(f"The name of {shown(path)} does not tell its format. Give it one of the endings {_KNOWN}.")
-    if reader is read_headerless and "://" in path:
-        raise DataError(f"{shown(path)} is a bare token array, which is read only from a local disk. Download it.")
-    return reader
+@contextmanager
+def reading_of(path: str) -> Iterator[None]:
+    """Name the file in any error of the system or of a library."""
+    try:
+        yield
+    except READ_ERRORS as error:
+        reason = getattr(error, "strerror", None) or error
+        name = getattr(error, "filename", None) or shown(path)
+        raise DataError(f"Cannot read {name}: {reason}. Check that it is whole and that you may read it.") from error
+    except MemoryError:
+        raise DataError(f"A record of {shown(path)} does not fit in memory. Divide it, or remove it.") from None
 
 
-def _in_folder(folder: str) -> list[str]:
-    if os.path.isfile(manifest := os.path.join(folder, _MANIFEST)):
-        return [manifest]
-    files = sorted(filter(os.path.isfile, glob.glob(os.path.join(glob.escape(folder), "**"), recursive=True)))
-    # A dataset's folder also holds its card, its metadata, and token files that were made from it.
-    kinds = {file: reader for file in files if (reader := _reader_for(file)) and reader is not read_headerless}
-    records = [file for file, reader in kinds.items() if reader is not read_plain_text and not _is_metadata(file)]
-    chosen = [file for file in kinds if not (_is_metadata(file) or (records and _is_card(file)))]
-    if not chosen:
+def _reader_for(path: str) -> Reader:
+    if (reader := _READERS.get(format_of(path))) is None:
         raise DataError(
-            f"The folder {folder} holds no text, JSON Lines, Parquet or tar file. Name a token file by its own path."
+            f"The name of {shown(path)} does not tell its format. Give it one of the endings {', '.join(ENDINGS)}. "
+            "Text, JSON and tar files may be compressed."
         )
-    if others := sorted(set(files) - set(chosen)):
-        notice(f"{len(others):,} of the {len(files):,} files in {folder} are not read as data, such as {others[0]}")
-    return chosen
-
-
-def _is_metadata(file: str) -> bool:
-    return Path(file).name in ("metadata.json", "dataset_info.json", "dataset_infos.json", "state.json")
-
-
-def _is_card(file: str) -> bool:
-    return Path(file).stem.lower() in ("readme", "license")
-
-
-def _unreadable(path: str, error: Exception) -> DataError:
-    reason = getattr(error, "strerror", None) or error
-    return DataError(f"Cannot read {shown(path)}: {reason}. Check that it is whole and that you may read it.")
+    return reader

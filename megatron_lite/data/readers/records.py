@@ -1,6 +1,7 @@
 """What all readers share: the shape of a record, the checks on its values, and the count of what was skipped."""
 
-from collections.abc import Collection, Sequence
+from collections import Counter
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,20 +10,37 @@ import numpy as np
 from megatron_lite.utils.errors import DataError
 from megatron_lite.utils.notices import notice
 
-Document = str | np.ndarray  # text, or ready token ids
-Record = tuple[Document, ...]  # one document for each key that is read
-
 LABELS_KEY = "labels"  # the one field whose ids may be negative
 USUAL_KEYS = ("text", "content", "input_ids")
 
+_NAMED = 5  # of each kind of thing that is skipped
+
+
+@dataclass(frozen=True)
+class Labelled:
+    """Ready token ids of which not all are learned as they stand."""
+
+    ids: np.ndarray
+    labels: np.ndarray  # in line with the ids; negative where nothing is learned
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+
+Document = str | np.ndarray | Labelled  # text, or ready token ids
+Record = tuple[Document, ...]  # one document for each key that is read
+
 
 class BadRecord(Exception):
-    """One record is unusable. The reader that catches this knows where it stands."""
+    """One record is unusable."""
+
+
+Item = tuple[str, Record | BadRecord]  # what a reader gives: the place, as in "a.jsonl, line 3", and what is there
 
 
 @dataclass
 class Reading:
-    """The options of one reading of the inputs, and what it has skipped."""
+    """The options of one reading of the inputs, and what it has met."""
 
     keys: Sequence[str | None]  # None: the first of the usual keys that a file has
     vocab_size: int
@@ -30,26 +48,49 @@ class Reading:
     skip_bad_records: bool = False
     bad_shard_tolerance: float = 0.0
     token_dtype: str | None = None
+    bos_id: int | None = None
+    use_labels: bool = True
 
-    skipped_records: int = 0
-    first_skipped: list[str] = field(default_factory=list)
+    met: set[str] = field(default_factory=set)  # of "text", "ids", "fields", "labels" and "headerless"
+    remarks: list[str] = field(default_factory=list)
+    inferred_dtype: str | None = None
+    _skipped: Counter[str] = field(default_factory=Counter)
+    _first_skipped: dict[str, list[str]] = field(default_factory=dict)
+
+    def remark(self, message: str) -> None:
+        """A notice that is also kept, so that a run that finds these tokens in the cache can repeat it."""
+        if message not in self.remarks:
+            self.remarks.append(message)
+            notice(message)
 
     def reject(self, place: str, problem: BadRecord) -> None:
         if not self.skip_bad_records:
             raise DataError(f"{place}: {problem}. Mend it, or run preprocess with --skip-bad-records.")
-        self.skipped_records += 1
-        if len(self.first_skipped) < 5:
-            self.first_skipped.append(f"{place}: {problem}")
+        self.skip("bad records", f"{place}: {problem}")
+
+    def skip(self, kind: str, place: str) -> None:
+        self._skipped[kind] += 1
+        if self._skipped[kind] <= _NAMED:
+            self._first_skipped.setdefault(kind, []).append(place)
+
+    def report_skipped(self) -> None:
+        for kind, count in self._skipped.items():
+            self.remark("\n  ".join([f"skipped {count:,} {kind}, first:", *self._first_skipped[kind]]))
 
     def choose_keys(self, present: Collection[str]) -> list[str]:
+        self.met.add("fields")
         usual = next((key for key in USUAL_KEYS if key in present), USUAL_KEYS[0])
         keys = [usual if key is None else key for key in self.keys]
         require_keys(keys, present)
         if None in self.keys and usual != USUAL_KEYS[0]:
-            notice(f"reading the field '{usual}' of records that have no '{USUAL_KEYS[0]}'")
+            self.remark(f"reading the field '{usual}' of records that have no '{USUAL_KEYS[0]}'")
         return keys
 
-    def document(self, key: str, value: Any) -> Document:
+    def documents(self, keys: Sequence[str], fields: Mapping[str, Any]) -> Record:
+        require_keys(keys, fields)
+        return tuple(self.document(key, fields[key]) for key in keys)
+
+    def document(self, key: str, value: Any) -> str | np.ndarray:
         if isinstance(value, BadRecord):
             raise value
         if isinstance(value, str):
