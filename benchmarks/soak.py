@@ -119,7 +119,7 @@ def _is_alive(process: psutil.Process) -> bool:
 
 
 def kill_once(run: Run, moment: str, step: int, start_up_seconds: float, chance: random.Random) -> list[str]:
-    """Start the run and kill it at a `moment` from `step` on, or in start-up. Returns words for the tally."""
+    """Start the run and kill it at a `moment` from `step` on, or in start-up. Returns words for the counts."""
     run.start()
     if moment == "start-up":
         until = time.monotonic() + chance.uniform(0, start_up_seconds)
@@ -141,14 +141,14 @@ def kill_once(run: Run, moment: str, step: int, start_up_seconds: float, chance:
 
 
 def torment(run: Run, kills: int, start_up_seconds: float, chance: random.Random) -> Counter[str]:
-    tally: Counter[str] = Counter()
+    counts: Counter[str] = Counter()
     for number in range(kills):
         moment = ("save", "step", "start-up", "save", "step")[number % 5]
         step = number * STEPS_PER_KILL + chance.randint(4, STEPS_PER_KILL)
         words = kill_once(run, moment, step, start_up_seconds, chance)
-        tally.update(words)
+        counts.update(words)
         print(f"kill {number + 1}: {' '.join(words)}, at step {run.step()}", flush=True)
-    return tally
+    return counts
 
 
 def differences(unbroken: Run, broken: Run) -> list[str]:
@@ -178,11 +178,13 @@ def main() -> int:
         unbroken.start()
         start_up_seconds = unbroken.wait_until(unbroken.step)
         unbroken.finish()
-        tally = torment(broken, arguments.kills, start_up_seconds, random.Random(arguments.seed))
+        counts = torment(broken, arguments.kills, start_up_seconds, random.Random(arguments.seed))
         broken.start()
         broken.finish()
         found = differences(unbroken, broken)
-    print(f"{arguments.kills} kills in {steps} steps: " + ", ".join(f"{tally[what]} {what}" for what in sorted(tally)))
+    print(
+        f"{arguments.kills} kills in {steps} steps: " + ", ".join(f"{counts[what]} {what}" for what in sorted(counts))
+    )
     print("\n".join(f"FAILED: {each}" for each in found) or "The logs, weights and optimizer state are identical.")
     return 1 if found else 0
 

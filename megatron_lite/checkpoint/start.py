@@ -64,7 +64,7 @@ def _identity(path: Path) -> Path:
     return path.parent.resolve() / path.name
 
 
-class Source(NamedTuple):
+class LoadSource(NamedTuple):
     """What `load` and `iteration` point at."""
 
     folder: Path  # the save folder that holds, or would hold, the steps
@@ -117,20 +117,20 @@ def decide(config: CheckpointConfig, damage: Damage) -> Decision:
     return Decision(Start(base, weights_only=config.finetune) if base else None, origin)
 
 
-def source_of(config: CheckpointConfig) -> Source | None:
+def source_of(config: CheckpointConfig) -> LoadSource | None:
     if config.load is None:
         return None
     load = Path(config.load)
     refuse_foreign(load)
     if not is_step_folder(load):
         steps = {step: path for step, path in steps_in(load).items() if config.iteration in (None, step)}
-        return Source(load, steps, config.iteration)
+        return LoadSource(load, steps, config.iteration)
     step = step_named(load.name)
     if step is None:
         step = read_manifest(load).step
     if config.iteration not in (None, step):
         raise CheckpointError(f"load is step {step} ({load}), but iteration is {config.iteration}. Remove iteration")
-    return Source(load.resolve().parent, {step: load} if load.exists() else {}, step)
+    return LoadSource(load.resolve().parent, {step: load} if load.exists() else {}, step)
 
 
 def same_folder(one: Path, other: Path) -> bool:
@@ -180,7 +180,7 @@ def _newest_or_stop(folder: Path, steps: dict[int, Path], damage: Damage) -> Che
     return None
 
 
-def _stop_unless_fresh(config: CheckpointConfig, source: Source, damage: Damage) -> None:
+def _stop_unless_fresh(config: CheckpointConfig, source: LoadSource, damage: Damage) -> None:
     """`load` has nothing good to give. That is in order only on the first launch of a run."""
     if source.wanted is not None:
         problem = damage[source.steps[source.wanted]] if source.steps else f"there is no step {source.wanted}"

@@ -87,22 +87,22 @@ HINTS = {key: reason for reason, keys in _HINTS_BY_REASON.items() for key in key
 """Keys that cannot change a result, each with the reason. They are accepted, and listed at start-up."""
 
 
-class Mirror(NamedTuple):
+class MirroredKey(NamedTuple):
     real: str
     default: Any = None
     """GPT-NeoX's own, which a dumped config has whatever the real key says."""
 
 
 MIRRORS = {
-    "batch_size": Mirror("train_micro_batch_size_per_gpu"),
-    "clip_grad": Mirror("gradient_clipping", 1),
-    "hysteresis": Mirror("fp16.hysteresis", 2),
-    "loss_scale": Mirror("fp16.loss_scale"),
-    "loss_scale_window": Mirror("fp16.loss_scale_window", 1000),
-    "lr": Mirror("optimizer.params.lr"),
-    "min_scale": Mirror("fp16.min_loss_scale", 1),
-    "optimizer_type": Mirror("optimizer.type", "adam"),
-    "zero_stage": Mirror("zero_optimization.stage"),
+    "batch_size": MirroredKey("train_micro_batch_size_per_gpu"),
+    "clip_grad": MirroredKey("gradient_clipping", 1),
+    "hysteresis": MirroredKey("fp16.hysteresis", 2),
+    "loss_scale": MirroredKey("fp16.loss_scale"),
+    "loss_scale_window": MirroredKey("fp16.loss_scale_window", 1000),
+    "lr": MirroredKey("optimizer.params.lr"),
+    "min_scale": MirroredKey("fp16.min_loss_scale", 1),
+    "optimizer_type": MirroredKey("optimizer.type", "adam"),
+    "zero_stage": MirroredKey("zero_optimization.stage"),
 }
 """Keys that GPT-NeoX silently replaces by another. They are accepted where the two agree, and at their defaults."""
 

@@ -7,7 +7,7 @@ from lm_eval.api.model import TemplateLM
 from lm_eval.models.utils import normalize_gen_kwargs
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 
-from megatron_lite.inference.requests import ModelFailure, Request, Server
+from megatron_lite.inference.requests import GenerationRequest, ModelFailure, Server
 from megatron_lite.inference.sampling import Sampling
 from megatron_lite.inference.scoring import Score, ScoringRequest
 from megatron_lite.utils.errors import ConfigError
@@ -44,7 +44,7 @@ class HarnessModel(TemplateLM):
         return codec.tokenizer.encode_prompt(string) if add_special_tokens is False else codec.encode(string)
 
     def _loglikelihood_tokens(self, requests: Sequence[Any], **options: Any) -> list[Score]:
-        questions = []
+        scoring = []
         for _, context, continuation in requests:
             room = self.max_length + 1 - len(continuation)
             if room < 1:
@@ -52,8 +52,8 @@ class HarnessModel(TemplateLM):
                     f"a task's answer has {len(continuation):,} tokens, and the model's context holds "
                     f"{self.max_length:,}. This model cannot take that task"
                 )
-            questions.append(ScoringRequest(context[-room:] or [self.prefix_token_id], continuation))
-        return self._ask("score", questions)
+            scoring.append(ScoringRequest(context[-room:] or [self.prefix_token_id], continuation))
+        return self._ask("score", scoring)
 
     def loglikelihood_rolling(self, requests: Sequence[Any], disable_tqdm: bool = False) -> list[float]:
         texts = [self.tok_encode(request.args[0]) for request in requests]
@@ -66,14 +66,14 @@ class HarnessModel(TemplateLM):
     def generate_until(self, requests: Sequence[Any], disable_tqdm: bool = False) -> list[str]:
         return self._ask("generate", [self._request(*request.args) for request in requests])
 
-    def _request(self, context: str, given: dict[str, Any]) -> Request:
+    def _request(self, context: str, given: dict[str, Any]) -> GenerationRequest:
         options = generation_options(given, self.max_length)
         room = self.max_length - options["max_gen_toks"]
         sampling = Sampling()
         if options["do_sample"]:
             sampling = Sampling(options.get("temperature") or 1.0, options.get("top_k", 0), options.get("top_p", 0.0))
         tokens = self.tok_encode(context)[-room:] or [self.prefix_token_id]
-        return Request(tokens, options["max_gen_toks"], tuple(filter(None, options["until"])), sampling)
+        return GenerationRequest(tokens, options["max_gen_toks"], tuple(filter(None, options["until"])), sampling)
 
     def _ask(self, method: str, items: Sequence[Any]) -> list[Any]:
         try:

@@ -11,7 +11,7 @@ from megatron_lite.inference.scoring import score
 from megatron_lite.inference.text import Codec
 
 
-class Request(NamedTuple):
+class GenerationRequest(NamedTuple):
     """For a continuation, up to the first of the texts in `until`."""
 
     tokens: list[int]
@@ -29,10 +29,10 @@ class Server:
         self.predictor, self.codec = predictor, codec
 
     def answer(self, method: str, items: Sequence[Any]) -> list[Any]:
-        """`score` takes questions and gives scores. `generate` takes requests and gives texts."""
+        """`score` maps ScoringRequests to scores, and `generate` maps GenerationRequests to texts."""
         return score(self.predictor, items) if method == "score" else self._generate(items)
 
-    def _generate(self, requests: Sequence[Request]) -> list[str]:
+    def _generate(self, requests: Sequence[GenerationRequest]) -> list[str]:
         texts, special = [""] * len(requests), set(self.codec.tokenizer.special_tokens.values())
         for sampling in dict.fromkeys(request.sampling for request in requests):
             alike = {index: request for index, request in enumerate(requests) if request.sampling == sampling}
@@ -47,6 +47,6 @@ class Server:
                 texts[index] = text[: min((text.index(end) for end in request.until if end in text), default=None)]
         return texts
 
-    def _has_ended(self, request: Request, tokens: list[int]) -> bool:
+    def _has_ended(self, request: GenerationRequest, tokens: list[int]) -> bool:
         text = self.codec.decode_after(request.tokens, tokens)
         return any(end in text for end in request.until)

@@ -24,10 +24,10 @@ class Score(NamedTuple):
     is_greedy: bool
 
 
-def score(predictor: Predictor, questions: Sequence[ScoringRequest]) -> list[Score]:
+def score(predictor: Predictor, requests: Sequence[ScoringRequest]) -> list[Score]:
     # Choices that differ only in their last token, such as A, B, C and D, share one row.
     sharers: dict[tuple[int, ...], list[int]] = defaultdict(list)
-    for index, (context, continuation) in enumerate(questions):
+    for index, (context, continuation) in enumerate(requests):
         if continuation:
             sharers[(*context, *continuation[:-1])].append(index)
     rows = list(sharers)
@@ -38,9 +38,9 @@ def score(predictor: Predictor, questions: Sequence[ScoringRequest]) -> list[Sco
         stream = predictor.transform(padded([rows[each] for each in batch], predictor.device))
         members = [(row, index) for row, each in enumerate(batch) for index in sharers[rows[each]]]
         picks = [
-            (row, len(questions[index].context) - 1 + offset, token)
+            (row, len(requests[index].context) - 1 + offset, token)
             for row, index in members
-            for offset, token in enumerate(questions[index].continuation)
+            for offset, token in enumerate(requests[index].continuation)
         ]
         figures = []
         for chunk in torch.tensor(picks, device=predictor.device).split(LOGIT_ROWS):
@@ -48,9 +48,7 @@ def score(predictor: Predictor, questions: Sequence[ScoringRequest]) -> list[Sco
             logits = predictor.logits(stream[row, position])
             log_likelihood = logits.log_softmax(-1).gather(1, target[:, None])[:, 0]
             figures.append(torch.stack([log_likelihood, logits.argmax(-1) == target]))
-        spans = (
-            torch.cat(figures, 1).cpu().double().split([len(questions[each].continuation) for _, each in members], 1)
-        )
+        spans = torch.cat(figures, 1).cpu().double().split([len(requests[each].continuation) for _, each in members], 1)
         return {
             index: Score(float(span[0].sum()), bool(span[1].all()))
             for (_, index), span in zip(members, spans, strict=True)
@@ -59,4 +57,4 @@ def score(predictor: Predictor, questions: Sequence[ScoringRequest]) -> list[Sco
     batches = batches_by_length([len(row) for row in rows], predictor.batch_tokens)
     with fastest_cpu_products():
         scores = {index: each for found in predictor.map(score_batch, batches) for index, each in found.items()}
-    return [scores.get(index, Score(0.0, True)) for index in range(len(questions))]
+    return [scores.get(index, Score(0.0, True)) for index in range(len(requests))]

@@ -13,7 +13,7 @@ from megatron_lite.interop.settings import (
     Keys,
     Mixer,
     RmsEpsilon,
-    Rotary,
+    RotarySetting,
     Rule,
     Same,
     Tying,
@@ -57,7 +57,7 @@ _LLAMA = (
     Fixed(norm="rmsnorm", gpt_j_residual=False),
     RmsEpsilon("rms_norm_eps"),
     Heads(free=True),
-    Rotary(partial=False),
+    RotarySetting(partial=False),
     Activation(
         silu="swiglu", swish="swiglu", gelu="geglu", gelu_python="geglu", relu="reglu", sigmoid="glu", linear="bilinear"
     ),
@@ -117,7 +117,7 @@ GPT_NEOX = Architecture(
         Same("use_bias_in_attn_linear", "attention_bias"),
         Same("hidden_dropout", "hidden_dropout"),
         Heads(free=False),
-        Rotary(partial=True),
+        RotarySetting(partial=True),
         Activation(gelu="gelu", gelu_pytorch_tanh="gelu_tanh", gelu_new="gelu_tanh", gelu_fast="gelu_tanh",
                    gelu_python="gelu", gelu_python_tanh="gelu_tanh", gelu_accurate="gelu_tanh",
                    relu="relu", silu="silu", swish="swish", mish="mish"),

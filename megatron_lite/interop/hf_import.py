@@ -11,7 +11,7 @@ from megatron_lite.interop.hf_config import read_config
 from megatron_lite.interop.hf_folder import TensorFiles, download, is_hub_name
 from megatron_lite.interop.hf_tokenizer_check import compare_tokenizers
 from megatron_lite.interop.hf_tokenizer_import import import_tokenizer
-from megatron_lite.interop.names import Link, check_all_placed, links
+from megatron_lite.interop.names import WeightMapping, check_all_placed, links
 from megatron_lite.interop.output import check_tokenizer, new_folder, write_base_model
 from megatron_lite.utils.errors import CheckpointError, ConfigError
 
@@ -50,7 +50,7 @@ def import_model(
             compare_logits(*stored_model(checkpoint), folder, their_config)
 
 
-def _settle_head(files: TensorFiles, table: dict[str, Link]) -> None:
+def _settle_head(files: TensorFiles, table: dict[str, WeightMapping]) -> None:
     """The head goes by two names. If it is tied, a file may hold it, the embedding, or both."""
     head = next((name for name in _HEAD_NAMES if name in files.places), None)
     if head is None:

@@ -34,7 +34,7 @@ ALWAYS_ZERO = Stored(())
 
 
 @dataclass(frozen=True)
-class Link:
+class WeightMapping:
     """One of our parameters, and the tensors that hold it on the other side."""
 
     ours: str
@@ -83,7 +83,7 @@ class Link:
         return {name: part.reshape(shape) for name, part, shape in zip(self.theirs, parts, shapes, strict=True)}
 
 
-def links(table: Table, config: ModelConfig, first_block: int = 0) -> list[Link]:
+def links(table: Table, config: ModelConfig, first_block: int = 0) -> list[WeightMapping]:
     """A link for each parameter of the model. They number their blocks from `first_block`."""
     head_size = attention.head_width if (attention := attention_of(config)) else 0
     found = []
@@ -96,11 +96,11 @@ def links(table: Table, config: ModelConfig, first_block: int = 0) -> list[Link]
             raise CheckpointError(f"the other format has no place for the parameter {name}")
         names, form = Stored((entry,)) if isinstance(entry, str) else entry
         theirs = tuple(each.replace("#", str(number)) + suffix for each in names)
-        found.append(Link(name, theirs, form, spec.sharding, head_size))
+        found.append(WeightMapping(name, theirs, form, spec.sharding, head_size))
     return found
 
 
-def check_all_placed(table: Iterable[Link], stored: Collection[str], source: object) -> None:
+def check_all_placed(table: Iterable[WeightMapping], stored: Collection[str], source: object) -> None:
     """Every parameter must have its tensors, and every tensor its parameter."""
     needed = [name for link in table for name in link.theirs]
     if missing := [name for name in needed if name not in stored]:

@@ -15,7 +15,7 @@ from megatron_lite.config.layers.attention import AttentionConfig
 from megatron_lite.config.model import ModelConfig
 from megatron_lite.data import Tokenizer, load_tokenizer
 from megatron_lite.interop.layers import attention_of
-from megatron_lite.interop.names import Form, Link, Stored, Table, check_all_placed, links
+from megatron_lite.interop.names import Form, Stored, Table, WeightMapping, check_all_placed, links
 from megatron_lite.interop.neox_config import Evidence, read_neox_config
 from megatron_lite.interop.output import check_tokenizer, new_folder, write_base_model
 from megatron_lite.interop.pickles import read_pickle
@@ -145,7 +145,7 @@ class _Shards:
         return contents if self.is_pipeline else contents.get("module") or {}
 
 
-def _joined(link: Link, shards: _Shards, config: ModelConfig) -> Tensor:
+def _joined(link: WeightMapping, shards: _Shards, config: ModelConfig) -> Tensor:
     """Each share is put in our order by itself, and then has the place that our own sharding gives it."""
     name, sharding = link.theirs[0], link.sharding
     stored = {

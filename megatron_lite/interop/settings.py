@@ -96,7 +96,7 @@ class Activation:
 
 
 @dataclass(frozen=True)
-class Rotary:
+class RotarySetting:
     partial: bool
 
     def to_ours(self, theirs: Keys) -> Keys:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import Tensor
 
-from megatron_lite.kernels.attention.packing import Packing
+from megatron_lite.kernels.attention.packing import PackedSequences
 from megatron_lite.model.auxiliary import Auxiliary, Term
 from megatron_lite.model.initialization import derived_seed
 
@@ -70,7 +70,7 @@ class Context:
     """The number of tokens that came before these, when decoding."""
     state: DecodingState | None = None
     """The block's own memory of those tokens: empty at first, and updated in place."""
-    packing: Packing | None = None
+    packing: PackedSequences | None = None
     """The same boundaries as `documents`, as cumulative lengths. Training makes them on the host, with the batch."""
     capacity: int | None = None
     """For the prompt of a `StaticCache`: how many tokens the state's buffers must hold."""

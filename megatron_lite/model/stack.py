@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from megatron_lite.config.layers.spec import LayerSpec
 from megatron_lite.config.model import ModelConfig
-from megatron_lite.kernels.attention.packing import Packing
+from megatron_lite.kernels.attention.packing import PackedSequences
 from megatron_lite.model.activation_checkpointing import recomputed
 from megatron_lite.model.build import Build, ParameterSpec
 from megatron_lite.model.context import Context, DecodingCache
@@ -75,7 +75,9 @@ class LanguageModel(nn.Module):
         if cache is not None:
             context = cache.admit(context, x.device)
         if x.is_cuda and context.documents is not None and context.packing is None and not context.past:
-            context = replace(context, packing=Packing.of(context.documents))  # one wait for the GPU, not one a layer
+            context = replace(
+                context, packing=PackedSequences.of(context.documents)
+            )  # one wait for the GPU, not one a layer
         if self.embedding is not None:
             x = self.embedding(x, context.for_layer(-1))
             if self.training and torch.is_grad_enabled() and not x.requires_grad:

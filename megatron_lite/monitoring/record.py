@@ -10,7 +10,7 @@ from megatron_lite.config.stored import storable_config
 from megatron_lite.monitoring.facts import RunFacts
 from megatron_lite.monitoring.log_folder import read_record
 from megatron_lite.monitoring.machine import describe_hardware, describe_versions
-from megatron_lite.monitoring.record_format import RECORD_FILE, Energy, Event, Record, Stage
+from megatron_lite.monitoring.record_format import RECORD_FILE, Energy, Event, Record, RunStage
 from megatron_lite.utils.files import write_text_atomically
 from megatron_lite.utils.notices import notices_so_far
 from megatron_lite.utils.redaction import redact_data
@@ -29,7 +29,7 @@ class RunRecord:
         record.versions, record.config = describe_versions(), storable_config(facts.args.resolved())
 
         name = facts.args.logging.stage_name
-        stage = record.stages.pop(name, None) or Stage(first_step=facts.step, step=facts.step)
+        stage = record.stages.pop(name, None) or RunStage(first_step=facts.step, step=facts.step)
         changes = {"resume_count": stage.resume_count + (earlier is not None), "step": facts.step}
         sections = _sections(facts) | {"hardware": describe_hardware(device, nodes)}
         self._before = stage

@@ -43,7 +43,7 @@ class Parent(BaseModel):
     """If so the run counts its steps from 0; a branch counts on from `step`."""
 
 
-class Stage(BaseModel):
+class RunStage(BaseModel):
     """The starts of a run that share a `stage_name`. The sections describe the latest of them."""
 
     first_step: int
@@ -73,7 +73,7 @@ class Record(BaseModel):
     parameters: int = 0
     summary: dict[str, str] = Field(default_factory=dict)
     versions: dict[str, str] = Field(default_factory=dict)
-    stages: dict[str, Stage] = Field(default_factory=dict)
+    stages: dict[str, RunStage] = Field(default_factory=dict)
     notes: list[str] = Field(default_factory=list)
     events: list[Event] = Field(default_factory=list)
     config: dict[str, Any] = Field(default_factory=dict)

@@ -10,7 +10,7 @@ from torch import Tensor
 from megatron_lite.config.optimization import LossConfig
 from megatron_lite.config.schedule import BatchSizes
 from megatron_lite.data import IGNORED, SampleStream
-from megatron_lite.kernels.attention.packing import Packing
+from megatron_lite.kernels.attention.packing import PackedSequences
 from megatron_lite.model import Context, Objective
 from megatron_lite.model.initialization import derived_seed
 
@@ -28,7 +28,7 @@ class LocalBatch(NamedTuple):
     targets: Tensor
     documents: Tensor
     target_count: int
-    packings: tuple[Packing, ...] = ()
+    packings: tuple[PackedSequences, ...] = ()
     """With document masking, one for each micro-batch."""
 
     def document_count(self) -> int:
@@ -83,9 +83,9 @@ class BatchLoader:
         tokens = np.ascontiguousarray(tokens[..., :-1])
         mask_targets(tokens, targets, self._loss, self._eod_id)
         tensors = [torch.from_numpy(each) for each in (tokens, targets, documents)]
-        packings = tuple(map(Packing.of, tensors[2])) if self._loss.document_masking else ()
+        packings = tuple(map(PackedSequences.of, tensors[2])) if self._loss.document_masking else ()
         if self._device.type == "cuda":
             with torch.cuda.device(self._device):  # this thread would otherwise open a context on the first GPU
                 tensors = [each.pin_memory() for each in tensors]
-                packings = tuple(Packing(offsets.pin_memory(), extent) for offsets, extent in packings)
+                packings = tuple(PackedSequences(offsets.pin_memory(), extent) for offsets, extent in packings)
         return LocalBatch(first_sample, tensors[0], tensors[1], tensors[2], int((targets >= 0).sum()), packings)

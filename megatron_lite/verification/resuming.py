@@ -13,7 +13,7 @@ from megatron_lite.verification.steps import logged, train_until_update
 from megatron_lite.verification.tolerances import Measurement
 
 
-class Continuation(NamedTuple):
+class ResumedStep(NamedTuple):
     """One rank's view of the state at the checkpoint, and of the step after it."""
 
     state: dict[tuple[str, ...], Any]
@@ -23,7 +23,7 @@ class Continuation(NamedTuple):
     update_size: float
 
 
-def go_on(trainer: Trainer) -> Continuation:
+def go_on(trainer: Trainer) -> ResumedStep:
     state: dict[tuple[str, ...], Any] = {(key,): value for key, value in trainer.state.model_dump(mode="json").items()}
     for name, kind, _, shard in trainer.engine.named_shards():
         values = shard.data.cpu().contiguous().view(torch.uint8).numpy()
@@ -32,10 +32,10 @@ def go_on(trainer: Trainer) -> Continuation:
     train_until_update(trainer)
     after = _own_weights(trainer)
     loss = logged(trainer, "train/lm_loss") if dist.get_rank() == 0 else 0.0
-    return Continuation(state, trainer.state.optimizer_updates, loss, after, _distance(before, after))
+    return ResumedStep(state, trainer.state.optimizer_updates, loss, after, _distance(before, after))
 
 
-def compare_continuations(expected: Continuation, resumed: Continuation) -> list[Measurement]:
+def compare_continuations(expected: ResumedStep, resumed: ResumedStep) -> list[Measurement]:
     """The state must come back bit for bit. The step may differ a little, since some GPU kernels add in any order."""
     step, rank = expected.step, dist.get_rank()
     changed = [key[0] for key, value in expected.state.items() if resumed.state.get(key) != value]

@@ -17,7 +17,7 @@ from megatron_lite.interop.tokenizer_swap.hidden import find_hidden
 from megatron_lite.interop.tokenizer_swap.methods import METHODS, sparsemax
 from megatron_lite.interop.tokenizer_swap.options import SwapOptions
 from megatron_lite.interop.tokenizer_swap.overlap import find_overlap
-from megatron_lite.interop.tokenizer_swap.rows import Rows
+from megatron_lite.interop.tokenizer_swap.rows import NewEmbeddings
 from megatron_lite.interop.tokenizer_swap.vectors import by_word, load_vectors, train_vectors
 from megatron_lite.interop.tokenizer_swap.vocabulary import Kind, Vocabulary
 from megatron_lite.utils.errors import UserError
@@ -36,7 +36,7 @@ def vocabulary(spellings, kind="pieces"):
 
 
 def made(old, new, old_values, method, **options):
-    rows = Rows(old, new, old_values, len(new.tokens), seed=1)
+    rows = NewEmbeddings(old, new, old_values, len(new.tokens), seed=1)
     METHODS[method](rows, SwapOptions(method, **options))
     return rows
 

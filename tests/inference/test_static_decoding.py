@@ -12,7 +12,7 @@ from megatron_lite.inference.graphs import CudaGraphs
 from megatron_lite.inference.predictor import Predictor
 from megatron_lite.inference.sampling import Sampling
 from megatron_lite.kernels import KernelSelector
-from megatron_lite.kernels.attention.packing import Packing
+from megatron_lite.kernels.attention.packing import PackedSequences
 from megatron_lite.model import Build, LanguageModel, StaticCache
 from megatron_lite.utils.notices import notices_so_far
 from tests.inference.recorded_graphs import recorded_graphs
@@ -127,8 +127,8 @@ def rehearse_steps():
             gpu.allocate(model, torch.bfloat16)
             cache, tokens = StaticCache(capacity=16), torch.zeros(2, 5, dtype=torch.long, device=DEVICE)
             documents = torch.zeros(2, 16, dtype=torch.int32, device=DEVICE)
-            packing = Packing(documents.new_empty(11), torch.tensor([2, 5]))  # the prompt's pass would read it
-            with torch.no_grad(), mock.patch.object(Packing, "of", return_value=packing):
+            packing = PackedSequences(documents.new_empty(11), torch.tensor([2, 5]))  # the prompt's pass would read it
+            with torch.no_grad(), mock.patch.object(PackedSequences, "of", return_value=packing):
                 model(tokens, documents, cache)
                 with gpu.without_waiting():
                     assert model(tokens[:, :1], documents, cache).shape == (2, 1, 512)

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from megatron_lite.kernels import OPERATIONS
-from megatron_lite.kernels.attention.packing import Packing
+from megatron_lite.kernels.attention.packing import PackedSequences
 from megatron_lite.kernels.comparison import TOLERANCES, errors_against_reference
 from tests.kernels import cases, vendors
 from tests.kernels.fetch_vendor_sources import FOLDER
@@ -74,7 +74,9 @@ def test_one_compiled_graph_serves_any_number_of_documents(install, backend, mas
     compiled = torch.compile(cases.backend_named("attention", backend).load(), fullgraph=True, backend="aot_eager")
     for length in (12, 5, 1):
         documents = (torch.arange(24).view(2, 12) // length).int()
-        boundaries = {"documents": documents, "packing": Packing.of(documents)} if masked else {"documents": None}
+        boundaries = (
+            {"documents": documents, "packing": PackedSequences.of(documents)} if masked else {"documents": None}
+        )
         arguments = cases.example("attention", length=12) | boundaries
         errors = errors_against_reference(compiled, OPERATIONS["attention"].reference, arguments)
         assert max(errors.values()) < TOLERANCES[torch.float32]

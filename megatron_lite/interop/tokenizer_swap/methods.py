@@ -10,7 +10,7 @@ from torch import Tensor
 from megatron_lite.interop.tokenizer_swap.alignment import read_dictionary, rotation_between
 from megatron_lite.interop.tokenizer_swap.options import SwapOptions
 from megatron_lite.interop.tokenizer_swap.overlap import find_overlap
-from megatron_lite.interop.tokenizer_swap.rows import Rows
+from megatron_lite.interop.tokenizer_swap.rows import NewEmbeddings
 from megatron_lite.interop.tokenizer_swap.vectors import by_spelling, by_word, load_vectors, train_vectors
 from megatron_lite.interop.tokenizer_swap.vocabulary import Token
 from megatron_lite.utils.errors import DataError, UserError
@@ -19,21 +19,21 @@ RANDOM_DEVIATION = 0.02
 WECHSEL_NEIGHBOURS, WECHSEL_TEMPERATURE = 10, 0.1
 
 
-def random(rows: Rows, options: SwapOptions) -> None:
+def random(rows: NewEmbeddings, options: SwapOptions) -> None:
     rows.sample(rows.unset, 0.0, RANDOM_DEVIATION)
 
 
-def mean(rows: Rows, options: SwapOptions) -> None:
+def mean(rows: NewEmbeddings, options: SwapOptions) -> None:
     rows.sample_like(rows.unset, rows.old.tokens, options.deviation_factor)
 
 
-def zipf(rows: Rows, options: SwapOptions) -> None:
+def zipf(rows: NewEmbeddings, options: SwapOptions) -> None:
     """An id is roughly a rank by frequency, so the row of the same id predicts about as often."""
     rows.copy({id_: id_ for id_ in rows.new.tokens if id_ in rows.old.tokens})
     random(rows, options)
 
 
-def heuristic(rows: Rows, options: SwapOptions) -> None:
+def heuristic(rows: NewEmbeddings, options: SwapOptions) -> None:
     """Copy shared tokens. Sample the others like the old ones of the same script and place in a word."""
     rows.copy(find_overlap(rows.old, rows.new, options.match))
     old_groups, new_groups = defaultdict(list), defaultdict(list)
@@ -46,7 +46,7 @@ def heuristic(rows: Rows, options: SwapOptions) -> None:
             rows.sample_like(ids, old_groups[group], options.deviation_factor)
 
 
-def focus(rows: Rows, options: SwapOptions) -> None:
+def focus(rows: NewEmbeddings, options: SwapOptions) -> None:
     """Dobler and de Melo 2023: copy shared tokens, and make each other one from those that are used like it."""
     overlap = find_overlap(rows.old, rows.new, options.match)
     rows.copy(overlap)
@@ -69,7 +69,7 @@ def focus(rows: Rows, options: SwapOptions) -> None:
     rows.combine(others, anchors._replace(ids=[overlap[id_] for id_ in anchors.ids]), sparsemax)
 
 
-def wechsel(rows: Rows, options: SwapOptions) -> None:
+def wechsel(rows: NewEmbeddings, options: SwapOptions) -> None:
     """Minixhofer et al. 2022: align the two languages' word vectors, and make each token from its nearest old ones."""
     assert options.source_vectors and options.vectors and options.dictionary
     pairs = read_dictionary(options.dictionary)
@@ -85,7 +85,7 @@ def wechsel(rows: Rows, options: SwapOptions) -> None:
     rows.combine(new, old._replace(values=old.values @ rotation), _softmax_of_nearest)
 
 
-METHODS: dict[str, Callable[[Rows, SwapOptions], None]] = {
+METHODS: dict[str, Callable[[NewEmbeddings, SwapOptions], None]] = {
     method.__name__: method for method in (random, mean, zipf, heuristic, focus, wechsel)
 }
 

@@ -26,7 +26,7 @@ class TokenVectors(NamedTuple):
         return TokenVectors([self.ids[place] for place in places], self.values[places])
 
 
-class Rows:
+class NewEmbeddings:
     """Each dimension is treated alone, so an untied head is simply more columns beside the embedding's."""
 
     def __init__(self, old: Vocabulary, new: Vocabulary, old_values: Tensor, row_count: int, seed: int) -> None:

@@ -12,7 +12,7 @@ from megatron_lite.data import Tokenizer
 from megatron_lite.interop.output import new_folder, write_base_model
 from megatron_lite.interop.tokenizer_swap.methods import METHODS
 from megatron_lite.interop.tokenizer_swap.options import SwapOptions
-from megatron_lite.interop.tokenizer_swap.rows import Rows
+from megatron_lite.interop.tokenizer_swap.rows import NewEmbeddings
 from megatron_lite.interop.tokenizer_swap.vocabulary import Vocabulary
 from megatron_lite.model.adaptation import EMBEDDINGS
 from megatron_lite.utils.errors import CheckpointError
@@ -32,7 +32,9 @@ def swap_tokenizer(checkpoint: Checkpoint, out: Path, tokenizer: Tokenizer, opti
     with new_folder(out) as scratch:
         old_values = torch.cat([stored(name) for name in names], dim=1)
         dtype, old_values = old_values.dtype, old_values.float()
-        rows = Rows(Vocabulary.of(old_tokenizer), Vocabulary.of(tokenizer), old_values, row_count, options.seed)
+        rows = NewEmbeddings(
+            Vocabulary.of(old_tokenizer), Vocabulary.of(tokenizer), old_values, row_count, options.seed
+        )
         METHODS[options.method](rows, options)
         rows.sample_like(rows.unset, rows.old.tokens, options.deviation_factor)
         made = dict(zip(names, rows.values.chunk(len(names), dim=1), strict=True))

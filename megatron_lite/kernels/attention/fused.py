@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from megatron_lite.kernels.attention import sdpa, triton_kernels
-from megatron_lite.kernels.attention.packing import Packing
+from megatron_lite.kernels.attention.packing import PackedSequences
 from megatron_lite.kernels.tensors import check_shapes, document_numbers, document_starts, with_dense_rows
 
 
@@ -20,7 +20,7 @@ def attention(
     alibi_slopes: Tensor | None = None,
     dropout: float = 0.0,
     documents: Tensor | None = None,
-    packing: Packing | None = None,
+    packing: PackedSequences | None = None,
 ) -> Tensor:
     if dropout or q.shape[1] != k.shape[1] or (window is None and alibi_slopes is None and documents is None):
         return sdpa.attention(

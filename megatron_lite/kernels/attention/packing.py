@@ -9,7 +9,7 @@ from torch import Tensor
 from megatron_lite.kernels.tensors import document_starts
 
 
-class Packing(NamedTuple):
+class PackedSequences(NamedTuple):
     """The documents of a flattened batch. No shape depends on their number, so a compiled block serves every batch."""
 
     offsets: Tensor
@@ -18,12 +18,12 @@ class Packing(NamedTuple):
     """The number of documents and the longest one's length. On the CPU, where reading them waits for no GPU."""
 
     @classmethod
-    def of(cls, documents: Tensor) -> "Packing":
+    def of(cls, documents: Tensor) -> "PackedSequences":
         """From document numbers [batch, length]. If those are on a GPU, the host has to wait for it."""
         return cls(*_pack(documents))
 
-    def to(self, device: torch.device) -> "Packing":
-        return Packing(self.offsets.to(device, non_blocking=True), self.extent)
+    def to(self, device: torch.device) -> "PackedSequences":
+        return PackedSequences(self.offsets.to(device, non_blocking=True), self.extent)
 
 
 @torch.library.custom_op("megatron_lite::pack_documents", mutates_args=())

@@ -2,7 +2,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from megatron_lite.kernels.attention.packing import Packing
+from megatron_lite.kernels.attention.packing import PackedSequences
 from megatron_lite.kernels.tensors import widened
 
 
@@ -16,14 +16,14 @@ def attention(
     alibi_slopes: Tensor | None = None,
     dropout: float = 0.0,
     documents: Tensor | None = None,
-    packing: Packing | None = None,
+    packing: PackedSequences | None = None,
 ) -> Tensor:
     """Causal attention with the whole matrix of scores in memory.
 
     q: [batch, queries, heads, d]. k: [batch, keys, kv_heads, d]. v: [batch, keys, kv_heads, dv].
     The queries are the last positions of the keys. Position i sees keys i - window to i of its own document.
     alibi_slopes: [heads]. documents: [batch, keys]. Returns [batch, queries, heads, dv].
-    packing: `Packing.of(documents)` if the caller has it, for the backends that would have to work it out.
+    packing: `PackedSequences.of(documents)` if the caller has it, for the backends that would have to work it out.
     """
     queries, keys = q.shape[1], k.shape[1]
     k, v = (widened(each).repeat_interleave(q.shape[2] // each.shape[2], dim=2) for each in (k, v))

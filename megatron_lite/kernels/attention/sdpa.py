@@ -10,7 +10,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
 from megatron_lite.kernels.attention.masks import block_mask, first_visible_key, score_bias
-from megatron_lite.kernels.attention.packing import Packing
+from megatron_lite.kernels.attention.packing import PackedSequences
 
 QUERY_BLOCK = 512
 
@@ -25,7 +25,7 @@ def attention(
     alibi_slopes: Tensor | None = None,
     dropout: float = 0.0,
     documents: Tensor | None = None,
-    packing: Packing | None = None,
+    packing: PackedSequences | None = None,
 ) -> Tensor:
     queries, keys, value_size = q.shape[1], k.shape[1], v.shape[3]
     if window is not None and window >= keys - 1:

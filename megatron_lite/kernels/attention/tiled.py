@@ -8,7 +8,7 @@ from torch import Tensor
 
 from megatron_lite.kernels.attention import numba_kernels, sdpa
 from megatron_lite.kernels.attention.numba_kernels import TILE, VECTORS
-from megatron_lite.kernels.attention.packing import Packing
+from megatron_lite.kernels.attention.packing import PackedSequences
 from megatron_lite.kernels.simd.functions import LOG2_E
 from megatron_lite.kernels.simd.launch import Scratch
 from megatron_lite.kernels.simd.vectors import LANES
@@ -25,7 +25,7 @@ def attention(
     alibi_slopes: Tensor | None = None,
     dropout: float = 0.0,
     documents: Tensor | None = None,
-    packing: Packing | None = None,
+    packing: PackedSequences | None = None,
 ) -> Tensor:
     if dropout or q.shape[1] != k.shape[1]:
         return sdpa.attention(

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from megatron_lite.kernels.attention import sdpa
 from megatron_lite.kernels.attention.flash import LIBRARIES, Call
-from megatron_lite.kernels.attention.packing import Packing
+from megatron_lite.kernels.attention.packing import PackedSequences
 from megatron_lite.kernels.tensors import with_dense_rows
 
 
@@ -24,7 +24,7 @@ def attention(
     alibi_slopes: Tensor | None = None,
     dropout: float = 0.0,
     documents: Tensor | None = None,
-    packing: Packing | None = None,
+    packing: PackedSequences | None = None,
     library: str,
 ) -> Tensor:
     if q.shape[1] != k.shape[1]:  # decoding, for which these kernels are not tuned
@@ -35,7 +35,7 @@ def attention(
     slopes = None if alibi_slopes is None else alibi_slopes.float().contiguous()
     output = LIBRARIES[library].dense(*padded, scale, window, slopes, dropout) if documents is None else None
     if output is None:
-        offsets, extent = (None, None) if documents is None else packing or Packing.of(documents)
+        offsets, extent = (None, None) if documents is None else packing or PackedSequences.of(documents)
         output = _forward(*padded, offsets, extent, slopes, scale, window, dropout, library)[0]
     return output[..., : v.shape[3]]
 
