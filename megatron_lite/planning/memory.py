@@ -7,7 +7,7 @@ import torch
 
 from megatron_lite.allocator import largest_reused_bytes
 from megatron_lite.kernels.linear_cross_entropy.chunked import LOGITS_PER_CHUNK
-from megatron_lite.planning.workload import Stage, Workload
+from megatron_lite.planning.workload import PipelineStage, Workload
 
 CPU_PROCESS_BYTES = 580e6
 """Python with torch, DeepSpeed and the compiled kernels loaded, as measured on Linux."""
@@ -38,12 +38,12 @@ def peak_memory(work: Workload) -> Memory:
     return max((memory for stage in work.stages for memory in _moments(work, stage)), key=lambda each: each.total)
 
 
-def _moments(work: Workload, stage: Stage) -> list[Memory]:
-    census, value, zero = work.census, work.value_bytes, work.zero["stage"]
-    on_cpu, offloads = census.device.type == "cpu", work.layout.zero_optimization.offloads
-    share = stage.trained / (work.sizes.replicas if zero else 1)
-    masters = share * census.master_bytes if zero else 0
-    state = share * census.master_bytes * census.state_count
+def _moments(work: Workload, stage: PipelineStage) -> list[Memory]:
+    statistics, value, zero = work.statistics, work.value_bytes, work.zero["stage"]
+    on_cpu, offloads = statistics.device.type == "cpu", work.layout.zero_optimization.offloads
+    shard = stage.trained / (work.sizes.replicas if zero else 1)
+    masters = shard * statistics.master_bytes if zero else 0
+    state = shard * statistics.master_bytes * statistics.state_count
     offloaded = state + 2 * masters if offloads else 0  # with the masters' gradients
     lasting = {
         "weights": value * stage.parameters / (work.sizes.replicas if zero == 3 else 1),
@@ -52,10 +52,10 @@ def _moments(work: Workload, stage: Stage) -> list[Memory]:
     if work.layout.zero_optimization.offloads_parameters and not on_cpu:
         offloaded, lasting["weights"] = offloaded + lasting["weights"], 0
 
-    gradients = _gradients(work, stage, share)
+    gradients = _gradients(work, stage, shard)
     kept, working = _activations(work, stage)
-    waiting = kept * (_under_way(work, stage) - 1)
-    matrix = value * work.vocabulary_parameters * census.whole.layers[0].weight.requires_grad
+    waiting = kept * (_in_flight(work, stage) - 1)
+    matrix = value * work.vocabulary_parameters * statistics.whole.layers[0].weight.requires_grad
     is_first, is_last = stage.number == 0, stage.number == work.layout.pipe_size - 1
     # The head's gradient waits for the embedding's if the two are one matrix.
     pending = matrix * (is_first and is_last and not work.args.model.no_weight_tying)
@@ -79,7 +79,7 @@ def _moments(work: Workload, stage: Stage) -> list[Memory]:
             waiting + working,
             gradients.bucket * (zero > 1) + pending + is_first * is_added * matrix,
         ),
-        "the gradients' reduction": (gradients.complete, 0, gradients.bucket + (zero == 1) * value * share),
+        "the gradients' reduction": (gradients.complete, 0, gradients.bucket + (zero == 1) * value * shard),
         "the optimizer's step": (gradients.reduced, 0, 0 if offloads else gradients.flattened),
     }
     by_kind = [lasting | dict(zip(_PASSING, figures, strict=True)) for figures in moments.values()]
@@ -91,12 +91,12 @@ def _moments(work: Workload, stage: Stage) -> list[Memory]:
     ]
 
 
-def _under_way(work: Workload, stage: Stage) -> int:
+def _in_flight(work: Workload, stage: PipelineStage) -> int:
     """The most micro-batches that wait on this stage for their backward pass."""
     return min(work.sizes.accumulation, work.layout.pipe_size - stage.number)
 
 
-def _add_overheads_of_a_cpu(work: Workload, stage: Stage, moments: list[dict[str, float]]) -> None:
+def _add_overheads_of_a_cpu(work: Workload, stage: PipelineStage, moments: list[dict[str, float]]) -> None:
     """There the peak is of resident memory. Small tensors lie in a heap that has holes, and that never shrinks."""
     limit = largest_reused_bytes(work.args)
 
@@ -106,13 +106,13 @@ def _add_overheads_of_a_cpu(work: Workload, stage: Stage, moments: list[dict[str
     def small_share(sizes: list[float]) -> float:
         return small(sizes) / sum(sizes)
 
-    costs = [work.census.block_cost(depth, work.layout) for depth in stage.depths]
+    costs = [work.statistics.block_cost(depth, work.layout) for depth in stage.depths]
     of_activations = small_share([work.sizes.micro * size for cost in costs for size in cost.allocations])
-    specs, value, zero = work.census.whole.specs.values(), work.value_bytes, work.zero["stage"]
+    specs, value, zero = work.statistics.whole.specs.values(), work.value_bytes, work.zero["stage"]
     of_gradients = small_share([value * spec.sharding.numel / work.layout.tensor_size for spec in specs]) * (zero < 2)
     in_heap = [of_activations * kinds["activations"] + of_gradients * kinds["gradients"] for kinds in moments]
     in_heap[-1] *= zero == 0  # by the optimizer's step, ZeRO has moved the gradients into one large buffer
-    freed = _under_way(work, stage) * small([work.sizes.micro * size for cost in costs for size in cost.discarded])
+    freed = _in_flight(work, stage) * small([work.sizes.micro * size for cost in costs for size in cost.discarded])
     if work.stream_bytes < limit:  # gloo copies what tensor ranks exchange
         freed += work.sizes.micro * sum(cost.sent for cost in costs)
     if zero == 3:  # each pass gathers the weights, and gloo copies them once more
@@ -132,34 +132,34 @@ class _Gradients(NamedTuple):
     """The copies from which DeepSpeed makes the master weights' gradient."""
 
 
-def _gradients(work: Workload, stage: Stage, share: float) -> _Gradients:
-    value, master, zero = work.value_bytes, work.census.master_bytes, work.zero["stage"]
-    accumulates, whole, own = work.sizes.accumulation > 1, value * stage.trained, value * share
+def _gradients(work: Workload, stage: PipelineStage, shard: float) -> _Gradients:
+    value, master, zero = work.value_bytes, work.statistics.master_bytes, work.zero["stage"]
+    accumulates, whole, own = work.sizes.accumulation > 1, value * stage.trained, value * shard
     in_fp32 = value < 4 and work.args.precision.data_types.grad_accum_dtype == "fp32"
     if zero == 0:
         bucket = value * min(stage.trained, _DEEPSPEED_BUCKET) * (work.sizes.replicas > 1)
         return _Gradients(whole * accumulates, whole, whole, bucket, 0)
 
     bucket = value * work.zero.get("reduce_bucket_size", _DEEPSPEED_BUCKET) * (1 + work.zero.get("overlap_comm", 0))
-    if zero == 1 and in_fp32 and work.census.dtype == torch.bfloat16:  # DeepSpeed keeps these undivided
+    if zero == 1 and in_fp32 and work.statistics.dtype == torch.bfloat16:  # DeepSpeed keeps these undivided
         wide = 4 * stage.trained
         return _Gradients(wide + whole * accumulates, wide + whole, wide, 4 * min(stage.trained, _DEEPSPEED_BUCKET), 0)
-    summed = 4 * share if in_fp32 else own
-    flattened = 0 if in_fp32 else own + (master > value) * master * share
+    summed = 4 * shard if in_fp32 else own
+    flattened = 0 if in_fp32 else own + (master > value) * master * shard
     if zero == 1:
         return _Gradients(whole * accumulates, whole, summed, bucket, flattened)
     if zero == 2:  # each micro-batch's share is collected apart, and then added
         complete = summed + own * (accumulates and not in_fp32)
         return _Gradients(complete, complete, summed, bucket, flattened)
-    sub_group = min(share, work.zero.get("sub_group_size", 1e9))
+    sub_group = min(shard, work.zero.get("sub_group_size", 1e9))
     return _Gradients(summed, summed, summed, bucket, bucket + (value + (master > value) * master) * sub_group)
 
 
-def _activations(work: Workload, stage: Stage) -> tuple[float, float]:
+def _activations(work: Workload, stage: PipelineStage) -> tuple[float, float]:
     """What a micro-batch keeps for the backward pass, and the most that a block needs beyond that."""
     layout, micro = work.layout, work.sizes.micro
     counts = Counter(map(work.args.model.first_like, stage.depths))
-    costs = {depth: work.census.block_cost(depth, layout) for depth in counts}
+    costs = {depth: work.statistics.block_cost(depth, layout) for depth in counts}
     kept = micro * sum(count * costs[depth].kept for depth, count in counts.items()) + work.stream_bytes
     working = micro * max(cost.peak - cost.kept for cost in costs.values())
     if layout.checkpoint_activations:
@@ -169,15 +169,15 @@ def _activations(work: Workload, stage: Stage) -> tuple[float, float]:
         kept -= work.stream_bytes * (blocks - inputs / (layout.tensor_size if is_divided else 1))
         if (together := min(blocks, layout.checkpoint_num_layers)) > 1:
             plain = layout.model_copy(update={"checkpoint_activations": False, "checkpoint_selectively": False})
-            rebuilt = (work.census.block_cost(depth, plain).kept - costs[depth].kept for depth in counts)
+            rebuilt = (work.statistics.block_cost(depth, plain).kept - costs[depth].kept for depth in counts)
             working += (together - 1) * (micro * max(rebuilt) + work.stream_bytes)
     return kept, working
 
 
 def _loss_bytes(work: Workload) -> float:
     """The fused loss holds a chunk of logits, and the head's gradient in fp32, which the backward pass rescales."""
-    value, device = work.value_bytes, work.census.device.type
-    matrix = work.vocabulary_parameters * work.census.whole.layers[-1].weight.requires_grad
+    value, device = work.value_bytes, work.statistics.device.type
+    matrix = work.vocabulary_parameters * work.statistics.whole.layers[-1].weight.requires_grad
     logits = value * min(work.tokens * work.vocabulary_rows, LOGITS_PER_CHUNK[device])
     narrow = matrix * value * (value < 4)
     rescaled = 4 * matrix * (device != "cpu" or work.sizes.accumulation > 1)

@@ -36,27 +36,27 @@ def make_plan(
         notice(f"no --gpu is named, so the speeds are those of the {USUAL_GPU}")
     gpu = find_gpu(gpu_name or USUAL_GPU, memory_gib) if gpu_name or memory_gib else None
     args = _with_some_vocabulary(args)
-    census = ModelStatistics(args, torch.device("cuda") if gpu else own_device(args.launch.device))
+    statistics = ModelStatistics(args, torch.device("cuda") if gpu else own_device(args.launch.device))
 
     ranking = None
     if gpu:
         samples = args.batch.train_batch_size or args.batch_sizes(world_size).samples
-        ranking = rank_layouts(census, samples, world_size, gpu)
+        ranking = rank_layouts(statistics, samples, world_size, gpu)
     args = _with_a_working_layout(args, world_size, ranking)
 
-    flops = flops_per_token(census.whole, census.seq_length, args.layout)
+    flops = flops_per_token(statistics.whole, statistics.seq_length, args.layout)
     plan = {
         "version": PLAN_VERSION,
-        "parameters": census.whole.parameter_count,
+        "parameters": statistics.whole.parameter_count,
         "world_size": world_size,
-        "device": gpu.name if gpu else census.device.type,
-        "precision": str(census.dtype).removeprefix("torch."),
+        "device": gpu.name if gpu else statistics.device.type,
+        "precision": str(statistics.dtype).removeprefix("torch."),
         "flops_per_token": flops._asdict(),
-        "checkpoint_bytes": _checkpoint_bytes(census),
+        "checkpoint_bytes": _checkpoint_bytes(statistics),
         **dict.fromkeys(_NEEDING_A_BATCH),
     }
     if args.batch.is_given:
-        plan |= _describe(Workload.of(census, args, world_size), world_size, gpu)
+        plan |= _describe(Workload.of(statistics, args, world_size), world_size, gpu)
     return plan | {
         "usable_memory_bytes": gpu and gpu.usable_bytes,
         "layouts": None if ranking is None else [_describe_candidate(each) for each in ranking],
@@ -106,7 +106,7 @@ def _describe_layout(work: Workload) -> dict[str, Any]:
 def _describe_time(work: Workload, gpu: Gpu, steps: int | None) -> dict[str, Any]:
     parts, layout = timing.step_time(work, gpu), work.layout
     seconds, ranks = sum(parts), layout.tensor_size * layout.pipe_size * work.sizes.replicas
-    useful = flops_per_token(work.census.whole, work.sizes.seq_length, layout).model * work.sizes.tokens
+    useful = flops_per_token(work.statistics.whole, work.sizes.seq_length, layout).model * work.sizes.tokens
     return {
         "step_seconds": seconds,
         "parts": parts._asdict(),
@@ -122,13 +122,13 @@ def _describe_candidate(candidate: Candidate) -> dict[str, Any]:
     return _describe_layout(candidate.work) | figures | {"keys": candidate.keys}
 
 
-def _checkpoint_bytes(census: ModelStatistics) -> int:
-    states = 0 if census.args.checkpoint.no_save_optim else census.state_count
-    specs, weights = census.whole.specs, census.whole.weights
+def _checkpoint_bytes(statistics: ModelStatistics) -> int:
+    states = 0 if statistics.args.checkpoint.no_save_optim else statistics.state_count
+    specs, weights = statistics.whole.specs, statistics.whole.weights
     return sum(
-        spec.sharding.numel * (4 if spec.fp32 else census.master_bytes) * (1 + states)
+        spec.sharding.numel * (4 if spec.fp32 else statistics.master_bytes) * (1 + states)
         if weights[name].requires_grad
-        else spec.sharding.numel * census.dtype.itemsize
+        else spec.sharding.numel * statistics.dtype.itemsize
         for name, spec in specs.items()
     )
 

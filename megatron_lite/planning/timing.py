@@ -6,7 +6,7 @@ import numpy as np
 
 from megatron_lite.planning.hardware import GPUS_PER_NODE, Gpu
 from megatron_lite.planning.tracing import ring_share
-from megatron_lite.planning.workload import Stage, Workload
+from megatron_lite.planning.workload import PipelineStage, Workload
 
 PUBLISHED_MFU = {2048: 0.40, 4096: 0.47}
 """By hidden size, in bf16 on H100s. OLMo-core reports 39 to 41% for its 1B model and 47 to 48% for its 7B, and
@@ -34,11 +34,11 @@ class StepTime(NamedTuple):
     pipeline_bubble: float
 
 
-def traffic(work: Workload, stage: Stage) -> Traffic:
+def traffic(work: Workload, stage: PipelineStage) -> Traffic:
     layout, sizes, zero = work.layout, work.sizes, work.zero["stage"]
     is_first, is_last = stage.number == 0, stage.number == layout.pipe_size - 1
 
-    blocks = sizes.micro * sum(work.census.block_cost(depth, layout).sent for depth in stage.depths)
+    blocks = sizes.micro * sum(work.statistics.block_cost(depth, layout).sent for depth in stage.depths)
     ends = (is_first + is_last) * 2 * ring_share(layout.tensor_size) * work.whole_stream_bytes
     pipeline = sizes.accumulation * (2 - is_first - is_last) * work.stream_bytes
     if is_first != is_last and not work.args.model.no_weight_tying:
@@ -56,7 +56,7 @@ def step_time(work: Workload, gpu: Gpu) -> StepTime:
     return max((_stage_time(work, stage, gpu) for stage in work.stages), key=sum)
 
 
-def _stage_time(work: Workload, stage: Stage, gpu: Gpu) -> StepTime:
+def _stage_time(work: Workload, stage: PipelineStage, gpu: Gpu) -> StepTime:
     layout, sizes, sent = work.layout, work.sizes, traffic(work, stage)
     repeats = layout.checkpoint_activations and not layout.checkpoint_selectively
     flops = sizes.accumulation * work.tokens * ((3 + repeats) * stage.forward_flops + 3 * stage.head_flops)

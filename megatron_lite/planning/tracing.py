@@ -46,7 +46,7 @@ def trace_block(args: NeoXArgs, depth: int, layout: LayoutConfig, dtype: torch.d
     """The CPU's kernels stand in for a GPU's: they keep the same tensors, except that those fuse attention dropout."""
     forced = {name: backend for name, backend in args.kernels.kernel_backends.items() if backend == "reference"}
     kernels = KernelSelector(torch.device("cpu"), dtype, args.loss.document_masking, forced)
-    tp = _Rehearsal(Group(size=layout.tensor_size), layout.sequence_parallel and layout.tensor_size > 1)
+    tp = _FakeTensorParallel(Group(size=layout.tensor_size), layout.sequence_parallel and layout.tensor_size > 1)
     layout = layout.model_copy(update={"partition_activations": False})
 
     # A stage from the middle of a longer model has neither embedding nor head.
@@ -71,11 +71,11 @@ def trace_block(args: NeoXArgs, depth: int, layout: LayoutConfig, dtype: torch.d
         x = tp.local_tokens(torch.empty(length, config.hidden_size, dtype=dtype)).clone().requires_grad_()
         documents = torch.zeros(1, length, dtype=torch.int32) if args.loss.document_masking else None
 
-        with _Ledger([x, *model.parameters()]) as ledger:
+        with _Recorder([x, *model.parameters()]) as recorder:
             y = model.transform(x, Context((1, length), documents))
-            forward = [size for _, size in ledger.entries]
+            forward = [size for _, size in recorder.entries]
             y.backward(torch.empty_like(y))
-        changes = ledger.changes_without([weight.grad for weight in model.parameters() if weight.grad is not None])
+        changes = recorder.changes_without([weight.grad for weight in model.parameters() if weight.grad is not None])
     scale = seq_length / length
     allocations = tuple(scale * size for size in changes if size > 0)
     discarded = tuple(-scale * size for size in forward if size < 0)
@@ -83,7 +83,7 @@ def trace_block(args: NeoXArgs, depth: int, layout: LayoutConfig, dtype: torch.d
     return BlockCost(kept, peak, sent, allocations, discarded)
 
 
-class _Ledger(TorchDispatchMode):
+class _Recorder(TorchDispatchMode):
     """Notes when each storage appears, and when it is freed."""
 
     def __init__(self, existing: list[Tensor]) -> None:
@@ -107,7 +107,7 @@ class _Ledger(TorchDispatchMode):
 
 
 @dataclass(frozen=True)
-class _Rehearsal(TensorParallel):
+class _FakeTensorParallel(TensorParallel):
     """Tensor parallelism without the other ranks: a collective only gives a result of the right shape."""
 
     sent: list[float] = field(default_factory=list)
@@ -115,7 +115,7 @@ class _Rehearsal(TensorParallel):
     def _exchange(self, x: Tensor, forward: Collective, backward: Collective) -> Tensor:
         return super()._exchange(x, self._in_place_of(forward), self._in_place_of(backward))
 
-    def start_entry_gradient(self, gradient: Tensor) -> Callable[[], Tensor]:
+    def start_input_grad_reduce(self, gradient: Tensor) -> Callable[[], Tensor]:
         collective = collectives.reduce_scatter if self.sequence_parallel else collectives.all_reduce
         total = self._in_place_of(collective)(gradient, self.group)
         result = total if self.sequence_parallel else gradient  # the all-reduce is in place

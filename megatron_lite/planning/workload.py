@@ -20,7 +20,7 @@ from megatron_lite.training.engine.stock_deepspeed import engine_config
 from megatron_lite.training.optim.optimizers import build_optimizer
 
 
-class Stage(NamedTuple):
+class PipelineStage(NamedTuple):
     """One pipeline stage. The counts are those of one of its tensor ranks."""
 
     number: int
@@ -43,7 +43,7 @@ class ModelStatistics:
         self.whole = adapt(LanguageModel(Build(args.model)), args.adaptation)
         self.seq_length = args.batch.seq_length or args.model.max_position_embeddings
         self._costs: dict[tuple[Any, ...], BlockCost] = {}
-        self._stages: dict[tuple[int, int], list[Stage]] = {}
+        self._stages: dict[tuple[int, int], list[PipelineStage]] = {}
 
     @property
     def master_bytes(self) -> int:
@@ -63,21 +63,21 @@ class ModelStatistics:
             self._costs[key + recomputation] = trace_block(self.args, depth, layout, self.dtype, on_gpu)
         return self._costs[key + recomputation]
 
-    def stages(self, layout: LayoutConfig) -> list[Stage]:
+    def stages(self, layout: LayoutConfig) -> list[PipelineStage]:
         tensor, pipe = key = layout.tensor_size, layout.pipe_size
         if key not in self._stages:
             ranges = balance_stages(self.whole, self.seq_length, pipe)
             self._stages[key] = [self._stage(index, depths, tensor) for index, depths in enumerate(ranges)]
         return self._stages[key]
 
-    def _stage(self, index: int, depths: range, tensor: int) -> Stage:
+    def _stage(self, index: int, depths: range, tensor: int) -> PipelineStage:
         def count(weights: Iterable[nn.Parameter]) -> int:
             return sum(math.prod(vars(weight)["spec"].sharding.local_shape(tensor)) for weight in weights)
 
         embedding, *blocks, head = self.whole.layers
         own, is_last = blocks[depths.start : depths.stop], depths.stop == len(blocks)
         weights = {each for layer in [embedding] * (index == 0) + own + [head] * is_last for each in layer.parameters()}
-        return Stage(
+        return PipelineStage(
             index,
             depths,
             parameters=count(weights),
@@ -90,29 +90,34 @@ class ModelStatistics:
 
 @dataclass(frozen=True)
 class Workload:
-    census: ModelStatistics
+    statistics: ModelStatistics
     args: NeoXArgs
-    """The census's config, or that with another layout and micro-batch."""
+    """The config of `statistics`, or that with another layout and micro-batch."""
     sizes: BatchSizes
     zero: dict[str, Any]
     """ZeRO's options, as DeepSpeed would get them."""
 
     @classmethod
-    def of(cls, census: ModelStatistics, args: NeoXArgs, world_size: int) -> "Workload":
+    def of(cls, statistics: ModelStatistics, args: NeoXArgs, world_size: int) -> "Workload":
         sizes = args.batch_sizes(world_size)
-        return cls(census, args, sizes, engine_config(args, census.dtype, sizes, census.device)["zero_optimization"])
+        return cls(
+            statistics,
+            args,
+            sizes,
+            engine_config(args, statistics.dtype, sizes, statistics.device)["zero_optimization"],
+        )
 
     @property
     def layout(self) -> LayoutConfig:
         return self.args.layout
 
     @property
-    def stages(self) -> list[Stage]:
-        return self.census.stages(self.layout)
+    def stages(self) -> list[PipelineStage]:
+        return self.statistics.stages(self.layout)
 
     @property
     def value_bytes(self) -> int:
-        return self.census.dtype.itemsize
+        return self.statistics.dtype.itemsize
 
     @property
     def tokens(self) -> int:
@@ -137,6 +142,6 @@ class Workload:
         """In one rank's part of the embedding, or of the head."""
         return self.vocabulary_rows * self.args.model.hidden_size
 
-    def kept_gathered(self, stage: Stage) -> float:
+    def kept_gathered(self, stage: PipelineStage) -> float:
         """The parameters that ZeRO-3 does not release after the forward pass, since it will soon need them again."""
         return min(stage.parameters, self.zero.get("stage3_max_reuse_distance", 1e9) / 2)
