@@ -1,7 +1,6 @@
 """Writing a checkpoint: each rank its own shards, then one rank the description and the manifest."""
 
 import os
-import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -15,6 +14,7 @@ from megatron_lite.checkpoint.folder import publish, refuse_foreign, staging_fol
 from megatron_lite.checkpoint.lock import FolderLock
 from megatron_lite.checkpoint.manifest import MANIFEST, Manifest, StoredFile, StoredShard, describe_file, first_problem
 from megatron_lite.checkpoint.reader import TOKENIZER_FOLDER
+from megatron_lite.config.stored import stored_file_name
 from megatron_lite.utils.errors import CheckpointError
 from megatron_lite.utils.files import flush_to_disk
 
@@ -151,11 +151,9 @@ def _tensor_index(by_rank: list[WrittenFiles]) -> dict[str, Any]:
 
 
 def _write_config_files(staging: Path, texts: dict[str, str]) -> dict[str, str]:
-    """Numbered, because two configs may share a base name, and a name may not suit a file."""
     files = {}
     for number, (name, text) in enumerate(texts.items(), start=1):
-        base_name = re.sub(r"[^\w.-]", "_", Path(name).name, flags=re.ASCII)[-100:]
-        files[name] = f"configs/{number}-{base_name}"
+        files[name] = f"configs/{stored_file_name(number, name)}"
         (staging / "configs").mkdir(exist_ok=True)
         (staging / files[name]).write_bytes(text.encode(errors="replace"))
     return files

@@ -8,7 +8,8 @@ import argparse
 import shlex
 from pathlib import Path
 
-from megatron_lite.config.loading import find_config, parse_override
+from megatron_lite.config.finding import find_config
+from megatron_lite.config.loading import parse_override
 from megatron_lite.utils.errors import UserError
 from megatron_lite.utils.notices import say
 

@@ -250,7 +250,7 @@ def _key_problems(settings: Mapping[str, Setting]) -> list[str]:
         if key in ours or key in HINTS or key in MIRRORS:
             continue
         if (unsupported := unsupported_feature(key)) is None:
-            unknown.append(messages.about_keys([key], messages.unknown_key(key, known_keys()), settings))
+            unknown.append(messages.about_keys([key], messages.unknown_key(key, {*known_keys(), "extends"}), settings))
         elif refusal := unsupported.refusal(setting.value):
             refused.setdefault(refusal, []).append(key)
     return unknown + [messages.about_keys(keys, refusal, settings) for refusal, keys in refused.items()]

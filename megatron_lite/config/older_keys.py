@@ -78,7 +78,7 @@ def _put(settings: Settings, key: str, setting: Setting, source: str) -> None:
     """As between two files, the values must agree, unless one of them is an override."""
     earlier = settings.get(key)
     if earlier is not None and earlier.value is not None:
-        overrides = [each for each in (earlier, setting) if each.origin.startswith("--set")]
+        overrides = [each for each in (earlier, setting) if each.origin.startswith(("--set", "--grid"))]
         if len(overrides) != 1 and earlier.value != setting.value:
             raise KeyProblem(f"both set {key}, to different values; keep the one that you mean", source, key)
         setting = overrides[0] if overrides else earlier

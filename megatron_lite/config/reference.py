@@ -20,7 +20,8 @@ INTRODUCTION = """\
 # Key reference
 
 Generated from the config classes by `make keys`. A dotted name is a key inside a block. An empty default means that
-the key is not set.
+the key is not set. Any file may also have [`extends`](experiments.md#variants-with-extends), which names the files
+that it overrides.
 """
 
 

@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import yaml
@@ -35,6 +36,12 @@ def storable_texts(texts: Mapping[str, str]) -> dict[str, str]:
         else:
             stored[name] = yaml.dump(keys, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=1 << 20)
     return stored
+
+
+def stored_file_name(number: int, name: str) -> str:
+    """In a checkpoint. Numbered, because two configs may share a base name, and a name may not suit a file."""
+    base_name = re.sub(r"[^\w.-]", "_", Path(name).name, flags=re.ASCII)[-100:]
+    return f"{number}-{base_name}"
 
 
 def without_placeholders(settings: Mapping[str, Setting]) -> dict[str, Setting]:

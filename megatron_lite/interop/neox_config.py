@@ -6,10 +6,11 @@ from typing import Any, NamedTuple
 
 from megatron_lite.config import NeoXArgs
 from megatron_lite.config.data import TokenizerConfig
+from megatron_lite.config.merging import merge_files
 from megatron_lite.config.model import ModelConfig
 from megatron_lite.config.neox_keys import canonical_key
 from megatron_lite.config.older_keys import in_current_spelling
-from megatron_lite.config.reader import Setting, parse_settings, read_text
+from megatron_lite.config.reader import Setting
 from megatron_lite.config.section import KeyProblem
 from megatron_lite.interop.layers import attention_of
 from megatron_lite.utils.notices import notice
@@ -48,10 +49,10 @@ class NeoXModel(NamedTuple):
 
 def read_neox_config(files: Sequence[Path], overrides: Mapping[str, Any], evidence: Evidence) -> NeoXModel:
     settings = {
-        canonical_key(key): setting
+        key: setting
         for file in files
-        for key, setting in parse_settings(read_text(file), str(file))
-        if canonical_key(key) in _READ and setting.value is not None
+        for key, setting in merge_files([file])[0].items()
+        if key in _READ and setting.value is not None
     }
     norm_bias = settings.pop("use_bias_in_norms", None)  # GPT-NeoX never reads it
     settings["padded_vocab_size"] = Setting(evidence.vocab_size, "the embedding's shape")

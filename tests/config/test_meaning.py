@@ -8,7 +8,7 @@ import pytest
 from megatron_lite.cli import main
 from megatron_lite.config import load_config
 from megatron_lite.config.args import sections, setting_keys
-from megatron_lite.config.loading import shipped_configs
+from megatron_lite.config.finding import shipped_configs
 from megatron_lite.config.neox_keys import HINTS, MIRRORS, UNSUPPORTED
 from megatron_lite.config.reference import all_fields, key_reference
 from megatron_lite.utils.errors import ConfigError

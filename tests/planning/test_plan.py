@@ -9,7 +9,8 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from megatron_lite.cli import main
 from megatron_lite.config import load_config
-from megatron_lite.config.loading import parse_override, shipped_configs
+from megatron_lite.config.finding import shipped_configs
+from megatron_lite.config.loading import parse_override
 from megatron_lite.kernels import KernelSelector
 from megatron_lite.model import Build, Context, LanguageModel, register_block_type
 from megatron_lite.model.build import declare

@@ -14,7 +14,7 @@ import yaml
 
 from megatron_lite.checkpoint import WEIGHT, peek_start
 from megatron_lite.config import load_config
-from megatron_lite.config.loading import find_config
+from megatron_lite.config.finding import find_config
 from megatron_lite.parallel.sharding import Shard
 from megatron_lite.planning import make_plan
 from megatron_lite.planning.hardware import find_gpu

@@ -3,7 +3,7 @@
 import pytest
 
 from megatron_lite.config import load_config
-from megatron_lite.config.loading import shipped_configs
+from megatron_lite.config.finding import shipped_configs
 
 pytestmark = [pytest.mark.wide, pytest.mark.slow]
 
