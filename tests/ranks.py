@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 from megatron_lite.config import load_config
 from megatron_lite.training import train
-from megatron_lite.training.engine.stock_deepspeed import import_deepspeed
+from megatron_lite.training.engine.deepspeed_patches import import_deepspeed
 
 
 def train_each(configs):

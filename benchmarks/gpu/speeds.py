@@ -29,7 +29,7 @@ from megatron_lite.monitoring.record_format import RECORD_FILE
 from megatron_lite.monitoring.throughput import device_peak_tflops, flops_per_token, peak_tflops
 from megatron_lite.planning import make_plan
 from megatron_lite.planning.hardware import GPUS, USUAL_GPU
-from megatron_lite.training.engine.stock_deepspeed import import_deepspeed
+from megatron_lite.training.engine.deepspeed_patches import import_deepspeed
 from megatron_lite.training.trainer import Trainer
 
 Keys = dict[str, Any]

@@ -1,48 +1,60 @@
-"""The ranks of a job as a pipeline x data x tensor mesh."""
+"""The ranks of a job as one `DeviceMesh`, whose named axes are the kinds of parallelism."""
 
+import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import timedelta
 
 import torch
 import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
 
 GROUP_TIMEOUT = timedelta(days=20)  # a rank may rightly wait for hours; it is the watchdog that ends a hang
+
+AXES = ("pp", "dp", "tp")
+"""Outermost first. Tensor-parallel ranks are neighbours, since they communicate the most and should share a node."""
 
 
 @dataclass(frozen=True)
 class Group:
-    """The ranks along one axis of the mesh. The default is a rank alone."""
+    """A process group, and this rank's place in it. The default is a rank alone."""
 
     rank: int = 0
     size: int = 1
     handle: dist.ProcessGroup | None = None
 
+    @classmethod
+    def of(cls, handle: dist.ProcessGroup | None) -> "Group":
+        return cls() if handle is None else cls(dist.get_rank(handle), dist.get_world_size(handle), handle)
 
-@dataclass(frozen=True)
+
 class Mesh:
-    pp: Group = Group()
-    dp: Group = Group()
-    tp: Group = Group()
-    embedding: Group = Group()
-    """The first and the last stage, which each hold a tied embedding."""
+    """Building one is collective. `sizes` gives every axis but `dp`, which takes the remaining ranks."""
+
+    def __init__(self, device_type: str, sizes: Mapping[str, int]) -> None:
+        sizes = {"dp": dist.get_world_size() // math.prod(sizes.values()), **sizes}
+        ranks = torch.arange(dist.get_world_size(), device="cpu").view([sizes[axis] for axis in AXES])
+        # `init_device_mesh` would give its groups torch's default timeout.
+        groups = [handle for axis in AXES if (handle := _new_groups(ranks, axis)) is not None]
+        self.device_mesh = DeviceMesh.from_group(groups, device_type, ranks, mesh_dim_names=AXES)
+        self.axes = {axis: Group.of(self.device_mesh.get_group(axis)) for axis in AXES}
+        self.pp, self.dp, self.tp = self.axes["pp"], self.axes["dp"], self.axes["tp"]
+        self.embedding = Group.of(_new_groups(ranks[[0, -1]], "pp") if self.pp.size > 1 else None)
+        """The first and the last pipeline stage, which each hold a tied embedding."""
+
+    def new_group(self, *axes: str) -> Group:
+        """Collective: the ranks that differ from this one only along `axes`."""
+        return Group.of(_new_groups(self.device_mesh.mesh, *axes))
 
 
-def build_mesh(tensor_size: int, pipe_size: int) -> Mesh:
-    """Collective. Tensor ranks are neighbours, since they talk the most and should share a machine."""
-    ranks = torch.arange(dist.get_world_size()).view(pipe_size, -1, tensor_size)
-    return Mesh(
-        pp=_group_along(ranks, 0),
-        dp=_group_along(ranks, 1),
-        tp=_group_along(ranks, 2),
-        embedding=_group_along(ranks[[0, -1]], 0) if pipe_size > 1 else Group(),
-    )
-
-
-def _group_along(ranks: torch.Tensor, axis: int) -> Group:
-    own = Group()
-    for members in ranks.movedim(axis, -1).flatten(0, 1).tolist():
+def _new_groups(ranks: torch.Tensor, *axes: str) -> dist.ProcessGroup | None:
+    """Make a group of each slice of `ranks` along `axes`. Returns this rank's, if it is in one."""
+    dims = [AXES.index(axis) for axis in axes]
+    slices = ranks.movedim(dims, list(range(-len(dims), 0))).reshape(-1, math.prod(ranks.shape[dim] for dim in dims))
+    own = None
+    for members in slices.tolist():
         is_everyone = len(members) == dist.get_world_size()
         handle = dist.group.WORLD if is_everyone else dist.new_group(members, timeout=GROUP_TIMEOUT)
         if dist.get_rank() in members:
-            own = Group(members.index(dist.get_rank()), len(members), handle)
+            own = handle
     return own

@@ -16,7 +16,7 @@ from megatron_lite.model.adaptation import adapt
 from megatron_lite.model.stages import balance_stages
 from megatron_lite.planning.tracing import BlockCost, trace_block
 from megatron_lite.training.assembly import DTYPES
-from megatron_lite.training.engine.stock_deepspeed import engine_config
+from megatron_lite.training.engine.deepspeed_config import engine_config
 from megatron_lite.training.optim.optimizers import build_optimizer
 
 

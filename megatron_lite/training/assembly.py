@@ -10,11 +10,11 @@ from megatron_lite.model.adaptation import adapt
 from megatron_lite.model.float8 import check_float8_can_run, use_float8
 from megatron_lite.model.stages import balance_stages
 from megatron_lite.monitoring.timers import Timers
-from megatron_lite.parallel.mesh import build_mesh
+from megatron_lite.parallel.mesh import Mesh
 from megatron_lite.parallel.tensor import TensorParallel
 from megatron_lite.training.compiling import compile_blocks
+from megatron_lite.training.engine.deepspeed_config import obstacle_to_overlap
 from megatron_lite.training.engine.engine import Engine
-from megatron_lite.training.engine.stock_deepspeed import obstacle_to_overlap
 from megatron_lite.utils.notices import notice
 
 DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bfloat16": torch.bfloat16}
@@ -32,7 +32,7 @@ def assemble(args: NeoXArgs, sizes: BatchSizes, device: torch.device, timers: Ti
     """Collective. The weights have no values yet: `Engine.load` sets them."""
     layout, dtype = args.layout, working_dtype(args, device)
     torch.backends.cuda.matmul.fp32_precision = "tf32" if args.precision.allow_tf32 else "ieee"
-    mesh = build_mesh(layout.tensor_size, layout.pipe_size)
+    mesh = Mesh(device.type, {"pp": layout.pipe_size, "tp": layout.tensor_size})
     kernels = KernelSelector(
         device, dtype, args.loss.document_masking, args.kernels.kernel_backends, args.kernels.compile
     )
@@ -55,9 +55,9 @@ def _switch_to_float8(
     model: LanguageModel, args: NeoXArgs, sizes: BatchSizes, device: torch.device, dtype: torch.dtype
 ) -> None:
     whole = adapt(LanguageModel(Build(args.model)), args.adaptation)
-    sharers = model.tp.size if model.tp.sequence_parallel else 1
+    tp_size = model.tp.size if model.tp.sequence_parallel else 1
     with args.explaining():
-        check_float8_can_run(args.precision, device, dtype, sizes.micro * sizes.seq_length / sharers)
+        check_float8_can_run(args.precision, device, dtype, sizes.micro * sizes.seq_length / tp_size)
         use_float8(model, whole, args.precision)
     if not args.kernels.compile:
         notice("float8 without compile is slower than bfloat16, since its casts are not fused. Set compile: true")

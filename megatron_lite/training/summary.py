@@ -7,11 +7,13 @@ import torch
 import torch.distributed as dist
 
 from megatron_lite.checkpoint import Start
+from megatron_lite.config import NeoXArgs
 from megatron_lite.kernels import KernelSelector
 from megatron_lite.model import Build, LanguageModel
 from megatron_lite.model.adaptation import adapt, trained_count
 from megatron_lite.monitoring import RunFacts
 from megatron_lite.monitoring.throughput import flops_per_token
+from megatron_lite.training.engine.deepspeed_config import zero_stage
 from megatron_lite.training.engine.engine import Engine
 from megatron_lite.training.job import Job
 from megatron_lite.training.run_identity import RunIdentity
@@ -32,9 +34,9 @@ def describe_run(job: Job, engine: Engine, kernels: KernelSelector, start: Start
         f"tensor {mesh.tp.size}{' with sequence parallelism' * engine.model.tp.sequence_parallel}",
         f"pipeline {mesh.pp.size}",
         f"data {mesh.dp.size}",
-        f"ZeRO {args.layout.zero_optimization.stage}{' with offload' * args.layout.zero_optimization.offloads}",
+        _describe_zero(args, engine),
         str(engine.dtype).removeprefix("torch."),
-        *["recomputation"] * args.layout.checkpoint_activations,
+        *["activation checkpointing"] * args.layout.checkpoint_activations,
         *["compiled"] * args.kernels.compile,
     ]
     origin = "new weights" if start is None else f"{'the weights of ' * start.weights_only}{start.checkpoint.path}"
@@ -47,7 +49,7 @@ def describe_run(job: Job, engine: Engine, kernels: KernelSelector, start: Start
         **({"trained": trained} if args.adaptation.freezes else {}),
         "data": job.train.describe(),
         "batch": f"{sizes.tokens:,} tokens per step ({sizes.micro} samples x {sizes.accumulation} accumulated x "
-        f"{sizes.replicas} replicas x {sizes.seq_length:,} tokens)",
+        f"{sizes.replicas} data parallel x {sizes.seq_length:,} tokens)",
         "layout": ", ".join(layout),
         "kernels": ", ".join(dict.fromkeys(choice for stage in choices for choice in stage)),
         "steps": f"{job.state.step:,} of {job.total_steps:,} done, from {origin}",
@@ -68,3 +70,8 @@ def describe_run(job: Job, engine: Engine, kernels: KernelSelector, start: Start
         dataset=job.corpus.describe(),
         summary=summary,
     )
+
+
+def _describe_zero(args: NeoXArgs, engine: Engine) -> str:
+    options, (stage, reason) = args.layout.zero_optimization, zero_stage(args, engine.dtype, engine.mesh.dp.size)
+    return f"ZeRO {stage}{' with offload' * options.offloads}" + (f" (not {options.stage}: {reason})" if reason else "")

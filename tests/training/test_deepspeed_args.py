@@ -7,7 +7,7 @@ import torch
 
 from megatron_lite.config import load_config
 from megatron_lite.config.deepspeed_args import NO_EFFECT, OWN_KEYS, REFUSED, CommsLogger, PassedOn
-from megatron_lite.training.engine.stock_deepspeed import engine_config, import_deepspeed
+from megatron_lite.training.engine.deepspeed_config import engine_config, import_deepspeed
 from megatron_lite.utils.errors import ConfigError
 from megatron_lite.utils.notices import notices_so_far
 from tests.support import TINY, series, train_here

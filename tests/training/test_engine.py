@@ -80,7 +80,7 @@ def test_engine_keys_reach_deepspeed(observe):
 
 
 def test_keys_that_only_a_gpu_heeds(tmp_path):
-    from megatron_lite.training.engine.stock_deepspeed import engine_config
+    from megatron_lite.training.engine.deepspeed_config import engine_config
 
     zero = {"stage": 2, "overlap_comm": True, "offload_optimizer": {"device": "cpu", "pin_memory": True}}
     args = load_config(write_config(tmp_path, zero_optimization=zero))

@@ -16,9 +16,9 @@ from megatron_lite.model.build import declare
 from megatron_lite.model.initialization import ones
 from megatron_lite.model.linear import ColumnLinear, RowLinear, matrix_flops
 from megatron_lite.model.norms import Norm
-from megatron_lite.training.engine import stock_deepspeed
+from megatron_lite.training.engine import deepspeed_config
+from megatron_lite.training.engine.deepspeed_config import engine_config, obstacle_to_overlap
 from megatron_lite.training.engine.engine import Engine
-from megatron_lite.training.engine.stock_deepspeed import engine_config, obstacle_to_overlap
 from megatron_lite.training.startup import open_trainer
 from megatron_lite.utils.notices import notices_so_far
 from tests.ranks import train_each
@@ -232,7 +232,7 @@ def reductions_before_the_backward_pass_ends(configs):
 
         with (
             patch("megatron_lite.training.engine.engine.engine_config", as_for_a_gpu),
-            patch.object(stock_deepspeed, "SMALLEST_BUCKET", 64),
+            patch.object(deepspeed_config, "SMALLEST_BUCKET", 64),
             open_trainer(load_config(config), CPU, lambda: None) as trainer,
         ):
 

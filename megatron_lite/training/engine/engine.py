@@ -18,8 +18,9 @@ from megatron_lite.monitoring.timers import Timers
 from megatron_lite.parallel.mesh import Group, Mesh
 from megatron_lite.parallel.sharding import Shard
 from megatron_lite.training.batches import MicroBatch
+from megatron_lite.training.engine.deepspeed_config import engine_config
+from megatron_lite.training.engine.deepspeed_patches import import_deepspeed, point_deepspeed_at
 from megatron_lite.training.engine.runners import PipelineRunner, SequentialRunner, StageModule
-from megatron_lite.training.engine.stock_deepspeed import engine_config, import_deepspeed, point_deepspeed_at
 from megatron_lite.training.engine.zero_shards import ZeroShard, find_zero_shard, refresh_working_weights, unsharded
 from megatron_lite.training.optim.optimizers import Update, build_optimizer
 
@@ -122,7 +123,7 @@ class Engine:
         """Collective: set all weights and optimizer state."""
         for name, kind, shards in self._local_shards():
             source(name, kind, shards)
-        refresh_working_weights(self._zero)
+        refresh_working_weights(self._zero, self._optimizer)
         self._wait_for_weights()
 
     def _local_shards(self) -> Iterator[tuple[str, str, list[Shard]]]:

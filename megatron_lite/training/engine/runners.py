@@ -5,13 +5,13 @@ from itertools import repeat
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 
 from megatron_lite.model import Context, LanguageModel
 from megatron_lite.monitoring.timers import Timers
 from megatron_lite.parallel.mesh import Mesh
 from megatron_lite.training.batches import MicroBatch
-from megatron_lite.training.engine.stock_deepspeed import MeshView
 
 
 class StageModule(nn.Module):
@@ -96,3 +96,28 @@ class PipelineRunner:
             self._shape = batch[0].context.shape
             self.engine.reset_activation_shape()
         return zip((micro_batch.tokens for micro_batch in batch), repeat(None))
+
+
+class MeshView:
+    """A `Mesh` in the form in which DeepSpeed asks for it."""
+
+    def __init__(self, mesh: Mesh) -> None:
+        self._dp, self._tp = mesh.dp, mesh.tp
+
+    def get_data_parallel_group(self) -> dist.ProcessGroup | None:
+        return self._dp.handle
+
+    def get_data_parallel_rank(self) -> int:
+        return self._dp.rank
+
+    def get_data_parallel_world_size(self) -> int:
+        return self._dp.size
+
+    def get_model_parallel_group(self) -> dist.ProcessGroup | None:
+        return self._tp.handle
+
+    def get_model_parallel_rank(self) -> int:
+        return self._tp.rank
+
+    def get_model_parallel_world_size(self) -> int:
+        return self._tp.size

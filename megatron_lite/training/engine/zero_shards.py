@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from megatron_lite.checkpoint import WEIGHT
 from megatron_lite.training.optim.optimizers import Optimizer
+from megatron_lite.utils.errors import TrainingError
 
 
 @dataclass(frozen=True)
@@ -80,13 +81,22 @@ def _views(master: Tensor, optimizer: Optimizer, start: int, length: int) -> dic
     return {kind: tensor.detach().narrow(0, start, length) for kind, tensor in tensors.items()}
 
 
-def refresh_working_weights(zero: Any) -> None:
+def refresh_working_weights(zero: Any, optimizer: Optimizer) -> None:
     """Collective: bring the model's weights up to date with the masters."""
-    if hasattr(zero, "fp32_partitioned_groups_flat"):
+    from deepspeed.runtime.bf16_optimizer import BF16_Optimizer
+    from deepspeed.runtime.zero.stage3 import DeepSpeedZeroOptimizer_Stage3
+    from deepspeed.runtime.zero.stage_1_and_2 import DeepSpeedZeroOptimizer
+
+    if isinstance(zero, DeepSpeedZeroOptimizer_Stage3):
         zero._partition_all_parameters()
         for group in range(len(zero.fp32_partitioned_groups_flat)):
             zero._reassign_or_swap_out_partitioned_parameters(group)
         if persistent := zero.persistent_parameters:
             persistent[0].all_gather(persistent)
-    elif hasattr(zero, "update_lp_params"):
+    elif isinstance(zero, DeepSpeedZeroOptimizer | BF16_Optimizer):
         zero.update_lp_params()
+    elif zero is not optimizer:  # at stage 0, the weights are their own masters
+        raise TrainingError(
+            f"DeepSpeed wraps the optimizer in a {type(zero).__name__}, through which loaded weights cannot be "
+            "copied to the model. Install a version of DeepSpeed that megatron-lite's requirements allow"
+        )

@@ -1,82 +1,37 @@
-"""Import and configure DeepSpeed, unforked.
+"""Translate a run's config into DeepSpeed's.
 
-DeepSpeed divides and exchanges gradients, optimizer state and weights, and runs the pipeline. Loss scaling, the
+DeepSpeed shards and exchanges gradients, optimizer state and weights, and runs the pipeline. Loss scaling, the
 gradient norm and clipping are switched off in it and done by the trainer, in one way for every layout: DeepSpeed's own
 differ from one ZeRO stage to the next, and know nothing of how tensor parallelism splits a parameter.
 """
 
-import io
-import logging
-import os
-import warnings
-from contextlib import redirect_stdout
-from functools import cache
 from typing import Any
 
 import torch
-import torch.distributed as dist
 
 from megatron_lite.config import NeoXArgs, deepspeed_args
 from megatron_lite.config.schedule import BatchSizes
 from megatron_lite.model import Build, LanguageModel
 from megatron_lite.model.adaptation import adapt, trained_count
-from megatron_lite.parallel.mesh import GROUP_TIMEOUT, Mesh
 from megatron_lite.utils.notices import notice
 
 OVERLAPPED_BUCKETS = 16  # the last bucket of a backward pass is reduced with nothing left to hide it
 SMALLEST_BUCKET, LARGEST_BUCKET = 1 << 22, 500_000_000  # elements; smaller ones are bound by latency
 
 
-@cache
-def import_deepspeed(device_type: str) -> Any:
-    os.environ["DS_ACCELERATOR"] = device_type
-    with redirect_stdout(io.StringIO()):
-        import deepspeed
-
-    logger = logging.getLogger("DeepSpeed")  # it writes to stdout, which is for results
-    logger.handlers = [logging.StreamHandler()]
-    logger.setLevel(os.environ.get("LOGLEVEL", "ERROR").upper())
-    # DeepSpeed, and older releases of torch, know these collectives by their old names only.
-    warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+_tensor` is deprecated", FutureWarning)
-    # With no operation marked as compatible, nothing is probed or compiled.
-    vars(deepspeed.ops)["__compatible_ops__"] = _NoOperations()
-    # Its own groups, such as a pipeline's, would get torch's default timeout of 10 minutes.
-    deepspeed.comm.TorchBackend.new_group = lambda _, ranks: dist.new_group(ranks, timeout=GROUP_TIMEOUT)
-    if device_type == "cpu":
-        accelerator = deepspeed.accelerator.get_accelerator()
-        accelerator.is_fp16_supported = lambda: True
-        accelerator.supported_dtypes = lambda: [torch.float32, torch.float16, torch.bfloat16]
-    return deepspeed
-
-
-def point_deepspeed_at(device: torch.device) -> None:
-    """DeepSpeed takes the local rank for the GPU's index, in its engines, its pipeline module and ZeRO-3's checks.
-
-    The two differ where a rank sees only some of its node's GPUs.
-    """
-    os.environ["LOCAL_RANK"] = str(device.index or 0)
-    if "OMPI_COMM_WORLD_LOCAL_RANK" in os.environ:  # it insists that they agree
-        os.environ["OMPI_COMM_WORLD_LOCAL_RANK"] = os.environ["LOCAL_RANK"]
-
-
-class _NoOperations(dict[str, bool]):
-    def __missing__(self, name: str) -> bool:
-        return False
-
-
-def zero_stage(args: NeoXArgs, dtype: torch.dtype, dp_size: int) -> int:
-    """The stage that DeepSpeed is given."""
+def zero_stage(args: NeoXArgs, dtype: torch.dtype, dp_size: int) -> tuple[int, str | None]:
+    """The stage that runs, and why if the config asks for another. The result is the same."""
     zero = args.layout.zero_optimization
-    if dtype == torch.float32:  # one rank has nothing to shard, and fp32 weights need no master copy
-        return 0 if dp_size == 1 and zero.stage < 3 and not zero.offloads else zero.stage
-    if zero.stage == 0 and dp_size > 1:
-        notice("in 16 bits, ZeRO stage 0 runs as stage 1, which gives the same result in less memory")
-    return max(1, zero.stage)
+    if dtype == torch.float32 and dp_size == 1 and zero.stage in (1, 2) and not zero.offloads:
+        return 0, "one data-parallel rank has nothing to shard"
+    if dtype != torch.float32 and zero.stage == 0:
+        return 1, "stage 1 keeps the master weights of 16-bit training"
+    return zero.stage, None
 
 
 def obstacle_to_overlap(args: NeoXArgs, dtype: torch.dtype, dp_size: int, device: torch.device) -> str | None:
     """Why `overlap_comm` can have no effect, if so."""
-    stage, offloads = zero_stage(args, dtype, dp_size), args.layout.zero_optimization.offloads
+    stage, offloads = zero_stage(args, dtype, dp_size)[0], args.layout.zero_optimization.offloads
     if args.layout.pipe_size > 1:
         return "DeepSpeed's pipeline engine reduces gradients after its last backward pass"
     if dp_size == 1 and not offloads:
@@ -115,7 +70,9 @@ def _extra_args(args: NeoXArgs, dtype: torch.dtype) -> dict[str, Any]:
 
 def engine_config(args: NeoXArgs, dtype: torch.dtype, sizes: BatchSizes, device: torch.device) -> dict[str, Any]:
     options, precision = args.layout.zero_optimization, args.precision
-    stage = zero_stage(args, dtype, sizes.replicas)
+    stage, _ = zero_stage(args, dtype, sizes.replicas)
+    if stage > options.stage and sizes.replicas > 1:
+        notice("in 16 bits, ZeRO stage 0 runs as stage 1, which gives the same result in less memory")
     zero = {"stage": stage, **options.tuning}
     if options.offloads:
         zero["offload_optimizer"] = {"device": "cpu", "pin_memory": options.offload_optimizer.pin_memory}
@@ -153,28 +110,3 @@ def engine_config(args: NeoXArgs, dtype: torch.dtype, sizes: BatchSizes, device:
         "pipeline": {"pipe_partitioned": False, "grad_partitioned": False, "activation_checkpoint_interval": 0},
         "timers": {"throughput": {"enabled": False}},  # it would wait for the GPU at every micro-batch
     }
-
-
-class MeshView:
-    """A `Mesh` in the form in which DeepSpeed asks for it."""
-
-    def __init__(self, mesh: Mesh) -> None:
-        self._data, self._tensor = mesh.dp, mesh.tp
-
-    def get_data_parallel_group(self) -> dist.ProcessGroup | None:
-        return self._data.handle
-
-    def get_data_parallel_rank(self) -> int:
-        return self._data.rank
-
-    def get_data_parallel_world_size(self) -> int:
-        return self._data.size
-
-    def get_model_parallel_group(self) -> dist.ProcessGroup | None:
-        return self._tensor.handle
-
-    def get_model_parallel_rank(self) -> int:
-        return self._tensor.rank
-
-    def get_model_parallel_world_size(self) -> int:
-        return self._tensor.size
