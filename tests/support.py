@@ -8,7 +8,10 @@ from pathlib import Path
 
 import yaml
 
+from tests import forked
+
 ROOT = Path(__file__).resolve().parents[1]
+VERBS_THAT_LOAD_TORCH = ("train", "verify", "generate", "eval", "import", "export", "swap-tokenizer")
 
 # Clipping is active and eps is large, since Adam would otherwise hide a wrongly scaled gradient.
 TINY = {
@@ -52,15 +55,17 @@ def write_config(folder, name="run", **keys):
     return path
 
 
-def command(*arguments, expect=0, cwd=None, env=None, timeout=600):
-    """Run `megatron-lite ARGUMENTS`, and check its exit code."""
-    return python("-m", "megatron_lite", *arguments, expect=expect, cwd=cwd, env=env, timeout=timeout)
+def command(*arguments, fresh=False, **options):
+    """Run `megatron-lite ARGUMENTS`, and check its exit code. A verb that loads torch is forked unless `fresh`."""
+    loads_torch = bool(arguments) and arguments[0] in VERBS_THAT_LOAD_TORCH
+    return python("-m", "megatron_lite", *arguments, fresh=fresh or not loads_torch, **options)
 
 
-def python(*arguments, expect=0, cwd=None, env=None, timeout=600):
+def python(*arguments, expect=0, cwd=None, env=None, timeout=600, fresh=True):
+    """Run `python ARGUMENTS`. Unless `fresh`, it is forked with the slow imports done: see `tests.forked`."""
     environment = os.environ | {"PYTHONPATH": str(ROOT)} | (env or {})
     result = subprocess.run(
-        [sys.executable, *map(str, arguments)],
+        [sys.executable if fresh else forked.executable(), *map(str, arguments)],
         capture_output=True,
         text=True,
         cwd=cwd,
@@ -96,7 +101,7 @@ def train_here(folder, name="run", **keys):
 
 def on_ranks(ranks, function, *arguments):
     """Call `function`, named as "module:name", with JSON arguments on each of `ranks` new processes."""
-    return python("-m", "tests.ranks", ranks, function, json.dumps(arguments, default=str))
+    return python("-m", "tests.ranks", ranks, function, json.dumps(arguments, default=str), fresh=False)
 
 
 def train_on_ranks(ranks, folder, runs):

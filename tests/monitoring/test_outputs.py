@@ -53,7 +53,7 @@ def test_every_sink_gets_the_same_metrics_and_no_key(tmp_path):
     keys = {"use_wandb": True, "wandb_host": "http://127.0.0.1:9", "tensorboard_dir": tmp_path / "board"}
     keys |= {"wall_clock_breakdown": True, "log_interval": 4, "eval_iters": 1, "eval_interval": 5, "num_workers": 2}
     config = write_config(tmp_path, **keys, **names, save=tmp_path / "saved")
-    result = command("train", config, env={"WANDB_API_KEY": SECRET}, cwd=tmp_path)
+    result = command("train", config, env={"WANDB_API_KEY": SECRET}, cwd=tmp_path, fresh=True)
     log_dir = tmp_path / "run"
 
     assert result.stdout == ""
