@@ -3,57 +3,71 @@
 They are imported when first used, so that importing the package does not load torch.
 """
 
-TYPE_CHECKING = False  # not typing's: every command begins here, and cannot yet handle a Ctrl-C during an import
-if TYPE_CHECKING:
-    from typing import Any
-
-    from megatron_lite.api import build_model, load_model, load_tokenizer, train
-    from megatron_lite.config import load_config
-    from megatron_lite.config.layers.sublayer import FFNConfig, MixerConfig
-    from megatron_lite.model import DecodingCache, register_block_type
-    from megatron_lite.model.registry import register_ffn, register_mixer
-    from megatron_lite.model.sublayer import Sublayer
-    from megatron_lite.utils.errors import TrainingError, UserError
-
 __version__ = "0.1.0"
 
-__all__ = [
-    "DecodingCache",
-    "FFNConfig",
-    "MixerConfig",
-    "Sublayer",
-    "TrainingError",
-    "UserError",
-    "build_model",
-    "load_config",
-    "load_model",
-    "load_tokenizer",
-    "register_block_type",
-    "register_ffn",
-    "register_mixer",
-    "train",
-]
-
-_HOMES = {
-    "DecodingCache": "model",
-    "TrainingError": "utils.errors",
-    "UserError": "utils.errors",
-    "load_config": "config",
-    "register_block_type": "model",
-    "register_ffn": "model.registry",
-    "register_mixer": "model.registry",
-    "FFNConfig": "config.layers.sublayer",
-    "MixerConfig": "config.layers.sublayer",
-    "Sublayer": "model.sublayer",
+_NAMES_BY_MODULE = {
+    "api": "build_model load_model load_tokenizer train",
+    "config": "NeoXArgs load_config",
+    "config.layers.shared": "SAME_FUNCTION",
+    "config.layers.sublayer": "FFNConfig MixerConfig",
+    "config.registration": "register_config",
+    "config.section": "ConfigSection",
+    "model.build": "Build declare",
+    "model.context": "Context DecodingCache",
+    "model.linear": "ColumnLinear Linear RowLinear",
+    "model.norms": "Norm",
+    "model.registry": "register_block_type register_ffn register_mixer",
+    "model.sublayer": "Sublayer",
+    "monitoring.callbacks": "Callback register_callback",
+    "parallel.tensor": "TensorParallel",
+    "plugins.loading": "load_plugin",
+    "training.optim.schedules": "SchedulePoint register_schedule",
+    "utils.errors": "TrainingError UserError",
 }
+_HOMES = {name: module for module, names in _NAMES_BY_MODULE.items() for name in names.split()}
+__all__ = sorted(_HOMES)
 
+TYPE_CHECKING = False  # not typing's: every command begins here, and cannot yet handle a Ctrl-C during an import
+if TYPE_CHECKING:  # the same names, for type checkers and editors
+    from megatron_lite.api import build_model as build_model
+    from megatron_lite.api import load_model as load_model
+    from megatron_lite.api import load_tokenizer as load_tokenizer
+    from megatron_lite.api import train as train
+    from megatron_lite.config import NeoXArgs as NeoXArgs
+    from megatron_lite.config import load_config as load_config
+    from megatron_lite.config.layers.shared import SAME_FUNCTION as SAME_FUNCTION
+    from megatron_lite.config.layers.sublayer import FFNConfig as FFNConfig
+    from megatron_lite.config.layers.sublayer import MixerConfig as MixerConfig
+    from megatron_lite.config.registration import register_config as register_config
+    from megatron_lite.config.section import ConfigSection as ConfigSection
+    from megatron_lite.model.build import Build as Build
+    from megatron_lite.model.build import declare as declare
+    from megatron_lite.model.context import Context as Context
+    from megatron_lite.model.context import DecodingCache as DecodingCache
+    from megatron_lite.model.linear import ColumnLinear as ColumnLinear
+    from megatron_lite.model.linear import Linear as Linear
+    from megatron_lite.model.linear import RowLinear as RowLinear
+    from megatron_lite.model.norms import Norm as Norm
+    from megatron_lite.model.registry import register_block_type as register_block_type
+    from megatron_lite.model.registry import register_ffn as register_ffn
+    from megatron_lite.model.registry import register_mixer as register_mixer
+    from megatron_lite.model.sublayer import Sublayer as Sublayer
+    from megatron_lite.monitoring.callbacks import Callback as Callback
+    from megatron_lite.monitoring.callbacks import register_callback as register_callback
+    from megatron_lite.parallel.tensor import TensorParallel as TensorParallel
+    from megatron_lite.plugins.loading import load_plugin as load_plugin
+    from megatron_lite.training.optim.schedules import SchedulePoint as SchedulePoint
+    from megatron_lite.training.optim.schedules import register_schedule as register_schedule
+    from megatron_lite.utils.errors import TrainingError as TrainingError
+    from megatron_lite.utils.errors import UserError as UserError
+else:
 
-def __getattr__(name: str) -> "Any":
-    import importlib
+    def __getattr__(name: str) -> object:
+        import importlib
 
-    if name not in __all__:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(f"{__name__}.{_HOMES.get(name, 'api')}"), name)
+        if name not in _HOMES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
 
 
 def __dir__() -> list[str]:

@@ -17,6 +17,8 @@ from megatron_lite.launch.identity import Identity, given_identity
 from megatron_lite.launch.process_group import join_group, leave_group
 from megatron_lite.launch.rules import check_job
 from megatron_lite.model import Build, LanguageModel
+from megatron_lite.plugins.loading import without_plugin
+from megatron_lite.plugins.registry import LAYER_KINDS, Registration
 from megatron_lite.training.job import with_vocabulary
 from megatron_lite.utils.errors import CheckpointError, ConfigError, TrainingError, UserError
 
@@ -49,17 +51,31 @@ def load_tokenizer(checkpoint: PathLike) -> Tokenizer:
 def train(config: NeoXArgs, nproc: int | None = None) -> None:
     """Do what `megatron-lite train` does, and return when the run has finished or was asked to stop.
 
-    New processes would not know a registered block type. So a model that has one trains in this very process: alone,
-    or as one of the ranks that torchrun or srun has started.
+    New processes get the plugins, but not what the calling script registered itself. A run that uses any of that
+    trains in this very process: alone, or as one of the ranks that torchrun or srun has started.
     """
     identity = given_identity() if nproc is None else None
     is_a_rank = identity is not None and identity.world_size > 1
-    if not is_a_rank and config.model.has_own_types:
+    if not is_a_rank and (local := _registered_here(config)):
         if nproc not in (None, 1):
-            raise ConfigError(f"a registered block type needs: torchrun --nproc-per-node {nproc} YOUR_SCRIPT.py")
+            raise ConfigError(
+                f"new processes would not have the {local[0].kind} '{local[0].name}'. Register it in a file that you "
+                f"give to load_plugin, or run: torchrun --nproc-per-node {nproc} YOUR_SCRIPT.py"
+            )
         _train_alone(config)
     elif code := launch(lambda: config, nproc, "megatron_lite.training:train"):
         raise (UserError if code == 2 else TrainingError)("training failed, for the reason shown above")
+
+
+def _registered_here(config: NeoXArgs) -> list[Registration]:
+    """Those that the run may use."""
+    return [
+        each
+        for each in without_plugin()
+        if each.kind not in LAYER_KINDS
+        or each.name in config.model.registered_types
+        or any(config.is_set(key) for key in each.keys)
+    ]
 
 
 def _train_alone(config: NeoXArgs) -> None:

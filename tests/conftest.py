@@ -25,12 +25,14 @@ def pytest_collection_modifyitems(items):
 
 @pytest.fixture(autouse=True)
 def _what_a_test_registers_ends_with_it():
-    from megatron_lite.config.layers.registry import BUILT_IN, FFN_TYPES, MIXER_TYPES
+    from megatron_lite.plugins import loading, registry
 
+    registrations, plugins, path = len(registry.REGISTRATIONS), len(loading.PLUGINS), list(sys.path)
     yield
-    for types in (MIXER_TYPES, FFN_TYPES):
-        for name in types.keys() - BUILT_IN:
-            del types[name]
+    registry.unregister_after(registrations)
+    while len(loading.PLUGINS) > plugins:
+        sys.modules.pop(loading.PLUGINS.pop().module, None)
+        sys.path[:] = path
 
 
 @pytest.fixture(autouse=True)

@@ -13,6 +13,7 @@ from tests.interop.models import run
 from tests.support import ROOT, on_ranks, python, series, write_config
 
 GUIDE = (ROOT / "docs/python-api.md").read_text()
+PLUGIN_GUIDE = (ROOT / "docs/plugins.md").read_text()
 MIXED = {"attention_config": ["shift", "global"], "train_iters": 3}
 
 
@@ -43,7 +44,7 @@ def train_with_shift(configs):
 
 def test_importing_and_reading_a_config_load_no_torch():
     python("-c", "import sys, megatron_lite as m; m.load_config('demo'); assert 'torch' not in sys.modules")
-    assert all(getattr(ml, name) and f"`{name}" in GUIDE for name in ml.__all__)
+    assert all(getattr(ml, name) and re.search(rf"`{name}\b", GUIDE + PLUGIN_GUIDE) for name in ml.__all__)
 
 
 def test_a_registered_block_starts_from_its_own_seeded_values(shift, tmp_path):

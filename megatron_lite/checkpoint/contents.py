@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from megatron_lite.checkpoint.requirements import plugin_state
 from megatron_lite.config.stored import storable_config, storable_texts
 
 if TYPE_CHECKING:
@@ -39,4 +40,6 @@ class Description(NamedTuple):
 
     @classmethod
     def of_run(cls, args: NeoXArgs, tokenizer: Tokenizer, state: dict[str, Any]) -> Description:
-        return cls(storable_config(args.resolved()), storable_texts(args.config_files), tokenizer, state)
+        return cls(
+            storable_config(args.resolved()), storable_texts(args.config_files), tokenizer, state | plugin_state()
+        )

@@ -4,11 +4,11 @@ from collections.abc import Callable, Mapping
 from functools import partial
 
 import torch
-from pydantic import ValidationError
 from torch import Tensor
 
 from megatron_lite.checkpoint.merging import merged_weight
 from megatron_lite.checkpoint.reader import Checkpoint
+from megatron_lite.checkpoint.requirements import stored_model_config
 from megatron_lite.config.model import ModelConfig
 from megatron_lite.kernels import KernelSelector
 from megatron_lite.model import Build, LanguageModel
@@ -22,14 +22,7 @@ Weights = Callable[[str], Tensor]
 
 def stored_model(checkpoint: Checkpoint) -> tuple[ModelConfig, Weights]:
     """The model's config, and its weights one at a time. Whatever uses a trained model reads it through this."""
-    try:
-        config = ModelConfig.from_resolved(checkpoint.config)
-    except ValidationError as error:
-        problem = error.errors()[0]
-        raise CheckpointError(
-            f"{checkpoint.path} holds a model that cannot be built here ({'.'.join(map(str, problem['loc']))}: "
-            f"{problem['msg']}). Register its block type first, or upgrade megatron-lite"
-        ) from None
+    config = stored_model_config(checkpoint)
     for name, spec in LanguageModel(Build(config)).specs.items():
         if checkpoint.shapes.get(name) != spec.sharding.shape:
             raise CheckpointError(f"{checkpoint.path} holds no {name} of shape {list(spec.sharding.shape)}")

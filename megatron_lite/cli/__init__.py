@@ -45,6 +45,11 @@ def _run(argv: list[str]) -> int | None:
         verb_parser = verbs.add_parser(name, help=description.splitlines()[0], description=description)
         verb_parser.set_defaults(run=verb.run)
         verb.add_arguments(verb_parser)
+        verb_parser.add_plugin_option()
     arguments = verb_parser.read(argv[1:]) if chosen in VERBS else parser.parse_args(argv)
+    if arguments.plugins and "configs" not in arguments:  # else with the config, where ranks report an error once
+        from megatron_lite.plugins.loading import load_plugins
+
+        load_plugins(arguments.plugins)
     exit_code: int | None = arguments.run(arguments)
     return exit_code

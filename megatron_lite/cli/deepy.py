@@ -36,6 +36,7 @@ def _run(argv: list[str]) -> int | None:
     parser = Parser(prog="deepy.py", description=__doc__)
     parser.add_argument("script", metavar="SCRIPT", help=", ".join(["train.py", *_OTHER_SCRIPTS]))
     train.add_arguments(parser)
+    parser.add_plugin_option()
     flags = [parser.add_argument(*names) for names in _KEY_FLAGS]
     flags.append(parser.add_argument("--eval_tasks", nargs="+"))
     flags.append(parser.add_argument("--autotuning", help=argparse.SUPPRESS))  # so that it is refused by name

@@ -9,6 +9,8 @@ import platform
 from importlib import metadata
 
 from megatron_lite import __version__
+from megatron_lite.plugins.loading import PLUGINS, load_installed, provider_of
+from megatron_lite.plugins.registry import REGISTRATIONS
 from megatron_lite.utils.errors import ConfigError, UserError
 from megatron_lite.utils.files import cache_folder
 
@@ -41,6 +43,10 @@ def run(arguments: argparse.Namespace) -> int:
     _show("python", platform.python_version())
     for package in PACKAGES:
         _show(package, _version(package))
+    load_installed()
+    for plugin in PLUGINS:
+        own = [f"{each.kind} {each.name}" for each in REGISTRATIONS if provider_of(each) == plugin]
+        _show("plugin", f"{plugin.source}: {', '.join(own) or 'nothing'}")
     print("\nMachine")
     _show("CPU", f"{platform.machine()}, {torch.backends.cpu.get_cpu_capability()}, threads: {torch.get_num_threads()}")
     _show("GPUs", ", ".join(map(torch.cuda.get_device_name, range(torch.cuda.device_count()))) or "none")

@@ -8,6 +8,7 @@ from megatron_lite.config import NeoXArgs, load_config
 from megatron_lite.config.limits import RANKS, Limit
 from megatron_lite.config.loading import parse_override
 from megatron_lite.config.section import whole_number_in
+from megatron_lite.plugins.loading import load_plugins
 
 
 def add_config_arguments(parser: argparse.ArgumentParser) -> None:
@@ -25,6 +26,7 @@ def add_config_arguments(parser: argparse.ArgumentParser) -> None:
 
 def config_from(arguments: argparse.Namespace, **flags: Any) -> NeoXArgs:
     """The merged config. `flags` are keys that a verb has options for; those that are not None override the files."""
+    load_plugins(arguments.plugins)
     paths = [os.path.join(arguments.conf_dir or "", name) for name in arguments.configs]
     overrides: dict[str, Any] = {}
     for key, value in map(parse_override, arguments.overrides):

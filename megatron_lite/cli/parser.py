@@ -15,6 +15,16 @@ class Parser(argparse.ArgumentParser):
             self.error(f"unrecognized arguments: {' '.join(unknown)}{self._advice(unknown[0])}")
         return arguments
 
+    def add_plugin_option(self) -> None:
+        self.add_argument(
+            "--plugin",
+            action="append",
+            default=[],
+            dest="plugins",
+            metavar="FILE_OR_MODULE",
+            help="Python code that registers layers, objectives, optimizers, schedules or callbacks; repeatable",
+        )
+
     def _as_declared(self, word: str) -> str:
         """A word processor also turns two hyphens into a dash."""
         if (option := re.fullmatch("(?:--|[\u2013\u2014]-?)([\\w-]+)(=.*)?", word, re.DOTALL)) is None:

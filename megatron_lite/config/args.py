@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
-from typing import Any, NoReturn, Self
+from typing import Any, NoReturn, Self, TypeVar
 
 from pydantic import ValidationError
 
@@ -47,11 +47,18 @@ SECTIONS: dict[str, type[Section]] = {
     "generation": GenerationConfig,
     "evaluation": EvaluationConfig,
 }
+PLUGIN_SECTIONS: dict[str, type[Section]] = {}
+
+SomeSection = TypeVar("SomeSection", bound=Section)
 
 
 def sections() -> dict[str, type[Section]]:
-    """With the keys of the layer types that are registered now."""
-    return SECTIONS | {"model": ModelConfig.with_layer_keys()}
+    """With the keys of the layer types and the plugins that are registered now."""
+    return SECTIONS | {"model": ModelConfig.with_layer_keys()} | PLUGIN_SECTIONS
+
+
+def section_name(section: type[Section]) -> str:
+    return f"{section.__module__}.{section.__qualname__}".lower()
 
 
 def setting_keys() -> set[str]:
@@ -127,6 +134,15 @@ class NeoXArgs:
                 f"{' and '.join(missing)}. Add that, or also give a model's config, such as mamba-160m."
             )
         return model
+
+    def section(self, kind: type[SomeSection]) -> SomeSection:
+        """The values of the keys that a plugin declared with `register_config(kind)`."""
+        if isinstance(section := self._sections.get(section_name(kind)), kind):
+            return section
+        required = [key for key, field in kind.model_fields.items() if field.is_required() and not self.is_set(key)]
+        if required:
+            raise ConfigError(f"{kind.__module__} needs {' and '.join(required)}. Add that to the config.")
+        raise LookupError(f"call register_config({kind.__name__}) before the config is read")
 
     @property
     def hints(self) -> list[str]:

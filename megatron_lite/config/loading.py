@@ -12,6 +12,7 @@ from megatron_lite.config.merging import EXTENDS, merge_files
 from megatron_lite.config.neox_keys import canonical_key
 from megatron_lite.config.reader import Setting, parse_value
 from megatron_lite.config.stored import without_placeholders
+from megatron_lite.plugins.loading import load_installed
 from megatron_lite.utils.errors import ConfigError
 from megatron_lite.utils.notices import notice
 
@@ -24,6 +25,7 @@ def load_config(paths: PathLike | Iterable[PathLike], overrides: Mapping[str, An
 
 def load_variant(paths: Iterable[PathLike], variant: PathLike | None, overrides: Mapping[str, Setting]) -> NeoXArgs:
     """`variant` overrides the files in `paths`, and `overrides` all of them."""
+    load_installed()
     files = [find_config(path) for path in paths]
     replaced = {canonical_key(key) for key in overrides}
     settings, texts = merge_files(files, None if variant is None else find_config(variant), replaced)

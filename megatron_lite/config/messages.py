@@ -18,7 +18,10 @@ def about_keys(keys: Sequence[str], message: str, settings: Mapping[str, Setting
 def unknown_key(key: str, known: Iterable[str]) -> str:
     if nearest := nearest_key(key, known) or NAMES_ELSEWHERE.get(key.lower()):
         return f"unknown key. Did you mean '{nearest}'?"
-    return "unknown key. If it comes from a fork of GPT-NeoX, removing it may change the model or its training"
+    return (
+        "unknown key. If it is a plugin's, add --plugin. If it comes from a fork of GPT-NeoX, removing it may change "
+        "the model or its training"
+    )
 
 
 def invalid_value(error: ErrorDetails, section: type[Section], settings: Mapping[str, Setting]) -> str:

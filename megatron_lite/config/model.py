@@ -131,8 +131,9 @@ class ModelConfig(PositionKey):
         return self.pos_emb not in ("rotary", "alibi")
 
     @property
-    def has_own_types(self) -> bool:
-        return any(each.name not in registry.BUILT_IN for each in self.sublayers)
+    def registered_types(self) -> set[str]:
+        """The names of the layers' types that are not built in."""
+        return {each.name for each in self.sublayers} - registry.BUILT_IN
 
     @property
     def has_unbounded_context(self) -> bool:

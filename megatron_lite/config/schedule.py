@@ -3,9 +3,17 @@
 import re
 from typing import Annotated, Any, Literal, NamedTuple, Self, cast
 
-from pydantic import AfterValidator, Field, model_validator
+from pydantic import (
+    AfterValidator,
+    Field,
+    ValidationError,
+    ValidatorFunctionWrapHandler,
+    field_validator,
+    model_validator,
+)
 
 from megatron_lite.config.section import Count, Fraction, KeyProblem, NonNegative, Positive, PositiveOrOff, Section
+from megatron_lite.plugins.registry import registered
 
 _PERIOD = re.compile(r"([0-9][0-9_]*\.?[0-9]*(?:e\+?[0-9]{1,2})?) *(steps|samples|tokens|%)?", re.I)
 
@@ -160,7 +168,7 @@ class RunConfig(Section):
 class ScheduleConfig(Section):
     lr_decay_style: Literal["constant", "linear", "cosine", "exponential", "inverse_sqrt", "wsd", "infinite"] = "linear"
     """The shape of the learning rate after warm-up. `wsd` holds the peak, then anneals. `infinite` falls along a
-    cosine to `lr_plateau`, holds it, then anneals geometrically."""
+    cosine to `lr_plateau`, holds it, then anneals geometrically. A plugin can add other styles."""
 
     min_lr: NonNegative = 0.0
     """The floor of the learning rate."""
@@ -191,6 +199,19 @@ class ScheduleConfig(Section):
 
     use_checkpoint_lr_scheduler: bool = False
     """On resuming, follow the checkpoint's schedule even though the config's differs, also with `no_load_optim`."""
+
+    @field_validator("lr_decay_style", mode="wrap")
+    @classmethod
+    def _allow_plugins(cls, style: Any, built_in: ValidatorFunctionWrapHandler) -> Any:
+        if str(style).lower() in registered("schedule"):
+            return str(style).lower()
+        try:
+            return built_in(style)
+        except ValidationError as error:
+            known = ", ".join(
+                [*map(repr, registered("schedule")), error.errors()[0].get("ctx", {}).get("expected", "")]
+            )
+            raise ValueError(f"should be {known}, not {style!r:.60}. For one of your own, add --plugin") from None
 
     @model_validator(mode="after")
     def _check_keys_agree(self) -> Self:

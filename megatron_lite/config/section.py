@@ -70,6 +70,9 @@ class Section(BaseModel):
         return value
 
 
+ConfigSection = Section  # its name in the Python API
+
+
 def inner_section(field: FieldInfo) -> type[Section] | None:
     """The class of a key's value, if that is a block of keys."""
     members = (field.annotation, *get_args(field.annotation))

@@ -9,7 +9,7 @@ from typing import Any
 import yaml
 
 from megatron_lite.config.adaptation import AdaptationConfig
-from megatron_lite.config.args import setting_keys
+from megatron_lite.config.args import PLUGIN_SECTIONS, setting_keys
 from megatron_lite.config.model import ModelConfig
 from megatron_lite.config.neox_keys import canonical_key
 from megatron_lite.config.reader import Setting, parse_settings
@@ -69,6 +69,8 @@ def _storable(key: str, value: Any) -> Any:
         return dict.fromkeys(value, HIDDEN)
     if key in _COMMAND_LINES and value is not None:
         return [_option_name(str(word)) for word in (value if isinstance(value, list | tuple) else [value])]
+    if isinstance(value, str) and any(key in each.model_fields for each in PLUGIN_SECTIONS.values()):
+        return redact_data({key: value}, by_name=True)[key]  # such as a callback's webhook
     return redact_data(value, by_name=key in _FREE_FORM or key not in setting_keys())
 
 

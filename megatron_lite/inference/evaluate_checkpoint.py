@@ -9,6 +9,7 @@ from megatron_lite.config import NeoXArgs, load_config
 from megatron_lite.inference.loading import load
 from megatron_lite.inference.requests import Server
 from megatron_lite.inference.tasks import Tasks, describe, write_results
+from megatron_lite.plugins.loading import load_from_parent
 from megatron_lite.utils.errors import UserError
 
 _ORDER = "evaluation.json"
@@ -25,9 +26,10 @@ def write_order(folder: Path, args: NeoXArgs, output: Path) -> None:
     (folder / _ORDER).write_text(json.dumps({"keys": keys, "output": str(output.resolve())}))
 
 
-def main(folder: Path) -> int:
+def main(folder: Path, plugins: list[list[str]]) -> int:
     order = json.loads((folder / _ORDER).read_bytes())
     try:
+        load_from_parent(plugins)
         args = load_config([], order["keys"] | {"load": folder})
         tasks = Tasks(args.evaluation)
         checkpoint, predictor, codec = load(args)
@@ -43,4 +45,4 @@ def main(folder: Path) -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main(Path(sys.argv[1])))
+    sys.exit(main(Path(sys.argv[1]), json.loads(sys.argv[2])))

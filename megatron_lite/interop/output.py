@@ -13,6 +13,7 @@ import yaml
 from megatron_lite.checkpoint import WEIGHT, Description, NamedShard, write_checkpoint
 from megatron_lite.checkpoint.model import Weights
 from megatron_lite.checkpoint.reader import TOKENIZER_FOLDER, Checkpoint
+from megatron_lite.checkpoint.requirements import plugin_state
 from megatron_lite.config.model import ModelConfig
 from megatron_lite.data import Tokenizer
 from megatron_lite.model import Build, LanguageModel
@@ -69,7 +70,7 @@ def write_base_model(
             yield NamedShard(name, WEIGHT, shape, Shard((0,) * len(shape), weights(name)))
 
     stored = config.model_dump(mode="json") | ({} if prepend_bos is None else {"prepend_bos": prepend_bos})
-    description = Description(stored, {}, tokenizer, state={})
+    description = Description(stored, {}, tokenizer, plugin_state())
     checkpoint = Checkpoint.open(write_checkpoint(scratch, 0, shards(), description))
 
     given = {key: value for key, value in keys.items() if value != config.default_of(key) and key not in _KERNEL_KEYS}

@@ -17,6 +17,7 @@ from megatron_lite.launch.supervise.channel import ADDRESS_VARIABLE
 from megatron_lite.launch.supervise.ending import Ending, tell
 from megatron_lite.launch.supervise.signals import STOP_SIGNALS, handling
 from megatron_lite.launch.supervise.supervisor import Supervisor
+from megatron_lite.plugins.loading import for_other_processes
 from megatron_lite.utils.notices import notice, notices_so_far
 
 
@@ -71,6 +72,7 @@ def _attempt(
 ) -> tuple[Ending, bool]:
     early, late = variables_for_ranks(args.launch, placement.inherits_environment)
     job_spec = {"config": args.to_json(), "program": program, "variables": late, "notices": notices_so_far()}
+    job_spec["plugins"] = for_other_processes()
     supervisor = Supervisor(
         placement.world_size,
         placement.launcher_address,

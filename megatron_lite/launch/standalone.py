@@ -37,6 +37,8 @@ def run_as_rank(load_config: Callable[[], NeoXArgs], identity: Identity, program
     inert = inert_launch_keys(config, "external")
     os.environ.update(_meeting_point(config, identity))
     prepare_environment(identity, config.env)
+    if (torch := sys.modules.get("torch")) and (threads := os.environ["OMP_NUM_THREADS"]).isdecimal():
+        torch.set_num_threads(max(1, int(threads)))  # a plugin or the user's script loaded it before that was set
     if args:
         ask_for_huge_pages(args)
 

@@ -5,9 +5,9 @@ from typing import Any
 
 from torch import nn
 
-from megatron_lite.config.layers.registration import add_type
 from megatron_lite.config.layers.spec import SublayerSpec
 from megatron_lite.config.layers.sublayer import FFNConfig, MixerConfig, SublayerConfig, WholeLayerConfig
+from megatron_lite.config.registration import add_layer_type
 from megatron_lite.model.build import Build
 from megatron_lite.model.ffn.mlp import MLP
 from megatron_lite.model.mixers.attention import Attention
@@ -16,6 +16,7 @@ from megatron_lite.model.mixers.mamba import Mamba
 from megatron_lite.model.mixers.mamba2 import Mamba2
 from megatron_lite.model.plain_modules import with_declared_parameters
 from megatron_lite.model.sublayer import Sublayer
+from megatron_lite.plugins.registry import require_subclass
 
 Constructor = Callable[[Build[Any]], nn.Module]
 
@@ -35,23 +36,22 @@ def build_module(spec: SublayerSpec[SublayerConfig], build: Build[Any]) -> nn.Mo
 
 def register_mixer(name: str, module: type[Sublayer], config: type[MixerConfig] = MixerConfig) -> None:
     """Let `attention_config` name a mixer of your own. The fields of `config` become config keys."""
-    _register(name, module, config, Sublayer, MixerConfig)
+    _register(name, module, config, MixerConfig)
 
 
 def register_ffn(name: str, module: type[Sublayer], config: type[FFNConfig] = FFNConfig) -> None:
     """Let `ffn_config` name an FFN of your own. The fields of `config` become config keys."""
-    _register(name, module, config, Sublayer, FFNConfig)
+    _register(name, module, config, FFNConfig)
 
 
 def register_block_type(name: str, block_type: Constructor) -> None:
     """Let `attention_config` name a whole layer of your own, with its norms and residual connections."""
-    add_type(name, WholeLayerConfig)
+    add_layer_type(name, WholeLayerConfig)
     MODULES[name] = with_declared_parameters(name, block_type)
 
 
-def _register(name: str, module: type[Sublayer], config: type[SublayerConfig], *bases: type) -> None:
-    for given, base in zip((module, config), bases, strict=True):
-        if not (isinstance(given, type) and issubclass(given, base)):
-            raise TypeError(f"'{name}' needs a subclass of megatron_lite.{base.__name__}, and was given {given!r}")
-    add_type(name, config)
+def _register(name: str, module: type[Sublayer], config: type[SublayerConfig], base: type) -> None:
+    require_subclass(module, Sublayer, name)
+    require_subclass(config, base, name)
+    add_layer_type(name, config)
     MODULES[name] = with_declared_parameters(name, module)

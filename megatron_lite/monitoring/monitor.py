@@ -13,6 +13,7 @@ import torch.distributed as dist
 
 from megatron_lite.config import NeoXArgs
 from megatron_lite.model import LanguageModel
+from megatron_lite.monitoring.callbacks import Callbacks
 from megatron_lite.monitoring.console import Console
 from megatron_lite.monitoring.dashboards import Dashboards
 from megatron_lite.monitoring.energy import EnergyMeter, hosts_of_ranks
@@ -84,6 +85,8 @@ class Monitor:
         self._instruments.callback(self._profiler.finish)
         self._out = _Outputs(facts, self._device, len(set(hosts))) if dist.get_rank() == 0 else None
         model.on_progress = self._advance
+        self.callbacks = Callbacks(facts.args, model)
+        self.callbacks.call("on_start", facts.step)
 
     def begin_step(self, step: int) -> None:
         enter_phase(f"step {step}")
@@ -100,9 +103,10 @@ class Monitor:
             self._profiler.end_step(step)
         if step % facts.args.logging.log_interval == 0:
             self._energy.add_up(fresh=False)
+        metrics = metrics | speed_metrics(seconds, facts.sizes, facts.flops, dist.get_world_size(), self._peak) | timers
+        metrics = self.callbacks.with_their_metrics("on_step", step, metrics)
         if self._out is None:
             return
-        metrics = metrics | speed_metrics(seconds, facts.sizes, facts.flops, dist.get_world_size(), self._peak) | timers
         self.record_metrics(step, metrics)
         self._out.console.finish_step(step, metrics)
         if schedule_phase != self._schedule_phase:
@@ -112,7 +116,8 @@ class Monitor:
 
     def record_evaluation(self, name: str, step: int, loss: float, more: dict[str, float]) -> None:
         perplexity = math.exp(loss) if loss < 700 else math.inf
-        self.record_metrics(step, {f"{name}/lm_loss": loss, f"{name}/lm_loss_ppl": perplexity} | more)
+        metrics = {f"{name}/lm_loss": loss, f"{name}/lm_loss_ppl": perplexity} | more
+        self.record_metrics(step, self.callbacks.with_their_metrics("on_evaluation", step, metrics))
         say(f"{name} at step {step:,} | loss {loss:.4f} | perplexity {perplexity:,.2f}")
 
     def record_metrics(self, step: int, metrics: dict[str, float]) -> None:
@@ -154,6 +159,7 @@ class Monitor:
                 self._out.metrics.flush()
 
     def conclude(self, stopped_by: str | None) -> None:
+        self.callbacks.call("on_end", self._step, stopped_by)
         self._energy.add_up(fresh=True)
         self._status = "stopped" if stopped_by else "finished"
         self.record_event(self._status, step=self._step, **({"reason": stopped_by} if stopped_by else {}))

@@ -4,8 +4,11 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from megatron_lite.checkpoint import Checkpoint, Start
+from megatron_lite.checkpoint.requirements import describe_missing, plugin_state
 from megatron_lite.config import NeoXArgs
+from megatron_lite.config.args import PLUGIN_SECTIONS
 from megatron_lite.config.optimization import LossConfig
+from megatron_lite.config.stored import storable_config
 from megatron_lite.training.progress import Budget
 from megatron_lite.training.state import TrainState
 from megatron_lite.utils.notices import notice
@@ -43,6 +46,22 @@ def point_out_training_keys(args: NeoXArgs, checkpoint: Checkpoint) -> None:
     keys = (*_TRAINING_KEYS, *(f"optimizer.params.{name}" for name in ("betas", "eps", "momentum")))
     if changes := differences(before, now, (key for key in keys if key in before)):
         notice(f"the run goes on with other settings than {checkpoint.path} had: {changes}")
+
+
+def point_out_changed_plugins(args: NeoXArgs, checkpoint: Checkpoint) -> None:
+    """Their code, their keys, and callbacks that are gone. Any other missing plugin is unused, or was refused."""
+    before = checkpoint.state.get("registered", [])
+    now = {(each["kind"], each["name"]): each["plugin"] for each in plugin_state().get("registered", [])}
+    for entry in before:
+        old, new = entry["plugin"], now.get((entry["kind"], entry["name"]))
+        if old and new and old["checksum"] != new["checksum"]:
+            notice(f"the code of the plugin {new['source']} has changed since {checkpoint.path} was saved")
+    if gone := [each for each in before if each["kind"] == "callback" and ("callback", each["name"]) not in now]:
+        notice(f"the run goes on without {describe_missing(gone)}")
+    stored = storable_config(args.resolved())
+    keys = (key for each in PLUGIN_SECTIONS.values() for key in each.model_fields if key in checkpoint.config)
+    if changes := differences(checkpoint.config, stored, keys):
+        notice(f"a plugin's keys differ from those of {checkpoint.path}: {changes}")
 
 
 def point_out_held_out_data(args: NeoXArgs, start: Start, stored: TrainState, held_out: dict[str, Any]) -> None:

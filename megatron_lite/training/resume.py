@@ -7,6 +7,7 @@ from pydantic import ValidationError
 
 from megatron_lite.checkpoint import WEIGHT, Checkpoint, Start
 from megatron_lite.checkpoint.merging import adapter_rows, is_adapter, merged_weight
+from megatron_lite.checkpoint.requirements import require_registered, stored_model_config
 from megatron_lite.config import NeoXArgs
 from megatron_lite.config.adaptation import AdaptationConfig
 from megatron_lite.config.model import ModelConfig
@@ -14,7 +15,12 @@ from megatron_lite.config.schedule import BatchSizes, ScheduleConfig
 from megatron_lite.data import Tokenizer
 from megatron_lite.model import LanguageModel
 from megatron_lite.parallel.sharding import Shard
-from megatron_lite.training.changes import differences, point_out_new_batch, point_out_training_keys
+from megatron_lite.training.changes import (
+    differences,
+    point_out_changed_plugins,
+    point_out_new_batch,
+    point_out_training_keys,
+)
 from megatron_lite.training.engine.engine import StateSource
 from megatron_lite.training.optim.schedules import Schedule, schedule_for, unchecked_schedule
 from megatron_lite.training.progress import BatchHistory, Budget
@@ -25,13 +31,13 @@ from megatron_lite.utils.notices import notice
 _FREE_WHEN_FINETUNING = {
     *("rotary_emb_base", "rope_scaling", "sliding_window_width", "padded_vocab_size", "rms_norm_epsilon_placement")
 }
-_SCHEDULE_FIELDS = ("style", "peak", "floor", "warmup", "length", "anneal", "cooldown", "plateau")
+_SCHEDULE_FIELDS = ("style", "peak", "floor", "warmup", "length", "anneal", "cooldown", "plateau", "options")
 _SCHEDULE_KEYS = {*ScheduleConfig.model_fields, "train_iters", "train_tokens", "train_epochs", "chinchilla_multiple"}
 
 
 def check_same_model(args: NeoXArgs, tokenizer: Tokenizer, start: Start) -> None:
     checkpoint = start.checkpoint
-    before, now = ModelConfig.from_resolved(checkpoint.config).function(), args.model.function()
+    before, now = stored_model_config(checkpoint).function(), args.model.function()
     free = _FREE_WHEN_FINETUNING if start.weights_only else set()
     if changes := differences(before, now, (key for key in before | now if key not in free)):
         raise ConfigError(f"{checkpoint.path} holds another model: {changes}. Restore that, or remove `load`.")
@@ -91,6 +97,7 @@ def resumed_state(
     if new_optimizer or budget.batches != planned.batches:
         state.mark_change()
     point_out_training_keys(args, checkpoint)
+    point_out_changed_plugins(args, checkpoint)
     return state
 
 
@@ -113,11 +120,13 @@ def _continued_schedule(
     if not (changes := differences(vars(stored), vars(comparable), _SCHEDULE_FIELDS)):
         return wanted
     if config.use_checkpoint_lr_scheduler:
+        require_registered(checkpoint, "schedule", stored.style)
         notice(f"use_checkpoint_lr_scheduler keeps the checkpoint's schedule, though the config's differs: {changes}")
         return stored.under(budget.batches.since(state.schedule_start))
     # The same keys can give another length: an epoch depends on the data.
     keys = _SCHEDULE_KEYS - {"override_lr_scheduler"}
-    has_same_keys = stored.peak == wanted.peak and not differences(checkpoint.config, args.resolved(), keys)
+    has_same_keys = not differences(vars(stored), vars(wanted), ("peak", "options"))
+    has_same_keys &= not differences(checkpoint.config, args.resolved(), keys)
     if not (config.override_lr_scheduler or has_same_keys):
         raise ConfigError(
             f"The learning-rate schedule differs from that of {checkpoint.path}: {changes}. "

@@ -5,12 +5,14 @@ import math
 import time
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 from typing import NoReturn
 
 import torch
 from torch import Tensor
 
 from megatron_lite.checkpoint import WEIGHT, CheckpointStore, Description, Start
+from megatron_lite.checkpoint.folder import step_name
 from megatron_lite.data import SampleStream
 from megatron_lite.kernels import tuning
 from megatron_lite.monitoring import Monitor
@@ -111,6 +113,10 @@ class Trainer:
         description = Description.of_run(self.args, self.job.tokenizer, state.model_dump(mode="json"))
         with self.tasks.saving(state.step):
             self._store.save(state.step, self.engine.named_shards(), description, keep=self.begins_annealing)
+        if self._monitor.callbacks.watch_saves:
+            self._store.wait()
+            folder = Path(self.args.checkpoint.save or "", step_name(state.step))
+            self._monitor.callbacks.call("on_save", state.step, folder)
         try:
             if is_first_rank():
                 self.job.corpus.check_files()

@@ -20,6 +20,7 @@ from megatron_lite.data import load_tokenizer
 from megatron_lite.model import Build, LanguageModel
 from megatron_lite.model.adaptation import adapt
 from megatron_lite.model.initialization import initial_values
+from megatron_lite.monitoring.callbacks import callbacks_suspended
 from megatron_lite.parallel.sharding import Shard
 from megatron_lite.training.job import with_vocabulary
 from megatron_lite.training.resume import check_same_model, state_source
@@ -44,7 +45,7 @@ _NOISE = 0.02
 def verify(args: NeoXArgs, device: torch.device, steps: int, as_json: bool) -> tuple[bool, str]:
     """Whether all agrees, and the report. `args` are `isolated`."""
     ranks = Ranks(dist.group.WORLD)
-    with _scratch_folder(ranks, Path(args.logging.log_dir)) as scratch:
+    with _scratch_folder(ranks, Path(args.logging.log_dir)) as scratch, callbacks_suspended():
         report = _check(args, device, steps, ranks, scratch)
     return report["agrees"], json.dumps(report, indent=1, allow_nan=False) if as_json else report_text(report)
 

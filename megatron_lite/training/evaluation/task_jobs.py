@@ -23,6 +23,7 @@ from megatron_lite.inference.evaluate_checkpoint import write_order
 from megatron_lite.inference.tasks import Results
 from megatron_lite.monitoring.log_folder import EVALUATION_FOLDER
 from megatron_lite.monitoring.metrics_file import METRICS_FILE, read_metrics
+from megatron_lite.plugins.loading import for_other_processes, without_plugin
 from megatron_lite.utils.notices import notice
 
 _OF_THIS_RANK = ("RANK", "LOCAL_", "WORLD_SIZE", "MASTER_", "SLURM_", "CUDA_VISIBLE_DEVICES")
@@ -39,8 +40,11 @@ def check_launcher(args: NeoXArgs) -> None:
     with args.explaining():
         if launcher != "inline" and args.checkpoint.save is None:
             raise KeyProblem("it evaluates saved checkpoints; set save", "eval_launcher")
-        if launcher != "inline" and args.model.has_own_types:
-            raise KeyProblem("another process would not know the registered block types; use inline", "eval_launcher")
+        if launcher != "inline" and (local := args.model.registered_types & {each.name for each in without_plugin()}):
+            raise KeyProblem(
+                f"the type '{min(local)}' is registered in this process alone; load it with load_plugin, or use inline",
+                "eval_launcher",
+            )
         if launcher == "slurm" and shutil.which("sbatch") is None:
             raise KeyProblem("sbatch is not on PATH; add it, or use process", "eval_launcher")
 
@@ -126,6 +130,7 @@ class TaskJobs:
         config, folder = self._args.evaluation, (self._held / step_name(step)).resolve()
         write_order(folder, self._args, results_file(self._args, step))
         command = [sys.executable, "-P", "-m", "megatron_lite.inference.evaluate_checkpoint", str(folder)]
+        command.append(json.dumps(for_other_processes()))  # not in the checkpoint's folder, which must name no code
         variables = {name: value for name, value in os.environ.items() if not name.startswith(_OF_THIS_RANK)}
         variables |= {name: value for name, value in os.environ.items() if name == "SLURM_CONF"}
         with self._log(step).open("wb") as log:

@@ -1,14 +1,45 @@
 """The learning rate as a function of the number of updates applied so far."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple, get_args
 
 from megatron_lite.config import NeoXArgs
-from megatron_lite.config.schedule import Amount, BatchSizes, Unit, parse_period
-from megatron_lite.config.section import KeyProblem
+from megatron_lite.config.args import SomeSection
+from megatron_lite.config.registration import register_config
+from megatron_lite.config.schedule import Amount, BatchSizes, ScheduleConfig, Unit, parse_period
+from megatron_lite.config.section import KeyProblem, Section
+from megatron_lite.plugins.registry import register
 from megatron_lite.training.progress import BatchHistory, Budget
+from megatron_lite.utils.errors import UserError
 from megatron_lite.utils.notices import notice
+
+
+class SchedulePoint(NamedTuple):
+    """Where a run stands, for a plugin's schedule."""
+
+    progress: float
+    """From 0 at the end of the warm-up to 1 at the end of the decay, where it stays."""
+    updates: int
+    """Optimizer updates so far, those of the warm-up included."""
+    lr: float
+    min_lr: float
+
+
+_STYLES: dict[str, tuple[Callable[[SchedulePoint, Any], float], type[Section] | None]] = {}
+
+
+def register_schedule(
+    name: str, rate: Callable[[SchedulePoint, SomeSection], float], config: type[SomeSection] | None = None
+) -> None:
+    """Let `lr_decay_style` name your own learning rate after the warm-up. `rate` gets the values of `config`'s keys."""
+    if not callable(rate):
+        raise TypeError(f"'{name}' needs a function of a SchedulePoint and its keys, and was given {rate!r}")
+    if config is not None:
+        register_config(config)
+    built_in = get_args(ScheduleConfig.model_fields["lr_decay_style"].annotation)
+    register("schedule", name, (rate, config), _STYLES, reserved=built_in)
 
 
 class Phases(NamedTuple):
@@ -36,6 +67,8 @@ class Schedule:
     anneal: int = 0
     cooldown: int = 0
     plateau: float = 0.0
+    options: dict[str, Any] = field(default_factory=dict)
+    """The keys of a plugin's style."""
     phases: Phases | None = field(default=None, compare=False)  # None in the first release's checkpoints
     batches: BatchHistory | None = field(default=None, compare=False)
 
@@ -74,6 +107,8 @@ class Schedule:
         progress = self._progress("length", updates, self.warmup, self.length)
         annealed = _clamped(self._progress("anneal", updates, self.length - self.anneal, self.length))
         annealed *= self.anneal > 0
+        if self.style in _STYLES:
+            return self._plugin_rate(SchedulePoint(_clamped(progress), updates, self.peak, self.floor))
         match self.style:
             case "cosine":
                 return _cosine(self.peak, self.floor, progress)
@@ -90,6 +125,13 @@ class Schedule:
                 cooled = self._progress("cooldown", updates, self.warmup, self.warmup + max(1, self.cooldown))
                 return _cosine(self.peak, self.plateau, cooled) * (self.floor / self.plateau) ** annealed
         return self.peak
+
+    def _plugin_rate(self, point: SchedulePoint) -> float:
+        function, keys = _STYLES[self.style]
+        rate = function(point, keys(**self.options) if keys else Section())
+        if not (isinstance(rate, int | float) and 0 <= rate < math.inf):
+            raise UserError(f"the schedule '{self.style}' must return a float from 0 up, and gives {rate!r} at {point}")
+        return float(rate)
 
     def _progress(self, phase: str, updates: float, begin: float, end: float) -> float:
         """How far `updates` is on the way from `begin` to `end`, measured in the phase's unit."""
@@ -135,6 +177,8 @@ def unchecked_schedule(args: NeoXArgs, budget: Budget, start: int) -> Schedule:
     )
     peak, plateau = args.optimization.choice.params.lr, config.lr_plateau or 0.0
     shape = Schedule(config.lr_decay_style, peak, config.min_lr, warmup=0, length=1, plateau=plateau, phases=phases)
+    if keys := _STYLES.get(config.lr_decay_style, (None, None))[1]:
+        shape = replace(shape, options=args.section(keys).model_dump(mode="json"))
     return shape.under(budget.batches.since(start))
 
 
