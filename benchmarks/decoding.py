@@ -18,7 +18,6 @@ from megatron_lite.inference.decoding import Decoder, Prompt
 from megatron_lite.inference.predictor import Predictor, padded
 from megatron_lite.interop.comparison import import_transformers
 from megatron_lite.interop.hf_import import import_model
-from megatron_lite.kernels.matmul import fastest_cpu_products, suits_onednn
 
 _SIZES = {"hidden_size": 512, "num_hidden_layers": 6, "vocab_size": 8192}
 MODELS: dict[str, dict[str, Any]] = {
@@ -50,13 +49,6 @@ def compare(ours: Predictor, theirs: Any, lengths: list[int], tokens: int, repea
         "ours": partial(Decoder(ours), [Prompt(row, tokens) for row in rows]),
         "transformers": partial(theirs.generate, given, **options),
     }
-    if ours.device.type == "cpu" and suits_onednn():  # which we use for a batch
-
-        def with_onednn() -> None:
-            with fastest_cpu_products():
-                theirs.generate(given, **options)
-
-        jobs["transformers with oneDNN"] = partial(with_onednn)
     if ours.graphs is not None:
         plain = Predictor(ours.model)
         plain.graphs = None

@@ -3,14 +3,13 @@
     python -m benchmarks.kernel_speed [OPERATION ...] [--device cuda] [--length 2048] [--documents]
 
 The shapes are those of one layer of a 160M model. On a CPU every contender is timed with the trainer's memory settings
-and without them, multiplying with whichever of oneDNN and MKL suits it, and its best time counts.
+and without them, and its best time counts.
 """
 
 import argparse
 import functools
 import importlib.util
 from concurrent.futures import ProcessPoolExecutor
-from dataclasses import replace
 from multiprocessing import get_context
 from typing import Any
 
@@ -19,10 +18,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from benchmarks.settings import Settings
-from benchmarks.timing import Job, describe_machine, interleaved_medians, matrix_product_rate
+from benchmarks.timing import Job, describe_machine, interleaved_medians, matmul_rate
 from megatron_lite.kernels import OPERATIONS, Kernel, KernelSelector
 from megatron_lite.kernels.backend import Example, Request
-from megatron_lite.kernels.matmul import fastest_cpu_products
 from megatron_lite.utils.errors import ConfigError
 
 WIDTH, CHANNELS, STATE, HEAD, VOCABULARY = 768, 1536, 16, 64, 50304
@@ -118,24 +116,12 @@ def forward_and_backward(kernel: Kernel, arguments: dict[str, Any]) -> Job:
     return job
 
 
-def with_faster_library(job: Job, device: torch.device) -> Job:
-    def with_onednn() -> object:
-        with fastest_cpu_products():
-            return job()
-
-    jobs = {"oneDNN": with_onednn, "MKL": job}
-    trial = interleaved_medians(jobs, device, repeats=1)
-    return jobs[min(trial, key=trial.__getitem__)]
-
-
 def time_operation(operation: str, request: Request, settings: Settings, repeats: int) -> dict[str, float]:
     settings.tune_memory()
     arguments = full_size_arguments(operation, Example(request))
     jobs = {name: forward_and_backward(each, arguments) for name, each in contenders(operation, request).items()}
-    if settings.onednn:
-        jobs = {name: with_faster_library(job, request.device) for name, job in jobs.items()}
-    with replace(settings, onednn=False).applied():
-        return interleaved_medians(jobs, request.device, repeats, warmups=int(not settings.onednn))
+    with settings.applied():
+        return interleaved_medians(jobs, request.device, repeats)
 
 
 def main() -> None:
@@ -155,9 +141,9 @@ def main() -> None:
     dtype = getattr(torch, options.dtype or ("bfloat16" if device.type == "cuda" else "float32"))
     batch = options.batch or (8 if device.type == "cuda" else 1)
     print(f"{describe_machine(device)}; {dtype}; {batch} x {options.length:,} tokens")
-    print(f"matrix product: {matrix_product_rate(device, dtype) / 1e9:,.0f} GFLOP/s")
+    print(f"matrix product: {matmul_rate(device, dtype) / 1e9:,.0f} GFLOP/s")
     tuned = Settings.offered(device)
-    variants = dict.fromkeys([tuned, replace(tuned, reuse=False, huge_pages=False)])
+    variants = dict.fromkeys([tuned, Settings()])
     processes = {settings: ProcessPoolExecutor(1, get_context("spawn")) for settings in variants}
     for operation in options.operations or OPERATIONS:
         request, runs = full_size_request(operation, device, dtype, options.documents, batch, options.length), []

@@ -3,7 +3,7 @@
 import gc
 import os
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 from unittest.mock import patch
@@ -11,21 +11,19 @@ from unittest.mock import patch
 import torch
 
 from megatron_lite import allocator
-from megatron_lite.kernels.matmul import fastest_cpu_products, suits_onednn
 
-_WORDS = {"reuse": "freed memory reused", "huge_pages": "huge pages", "onednn": "oneDNN"}
+_WORDS = {"reuse": "freed memory reused", "huge_pages": "huge pages"}
 
 
 @dataclass(frozen=True)
 class Settings:
     reuse: bool = False
     huge_pages: bool = False
-    onednn: bool = False
 
     @classmethod
     def offered(cls, device: torch.device) -> "Settings":
         """All that the trainer may use on this machine."""
-        return cls(True, allocator.offers_huge_pages(), suits_onednn()) if device.type == "cpu" else cls()
+        return cls(True, allocator.offers_huge_pages()) if device.type == "cpu" else cls()
 
     @property
     def names(self) -> list[str]:
@@ -51,7 +49,6 @@ class Settings:
         """Around the steps."""
         gc.freeze()
         try:
-            with fastest_cpu_products() if self.onednn else nullcontext():
-                yield
+            yield
         finally:
             gc.unfreeze()

@@ -16,7 +16,7 @@ import torch
 
 from benchmarks.peers import PEERS
 from benchmarks.settings import Settings
-from benchmarks.timing import describe_machine, matrix_product_rate, seconds
+from benchmarks.timing import describe_machine, matmul_rate, seconds
 from benchmarks.workers import Worker, fastest_variant, our_worker, peer_worker
 from megatron_lite.config import load_config
 from megatron_lite.kernels import usual_dtype
@@ -83,7 +83,7 @@ def run_case(name: str, options: argparse.Namespace) -> None:
     times: dict[str, list[float]] = {label: [] for label in entries}
     rates = []
     for _ in range(options.repeats):  # in turns, so that a slow spell of the machine hits all alike
-        rates.append(matrix_product_rate(device, usual_dtype(device), 3))
+        rates.append(matmul_rate(device, usual_dtype(device), 3))
         for label, entry in entries.items():
             times[label].append(seconds(entry.worker.step, torch.device("cpu")))
 

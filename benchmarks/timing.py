@@ -8,8 +8,6 @@ from pathlib import Path
 
 import torch
 
-from megatron_lite.kernels.matmul import fastest_cpu_products
-
 Job = Callable[[], object]
 
 
@@ -30,13 +28,12 @@ def interleaved_medians(
     return {name: statistics.median(times[name] for times in rounds[warmups:]) for name in jobs}
 
 
-def matrix_product_rate(device: torch.device, dtype: torch.dtype = torch.float32, repeats: int = 7) -> float:
+def matmul_rate(device: torch.device, dtype: torch.dtype = torch.float32, repeats: int = 7) -> float:
     """FLOP/s of a large square `torch.mm`: the ceiling for a training step on this machine."""
     size = 8192 if device.type == "cuda" else 2048
-    left, right, product = (torch.randn(size, size, device=device, dtype=dtype) for _ in range(3))
-    with fastest_cpu_products():
-        medians = interleaved_medians({"product": lambda: torch.mm(left, right, out=product)}, device, repeats)
-    return 2 * size**3 / medians["product"]
+    left, right, out = (torch.randn(size, size, device=device, dtype=dtype) for _ in range(3))
+    medians = interleaved_medians({"matmul": lambda: torch.mm(left, right, out=out)}, device, repeats)
+    return 2 * size**3 / medians["matmul"]
 
 
 def describe_machine(device: torch.device) -> str:

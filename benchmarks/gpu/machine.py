@@ -9,7 +9,7 @@ import psutil
 import torch
 
 from benchmarks.peers import PEERS
-from benchmarks.timing import describe_machine, matrix_product_rate
+from benchmarks.timing import describe_machine, matmul_rate
 from megatron_lite.config import NeoXArgs, load_config
 from megatron_lite.kernels import OPERATIONS, KernelSelector, usual_dtype
 from megatron_lite.kernels.backend import Request
@@ -33,7 +33,7 @@ def describe(device: str | None, models: list[str]) -> dict[str, Any]:
         "name": gpu.name if gpu else describe_machine(place).partition(",")[0],
         "memory_gib": (gpu.total_memory if gpu else psutil.virtual_memory().total) / GIBIBYTE,
         "cores": len(os.sched_getaffinity(0)),
-        "matmul_tflops": matrix_product_rate(place, usual_dtype(place), 7 if gpu else 1) / 1e12,
+        "matmul_tflops": matmul_rate(place, usual_dtype(place), 7 if gpu else 1) / 1e12,
         "versions": versions,
         "operations": list(OPERATIONS),
         "displaced_kernels": {

@@ -14,6 +14,7 @@ from megatron_lite.data import load_tokenizer
 from megatron_lite.inference.predictor import Predictor
 from megatron_lite.inference.text import Codec
 from megatron_lite.kernels import KernelSelector
+from megatron_lite.kernels.matmul import set_tf32
 from megatron_lite.model import LanguageModel
 from megatron_lite.utils.errors import CheckpointError, ConfigError
 from megatron_lite.utils.notices import notice
@@ -38,7 +39,7 @@ def load(args: NeoXArgs) -> Loaded:
         raise ConfigError(f"the tokenizer has more ids than the model in {checkpoint.path}. Name the one that it had")
 
     device = _device(args)
-    torch.backends.cuda.matmul.fp32_precision = "tf32" if args.precision.allow_tf32 else "ieee"
+    set_tf32(args.precision.allow_tf32)
     _name_unused_keys(args)
     model = _model(config, weights, device, _dtype(args, device), args.kernels.kernel_backends)
     predictor = Predictor(model, args.evaluation.inference_batch_tokens)

@@ -7,7 +7,6 @@ from typing import NamedTuple
 import torch
 
 from megatron_lite.inference.predictor import Predictor, batches_by_length, padded
-from megatron_lite.kernels.matmul import fastest_cpu_products
 
 LOGIT_ROWS = 256  # at a time, since they are far wider than anything else in the model
 
@@ -55,6 +54,5 @@ def score(predictor: Predictor, requests: Sequence[ScoringRequest]) -> list[Scor
         }
 
     batches = batches_by_length([len(row) for row in rows], predictor.batch_tokens)
-    with fastest_cpu_products():
-        scores = {index: each for found in predictor.map(score_batch, batches) for index, each in found.items()}
+    scores = {index: each for found in predictor.map(score_batch, batches) for index, each in found.items()}
     return [scores.get(index, Score(0.0, True)) for index in range(len(requests))]

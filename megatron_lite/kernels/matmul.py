@@ -1,41 +1,26 @@
-"""Which of PyTorch's two libraries multiplies fp32 matrices on a CPU."""
+"""Plain matmuls: their fp32 precision on a GPU, and a faster form for decoding on a CPU."""
 
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
-from functools import cache
-from pathlib import Path
+import math
 
 import torch
-
-_PROCESSOR = Path("/proc/cpuinfo")
-
-
-def fastest_cpu_products() -> AbstractContextManager[None]:
-    """On AMD's processors with AVX-512, oneDNN is a third faster than MKL.
-
-    It is slower for a single row, and within PyTorch's own attention, so decoding takes it product by product.
-    """
-    return _with_onednn() if suits_onednn() else nullcontext()
+import torch.nn.functional as F
+from torch import Tensor
 
 
-@contextmanager
-def _with_onednn() -> Iterator[None]:
-    """PyTorch turns to oneDNN only when it may round to bf16, which oneDNN does only on processors with AMX."""
-    settings = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
-    before, settings.fp32_precision = settings.fp32_precision, "bf16"
-    try:
-        yield
-    finally:
-        settings.fp32_precision = before
+def set_tf32(allowed: bool) -> None:
+    """For the whole process. PyTorch's newer `fp32_precision` would make `get_float32_matmul_precision()` raise."""
+    torch.set_float32_matmul_precision("highest")
+    torch.backends.cuda.matmul.allow_tf32 = allowed  # "high" would also let a CPU round
 
 
-@cache
-def suits_onednn() -> bool:
-    words = set(_PROCESSOR.read_text().split()) if _PROCESSOR.exists() else set()
-    return {"AuthenticAMD", "avx512f"} <= words and "amx_bf16" not in words and _onednn_keeps_fp32()
-
-
-def _onednn_keeps_fp32() -> bool:
-    values = torch.full((256, 256), 1 + 2**-20, dtype=torch.float32, device="cpu")
-    with _with_onednn():
-        return torch.equal(values @ torch.eye(256, dtype=torch.float32, device="cpu"), values)
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`F.linear`. For the few rows of a decoding batch, a CPU is faster with the operands swapped."""
+    is_eager_inference = not torch.is_grad_enabled() and not torch.compiler.is_compiling()
+    if not (is_eager_inference and x.is_cpu and x.dim() == 2 and 1 <= len(x) <= 16):
+        return F.linear(x, weight, bias)
+    if len(x) > 1:
+        y = (weight @ x.T).T.contiguous()
+    else:  # MKL runs a matrix-vector multiply on one thread, but a batch of them on all
+        slices = math.gcd(len(weight), torch.get_num_threads())
+        y = torch.bmm(weight.unflatten(0, (slices, -1)), x.T.expand(slices, -1, -1)).view(1, -1)
+    return y if bias is None else y + bias

@@ -11,7 +11,6 @@ from megatron_lite.config.layout import LayoutConfig
 from megatron_lite.config.optimization import ParameterKind
 from megatron_lite.config.precision import KernelConfig
 from megatron_lite.kernels import KernelSelector
-from megatron_lite.model.frugal import Chain, keeping_both, keeping_the_input
 from megatron_lite.model.initialization import Initializer, initializer
 from megatron_lite.parallel.sharding import Shape, Sharding
 from megatron_lite.parallel.tensor import TensorParallel
@@ -45,7 +44,6 @@ class Build(Generic[Config]):
     tp: TensorParallel = field(default_factory=TensorParallel)
     depth: int = 0
     """The number of layers before this one."""
-    trains_on_a_cpu: bool = False
     fusion: bool | None = None
     """Overrides the keys that leave it to the user whether kernels are fused."""
 
@@ -57,15 +55,6 @@ class Build(Generic[Config]):
     def tensor(self) -> TensorParallel:
         """The released name of `tp`."""
         return self.tp
-
-    @property
-    def is_frugal(self) -> bool:
-        """Whether to spend cheap passes to keep fewer activations. Recomputation and the compiler decide that alone."""
-        return self.trains_on_a_cpu and not (self.layout.checkpoint_activations or self.kernel_config.compile)
-
-    @property
-    def chain(self) -> Chain:
-        return keeping_the_input if self.is_frugal else keeping_both
 
     @property
     def input_init(self) -> Initializer:

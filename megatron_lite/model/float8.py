@@ -78,7 +78,7 @@ def use_float8(model: LanguageModel, whole: LanguageModel, config: PrecisionConf
     chosen, product = _choose(whole, config.float8_filter, model.tp.size), Float8Product(config)
     for name, layer in model.named_modules():
         if isinstance(layer, Linear) and name in chosen:
-            layer.product = product
+            layer.matmuls = product
 
 
 def check_float8_can_run(config: PrecisionConfig, device: torch.device, dtype: torch.dtype, tokens: float) -> None:

@@ -1,7 +1,5 @@
 """One decoder layer: a mixer and an FFN, each with a norm, in turn or side by side. Either may be absent."""
 
-from collections.abc import Callable
-
 from torch import Tensor, nn
 
 from megatron_lite.config.layers.spec import LayerSpec, SublayerSpec
@@ -18,7 +16,7 @@ from megatron_lite.model.sublayer import Sublayer
 class DecoderLayer(nn.Module):
     def __init__(self, build: Build[ModelConfig], spec: LayerSpec) -> None:
         super().__init__()
-        self.spec, self.chain = spec, build.chain
+        self.spec = spec
         self.is_parallel = build.config.gpt_j_residual
         self.shares_norm = build.config.gpt_j_tied and len(spec.sublayers) == 2
         self.dropouts = nn.ModuleDict()
@@ -31,19 +29,16 @@ class DecoderLayer(nn.Module):
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
         """The residual stream, [tokens, hidden], to the same."""
-        halves = self.spec.sublayers
-        if self.shares_norm:
-            mix, feed_forward = (self._branch(half.config, context) for half in halves)
-            norm = getattr(self, halves[0].config.norm_name)
-            return self.chain(norm, lambda normed: x + mix(normed) + feed_forward(normed), x)
-        y = x
-        for half in halves:
+        y, normed = x, None
+        for half in self.spec.sublayers:
             config, source = half.config, x if self.is_parallel else y
-            norm = getattr(self, config.norm_name)
+            sublayer, dropout = getattr(self, config.module_name), self.dropouts[config.module_name]
             if config.norm_placement == "after":
-                y = y + self._branch(config, context, norm)(source)
+                y = y + dropout(getattr(self, config.norm_name)(sublayer(source, context)), context)
             else:
-                y = y + self.chain(norm, self._branch(config, context), source)
+                if normed is None or not self.shares_norm:
+                    normed = getattr(self, config.norm_name)(source)
+                y = y + dropout(sublayer(normed, context), context)
         return y
 
     def sublayers(self) -> list[tuple[SublayerSpec[SublayerConfig], Sublayer]]:
@@ -51,15 +46,6 @@ class DecoderLayer(nn.Module):
 
     def flops_per_token(self, seq_length: int) -> float:
         return sum(module.flops_per_token(seq_length) for _, module in self.sublayers())
-
-    def _branch(
-        self, config: SublayerConfig, context: Context, norm_after: nn.Module | None = None
-    ) -> Callable[[Tensor], Tensor]:
-        def run(x: Tensor) -> Tensor:
-            y = getattr(self, config.module_name)(x, context)
-            return self.dropouts[config.module_name](y if norm_after is None else norm_after(y), context)
-
-        return run
 
 
 def build_layer(build: Build[ModelConfig], spec: LayerSpec) -> nn.Module:

@@ -1,6 +1,5 @@
 """Linear layers, named by how tensor parallelism splits them."""
 
-import math
 from typing import Any
 
 import torch
@@ -8,24 +7,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from megatron_lite.config.layers.shared import SharedKeys
-from megatron_lite.kernels.matmul import fastest_cpu_products
+from megatron_lite.kernels.matmul import linear
 from megatron_lite.model.build import Build, declare
 from megatron_lite.model.initialization import Initializer, zeros
 from megatron_lite.parallel.tensor import TensorParallel
-
-
-def product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """`F.linear`. For the few rows of a decoding batch, a CPU is faster with the factors swapped."""
-    is_eager_inference = not torch.is_grad_enabled() and not torch.compiler.is_compiling()
-    if not (is_eager_inference and x.is_cpu and x.dim() == 2 and 1 <= len(x) <= 16):
-        return F.linear(x, weight, bias)
-    if len(x) > 1:
-        with fastest_cpu_products():
-            y = (weight @ x.T).T.contiguous()
-    else:  # MKL leaves a matrix times a vector to one thread, but shares out a batch of them
-        shares = math.gcd(len(weight), torch.get_num_threads())
-        y = torch.bmm(weight.unflatten(0, (shares, -1)), x.T.expand(shares, -1, -1)).view(1, -1)
-    return y if bias is None else y + bias
 
 
 class Matmuls:
@@ -33,7 +18,7 @@ class Matmuls:
 
     def __call__(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         """The layer, differentiably."""
-        return product(x, weight, bias)
+        return linear(x, weight, bias)
 
     def output(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         return F.linear(x, weight, bias)
@@ -91,14 +76,14 @@ class Linear(nn.Module):
     ) -> None:
         super().__init__()
         self.tp = build.tp
-        self.product = Matmuls()
+        self.matmuls = Matmuls()
         self.matmul_flops = 2 * inputs * sum(outputs)
         parts = outputs if axis == 0 else None
         self.weight = declare((sum(outputs), inputs), init or build.input_init, "matrix", axis=axis, parts=parts)
         self.bias = declare((sum(outputs),), zeros, "bias", axis=0 if parts else None, parts=parts) if bias else None
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.product(x, self.weight, self.bias)
+        return self.matmuls(x, self.weight, self.bias)
 
 
 class ColumnLinear(Linear):
@@ -112,8 +97,8 @@ class ColumnLinear(Linear):
 
     def forward(self, x: Tensor, stream: Tensor | None = None) -> Tensor:
         if stream is None:
-            return self.product(x, self.weight, self.bias)
-        return LinearFunction.apply(x.detach(), self.weight, self.bias, self.product, stream, self.tp)
+            return self.matmuls(x, self.weight, self.bias)
+        return LinearFunction.apply(x.detach(), self.weight, self.bias, self.matmuls, stream, self.tp)
 
     def from_stream(self, x: Tensor) -> Tensor:
         """Begin a branch: project `x` as the residual stream holds it, [tokens, inputs]."""
@@ -134,8 +119,8 @@ class RowLinear(Linear):
         """[..., inputs / ranks] to [tokens, outputs]."""
         x = x.flatten(0, -2)
         if self.tp.size == 1:
-            return self.product(x, self.weight, self.bias)
-        y = self.tp.reduce_from_region(self.product(x, self.weight))
+            return self.matmuls(x, self.weight, self.bias)
+        y = self.tp.reduce_from_region(self.matmuls(x, self.weight))
         return y if self.bias is None else y + self.bias
 
 
@@ -143,7 +128,7 @@ class InnerRowLinear(RowLinear):
     """The same split in the middle of a branch, where every rank goes on with the whole sum."""
 
     def forward(self, x: Tensor) -> Tensor:
-        y = self.tp.all_reduce(self.product(x, self.weight))
+        y = self.tp.all_reduce(self.matmuls(x, self.weight))
         return y if self.bias is None else y + self.tp.all_reduce_grad(self.bias)
 
 

@@ -6,10 +6,10 @@ from torch import Tensor, nn
 
 from megatron_lite.config.model import ModelConfig
 from megatron_lite.kernels import LossResult, VocabularyShard
+from megatron_lite.kernels.matmul import linear
 from megatron_lite.model.build import Build, Constant, declare
 from megatron_lite.model.context import Context
 from megatron_lite.model.dropout import ResidualDropout
-from megatron_lite.model.linear import product
 from megatron_lite.model.norms import Norm
 from megatron_lite.model.positions import absolute_positions, geometric_frequencies
 from megatron_lite.parallel.tensor import all_gather
@@ -91,7 +91,7 @@ class Head(nn.Module):
                 z_loss=objective.z_loss,
                 vocabulary=self.shard,
             )
-        logits = product(x, weight)
+        logits = linear(x, weight)
         return logits if self.shard is None else all_gather(logits.detach().T, self.tp.group)[: self.shape[0]].T
 
     def flops_per_token(self, seq_length: int) -> float:

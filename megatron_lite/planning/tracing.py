@@ -20,6 +20,7 @@ from megatron_lite.config.layout import LayoutConfig
 from megatron_lite.kernels import KernelSelector
 from megatron_lite.model import Build, Context, LanguageModel
 from megatron_lite.model.adaptation import adapt
+from megatron_lite.model.recompute_activations import recompute_activations
 from megatron_lite.parallel import tensor as collectives
 from megatron_lite.parallel.mesh import Group
 from megatron_lite.parallel.tensor import Collective, TensorParallel
@@ -52,8 +53,10 @@ def trace_block(args: NeoXArgs, depth: int, layout: LayoutConfig, dtype: torch.d
     # A stage from the middle of a longer model has neither embedding nor head.
     keys = args.model.keys_for_layers([depth] * 3) | ({"attention_dropout": 0.0} if on_gpu else {})
     config = args.model.with_keys(**keys)
-    model = LanguageModel(Build(config, kernels, args.kernels, layout, tp, trains_on_a_cpu=not on_gpu), range(1, 2))
+    model = LanguageModel(Build(config, kernels, args.kernels, layout, tp), range(1, 2))
     adapt(model, args.adaptation)
+    if not on_gpu:
+        recompute_activations(model, args.kernels)
 
     is_looped = any(
         each.operation in ("selective_scan", "ssd") for each in kernels.choices if each.backend == "reference"

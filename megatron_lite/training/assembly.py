@@ -5,9 +5,11 @@ import torch
 from megatron_lite.config import NeoXArgs
 from megatron_lite.config.schedule import BatchSizes
 from megatron_lite.kernels import KernelSelector
+from megatron_lite.kernels.matmul import set_tf32
 from megatron_lite.model import Build, LanguageModel
 from megatron_lite.model.adaptation import adapt
 from megatron_lite.model.float8 import check_float8_can_run, use_float8
+from megatron_lite.model.recompute_activations import recompute_activations
 from megatron_lite.model.stages import balance_stages
 from megatron_lite.monitoring.timers import Timers
 from megatron_lite.parallel.mesh import Mesh
@@ -31,19 +33,21 @@ def working_dtype(args: NeoXArgs, device: torch.device) -> torch.dtype:
 def assemble(args: NeoXArgs, sizes: BatchSizes, device: torch.device, timers: Timers) -> tuple[Engine, KernelSelector]:
     """Collective. The weights have no values yet: `Engine.load` sets them."""
     layout, dtype = args.layout, working_dtype(args, device)
-    torch.backends.cuda.matmul.fp32_precision = "tf32" if args.precision.allow_tf32 else "ieee"
     mesh = Mesh(device.type, {"pp": layout.pipe_size, "tp": layout.tensor_size})
+    set_tf32(args.precision.allow_tf32)
     kernels = KernelSelector(
         device, dtype, args.loss.document_masking, args.kernels.kernel_backends, args.kernels.compile
     )
     tp = TensorParallel(mesh.tp, layout.sequence_parallel and mesh.tp.size > 1)
     stages = balance_stages(LanguageModel(Build(args.model)), sizes.seq_length, mesh.pp.size)
 
-    build = Build(args.model, kernels, args.kernels, layout, tp, trains_on_a_cpu=device.type == "cpu")
+    build = Build(args.model, kernels, args.kernels, layout, tp)
     model = LanguageModel(build, stages[mesh.pp.rank])
     adapt(model, args.adaptation)
     if args.precision.float8_recipe:
         _switch_to_float8(model, args, sizes, device, dtype)
+    if device.type == "cpu":
+        recompute_activations(model, args.kernels)
     if args.kernels.compile:
         compile_blocks(model)
     if layout.zero_optimization.overlap_comm and (why := obstacle_to_overlap(args, dtype, sizes.replicas, device)):

@@ -2,7 +2,7 @@
 
 import gc
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
 
@@ -13,7 +13,6 @@ from megatron_lite.allocator import reuse_freed_memory
 from megatron_lite.checkpoint import CheckpointStore
 from megatron_lite.checkpoint.ranks import Ranks
 from megatron_lite.config import NeoXArgs
-from megatron_lite.kernels.matmul import fastest_cpu_products
 from megatron_lite.monitoring import Monitor
 from megatron_lite.parallel.mesh import GROUP_TIMEOUT
 from megatron_lite.training.assembly import assemble
@@ -42,15 +41,10 @@ def open_trainer(args: NeoXArgs, device: torch.device, stop_requested: Callable[
         engine, kernels = assemble(job.args, job.sizes, device, monitor.timers)
         trainer = Trainer(job, engine, start, store, monitor, stop_requested)
         monitor.begin(describe_run(job, engine, kernels, start, run), engine.model)
-        with trainer.tasks.running(trainer.state.step), _tuned_for(device, job.args), _garbage_collection(args):
+        if device.type == "cpu":
+            reuse_freed_memory(job.args)
+        with trainer.tasks.running(trainer.state.step), _garbage_collection(args):
             yield trainer
-
-
-def _tuned_for(device: torch.device, args: NeoXArgs) -> AbstractContextManager[None]:
-    if device.type != "cpu":
-        return nullcontext()
-    reuse_freed_memory(args)
-    return fastest_cpu_products()
 
 
 @contextmanager

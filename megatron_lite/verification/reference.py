@@ -15,6 +15,7 @@ from megatron_lite.config.model import ModelConfig
 from megatron_lite.config.optimization import OptimizerConfig
 from megatron_lite.data.samples import Rows
 from megatron_lite.kernels import KernelSelector
+from megatron_lite.kernels.matmul import set_tf32
 from megatron_lite.kernels.operations import OPERATIONS
 from megatron_lite.model import Build, Context, LanguageModel
 from megatron_lite.model.adaptation import adapt
@@ -177,10 +178,9 @@ class ReferenceOptimizer:
 
 @contextmanager
 def _matmul_precision(uses_tf32: bool) -> Iterator[None]:
-    gpu, cpu = torch.backends.cuda.matmul, torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
-    before = gpu.fp32_precision, cpu.fp32_precision
-    gpu.fp32_precision, cpu.fp32_precision = "tf32" if uses_tf32 else "ieee", "ieee"
+    before = torch.backends.cuda.matmul.allow_tf32
+    set_tf32(uses_tf32)
     try:
         yield
     finally:
-        gpu.fp32_precision, cpu.fp32_precision = before
+        set_tf32(before)

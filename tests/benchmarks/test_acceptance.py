@@ -162,7 +162,7 @@ def test_a_wrong_kernel_fails_its_stage_and_a_displaced_one_is_found(monkeypatch
     found = kernels.compare(["swiglu"], "cpu", "float32", full_size=False)
     assert [row["status"] for row in found["comparisons"]] == ["failed", "failed", "passed"]
     assert "swiglu/wrong, swiglu/raising" in found["problem"]
-    monkeypatch.setattr(machine, "matrix_product_rate", lambda *_: 1.0)
+    monkeypatch.setattr(machine, "matmul_rate", lambda *_: 1.0)
     displaced = machine.describe("cpu", ["mamba-160m", "recipes/llama-670m"])["displaced_kernels"]
     assert displaced == {"mamba-160m": {}, "recipes/llama-670m": {"swiglu": "triton"}}
 

@@ -77,21 +77,20 @@ def test_mamba_ssms_own_constructors_build_a_model_of_our_size(monkeypatch, mode
 
 def test_a_peer_keeps_each_setting_unless_it_is_faster_without():
     def start(settings):
-        delay = 0.1 * (not settings.reuse) + 0.1 * settings.huge_pages + 0.1 * (not settings.onednn)
+        delay = 0.1 * (not settings.reuse) + 0.1 * settings.huge_pages
         peak = 9 if settings.reuse else 5
         return SimpleNamespace(step=lambda: time.sleep(delay), close=lambda: None, peak_bytes=peak, settings=settings)
 
-    best, settings, least = workers.fastest_variant(start, Settings(True, True, True), trials=1)
-    assert (best.settings, settings, least) == (Settings(True, False, True), Settings(True, False, True), 5)
+    best, settings, least = workers.fastest_variant(start, Settings(True, True), trials=1)
+    assert (best.settings, settings, least) == (Settings(True, False), Settings(True, False), 5)
 
 
 def test_a_peers_steps_run_under_its_settings(monkeypatch):
     limits = []
     monkeypatch.setattr("megatron_lite.allocator.reuse_below", limits.append)
-    monkeypatch.setattr("megatron_lite.kernels.matmul.suits_onednn", lambda: True)
     monkeypatch.setattr(workers, "PeerTrainer", lambda *_: SimpleNamespace(step=print))
-    with workers._theirs("transformers", "mamba-160m", {}, Settings(True, True, True), CPU):
-        assert gc.get_freeze_count() and torch.backends.mkldnn.matmul.fp32_precision == "bf16" and limits == [64 << 20]
+    with workers._theirs("transformers", "mamba-160m", {}, Settings(True, True), CPU):
+        assert gc.get_freeze_count() and limits == [64 << 20]
     monkeypatch.setattr(workers, "Worker", lambda *_: dict(workers.os.environ))
     for wanted in (False, True):
         variables = workers.peer_worker("transformers", "mamba-160m", {}, Settings(huge_pages=wanted), CPU)

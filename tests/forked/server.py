@@ -23,9 +23,8 @@ PRELOADED = (
 
 def preload():
     gc.disable()
-    from numba.core.registry import cpu_target
-
     from megatron_lite.training.engine.stock_deepspeed import import_deepspeed
+    from numba.core.registry import cpu_target
 
     import_deepspeed("cpu")
     for name in PRELOADED:

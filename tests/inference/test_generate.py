@@ -121,9 +121,9 @@ def test_unconditional_samples_and_the_passes_that_they_take(generate_py, tmp_pa
 
 @pytest.fixture
 def matmul():
-    torch.backends.cuda.matmul.fp32_precision = "ieee"
+    torch.set_float32_matmul_precision("highest")
     yield torch.backends.cuda.matmul
-    torch.backends.cuda.matmul.fp32_precision = "ieee"
+    torch.set_float32_matmul_precision("highest")
 
 
 def test_keys_of_how_a_model_runs_have_an_effect_or_a_notice(generate_py, trained, matmul, capsys, monkeypatch):
@@ -131,6 +131,7 @@ def test_keys_of_how_a_model_runs_have_an_effect_or_a_notice(generate_py, traine
     monkeypatch.setattr(LanguageModel, "__init__", lambda *all_: selectors.append(all_[1].kernels) or build(*all_))
 
     run(capsys, "generate", trained / "saved", "--set=allow_tf32=true", "--set=kernel_backends.swiglu=reference")
+    assert torch.get_float32_matmul_precision() == "high"
     assert matmul.fp32_precision == "tf32" and "swiglu: reference" in map(str, selectors[-1].choices)
     assert "notice" not in generate_py(maximum_tokens=1).err
     assert matmul.fp32_precision == "ieee" and "swiglu: reference" not in map(str, selectors[-1].choices)

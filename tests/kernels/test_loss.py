@@ -13,7 +13,6 @@ OPERATION = "linear_cross_entropy"
 @pytest.mark.parametrize("backend", ["numba", "chunked", "reference"])
 def test_the_loss_is_pytorchs_cross_entropy_over_several_chunks(backend, monkeypatch):
     monkeypatch.setitem(chunked.LOGITS_PER_CHUNK, "cpu", 200 * 31)
-    monkeypatch.setattr(chunked, "_PIECE", 17)
     arguments = cases.example(OPERATION) | {"z_loss": 0.0}
     inputs = hidden, weight = arguments["hidden"], arguments["weight"]
     hidden.data *= 20  # logits in the hundreds, which overflow exp unless they are shifted

@@ -15,6 +15,7 @@ from megatron_lite.kernels import KernelSelector
 from megatron_lite.model import Build, Context, LanguageModel, register_block_type
 from megatron_lite.model.build import declare
 from megatron_lite.model.initialization import ones
+from megatron_lite.model.recompute_activations import recompute_activations
 from megatron_lite.planning import make_plan, warning
 from megatron_lite.planning.hardware import find_gpu
 from megatron_lite.planning.tracing import trace_block
@@ -49,7 +50,8 @@ def saved_for_backward(args):
 
 def allocated_on_a_cpu(args):
     """The bytes that the allocator is left with by such a pass, where the block spares what it can."""
-    model = LanguageModel(Build(args.model, KernelSelector(CPU, torch.float32), args.kernels, trains_on_a_cpu=True))
+    model = LanguageModel(Build(args.model, KernelSelector(CPU, torch.float32), args.kernels))
+    recompute_activations(model, args.kernels)
     model.allocate(CPU, torch.float32)
     x = torch.randn(args.batch.seq_length, args.model.hidden_size, requires_grad=True)
     with torch.profiler.profile(profile_memory=True) as profile:

@@ -320,12 +320,15 @@ def test_garbage_is_collected_at_the_same_steps_on_all_ranks(tmp_path, monkeypat
     assert gc.isenabled()
 
 
-def test_the_faster_cpu_products_keep_fp32_and_end_with_the_run(observe):
-    left, right = torch.randn(300, 700), torch.randn(700, 500)
-    before = torch.backends.mkldnn.matmul.fp32_precision
-    product = observe(lambda trainer, step: (step(), left @ right)[1])
-    assert torch.backends.mkldnn.matmul.fp32_precision == before
-    assert (product - left.double() @ right.double()).abs().max() < 1e-3  # bf16 would be off by 0.2
+@pytest.mark.parametrize(("allow_tf32", "expected"), [(True, "high"), (False, "highest")])
+def test_pytorch_can_tell_its_matmul_precision_and_a_cpu_never_rounds(observe, allow_tf32, expected):
+    def precisions(trainer, step):
+        step()
+        return torch.get_float32_matmul_precision(), torch.backends.mkldnn.matmul.fp32_precision
+
+    torch.set_float32_matmul_precision("medium")  # as a host program may have left it
+    assert observe(precisions, allow_tf32=allow_tf32) == (expected, "ieee")
+    assert torch.get_float32_matmul_precision() == expected
 
 
 @pytest.mark.slow

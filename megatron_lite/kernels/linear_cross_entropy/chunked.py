@@ -18,7 +18,6 @@ from megatron_lite.kernels.tensors import blocks
 LOGITS_PER_CHUNK = {"cpu": 1 << 25, "cuda": 1 << 28}
 # On a GPU, chunks and the rows of logits are multiples of this: cuBLAS's fast kernels need aligned rows.
 _ALIGNMENT = 64
-_PIECE = 2048
 
 
 def linear_cross_entropy(
@@ -86,7 +85,7 @@ class _ChunkedLoss(torch.autograd.Function):
                 logits, local_targets[rows], log_normalizer, softmax_weights, token_weights[rows], backend
             )
             if grad_hidden is not None:
-                _sum_over_vocabulary(logits, real_weight, out=grad_hidden[rows])
+                _matmul_into(grad_hidden[rows], logits, real_weight, accumulate=False)
             if grad_weight is not None:
                 _matmul_into(grad_weight[:size], logits.T, hidden[rows], accumulate=first > 0)
 
@@ -137,15 +136,6 @@ def _has_fp32_output(factor: Tensor) -> bool:
     if not factor.is_cuda or torch.version.hip:
         return False
     return factor.dtype == torch.float16 or torch.cuda.get_device_capability(factor.device)[0] >= 8
-
-
-def _sum_over_vocabulary(logits: Tensor, weight: Tensor, out: Tensor) -> None:
-    """`logits @ weight`. In pieces, oneDNN is a quarter faster and MKL hardly slower, but 16 bits would round."""
-    if not (logits.is_cpu and logits.dtype.itemsize >= 4 and len(weight) > 4 * _PIECE):
-        return _matmul_into(out, logits, weight, accumulate=False)
-    for index, (left, right) in enumerate(zip(logits.split(_PIECE, 1), weight.split(_PIECE), strict=True)):
-        _matmul_into(out, left.contiguous(), right, accumulate=index > 0)
-    return None
 
 
 def _chunk_size(tokens: int, vocabulary_size: int, device: torch.device) -> int:

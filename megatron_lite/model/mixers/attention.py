@@ -61,7 +61,7 @@ class Attention(Sublayer):
     def __init__(self, build: Build[AttentionConfig]) -> None:
         super().__init__()
         config = build.config
-        self.head_size, self.is_frugal = config.head_width, build.is_frugal
+        self.head_size = config.head_width
         q_width, kv_width = config.heads * self.head_size, config.kv_heads * self.head_size
         bias = config.use_bias_in_attn_linear
 
@@ -78,7 +78,6 @@ class Attention(Sublayer):
             q, k = self.qk_norm(q, k)
         if self.rotary is not None:
             q, k = self.rotary(q, k, context)
-            v = v.contiguous() if self.is_frugal else v  # as a view it would keep the unrotated q and k alive
         if context.state is not None:
             k, v = context.remember("keys", k), context.remember("values", v)
         return self.out(self.core(q, k, v, context).flatten(2))
