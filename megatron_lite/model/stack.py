@@ -96,7 +96,7 @@ class LanguageModel(nn.Module):
             layer, spec, own = self.blocks[depth], self.config.layers[int(depth)], context.for_layer(int(depth), cache)
             if own.seed is not None:
                 self._seed_global_generator(int(own.seed), spec, x.device)
-            x = layer(x, own) if cache is None or spec.mixer is None else _decode(layer, spec.name, x, own)
+            x = layer(x, own) if cache is None or spec.mixer is None else decode(layer, spec.name, x, own)
             if context.auxiliary is not None:
                 x = context.auxiliary.collect(x, own.terms, int(depth), self.tp)
         return x
@@ -136,7 +136,7 @@ class LanguageModel(nn.Module):
         return initial_values(spec.seeded_as or name, spec.sharding.shape, spec.init, seed)
 
 
-def _decode(layer: nn.Module, name: str, x: Tensor, context: Context) -> Tensor:
+def decode(layer: nn.Module, name: str, x: Tensor, context: Context) -> Tensor:
     """A mixer that keeps no decoding state is run on all its inputs so far, which the cache then holds for it."""
     assert context.state is not None
     if _INPUTS not in context.state:

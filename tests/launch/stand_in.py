@@ -122,15 +122,15 @@ def _wait_for_ever():
 
 
 if __name__ == "__main__":
-    import argparse
-
     from megatron_lite.cli import exit_code_of
     from megatron_lite.cli import train as verb
     from megatron_lite.cli.options import config_from
+    from megatron_lite.cli.parser import Parser
     from megatron_lite.launch import launch
 
-    parser = argparse.ArgumentParser()
+    parser = Parser()
     verb.add_arguments(parser)
+    parser.add_plugin_option()
     arguments = parser.parse_args()
     program = "tests.launch.stand_in:train"
     sys.exit(exit_code_of(lambda: launch(lambda: config_from(arguments), arguments.nproc, program)))
