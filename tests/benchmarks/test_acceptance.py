@@ -194,7 +194,8 @@ def test_the_wheels_and_a_stock_image_hold_all_that_training_needs():
 @pytest.mark.wide
 def test_every_stage_runs_on_a_cpu(tmp_path):
     models = ["mamba2-130m", "recipes/llama-670m"]
-    shown = python("-m", "benchmarks.gpu", "--device=cpu", "--output", tmp_path, "--models", *models, timeout=3000)
+    options = ["--device=cpu", "--output", tmp_path, "--models", *models]
+    shown = python("-m", "benchmarks.gpu", *options, timeout=3000, fresh=False)
     results = results_in(tmp_path)
     assert (results["version"], results["finished"], results["passed"]) == (1, True, True)
     assert {name: stage["status"] for name, stage in results["stages"].items()} == dict.fromkeys(

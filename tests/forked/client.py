@@ -11,7 +11,13 @@ _READ_AT_STARTUP = (
     *("PYTHON", "LD_", "MALLOC_", "GLIBC_", "LC_", "LANG", "TZ"),
     *("OMP_", "MKL_", "DNNL_", "ONEDNN_", "ATEN_", "THP_", "TORCH", "PYTORCH_", "TRITON_", "NUMBA_", "LOGLEVEL"),
 )
-_OF_NO_EFFECT = ("LC_CTYPE", "NUMBA_NUM_THREADS", "TORCH_NCCL_HIGH_PRIORITY", "TORCHINDUCTOR_CACHE_DIR")
+_MAY_DIFFER = (
+    "LC_CTYPE",
+    "PYTHONUNBUFFERED",
+    "NUMBA_NUM_THREADS",
+    "TORCH_NCCL_HIGH_PRIORITY",
+    "TORCHINDUCTOR_CACHE_DIR",
+)
 _FORWARDED = (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
 
 
@@ -19,7 +25,7 @@ def startup_variables(environment):
     variables = {
         name: value
         for name, value in environment.items()
-        if name.startswith(_READ_AT_STARTUP) and name not in _OF_NO_EFFECT
+        if name.startswith(_READ_AT_STARTUP) and name not in _MAY_DIFFER
     }
     # The launcher puts the package's folder in front, even if it is there already.
     return variables | {"PYTHONPATH": list(dict.fromkeys(environment.get("PYTHONPATH", "").split(os.pathsep)))}

@@ -23,8 +23,9 @@ PRELOADED = (
 
 def preload():
     gc.disable()
-    from megatron_lite.training.engine.stock_deepspeed import import_deepspeed
     from numba.core.registry import cpu_target
+
+    from megatron_lite.training.engine.deepspeed_patches import import_deepspeed
 
     import_deepspeed("cpu")
     for name in PRELOADED:
@@ -92,6 +93,7 @@ def run(program, safe_path, environment, cwd):
     os.chdir(cwd)
     os.environ.clear()
     os.environ.update(environment | {"DS_ACCELERATOR": "cpu"})
+    sys.stdout.reconfigure(line_buffering=bool(environment.get("PYTHONUNBUFFERED")))
     tempfile.tempdir = None
     np.random.seed()  # or a run that forgot its seed would repeat all the same
     torch.default_generator.seed()

@@ -139,4 +139,4 @@ def rehearse_steps():
 @pytest.mark.wide
 def test_a_step_on_the_gpus_own_kernels_never_waits_for_it():
     pytest.importorskip("triton")
-    python("-c", "from tests.inference.test_static_decoding import rehearse_steps; rehearse_steps()", cwd=ROOT)
+    python("-c", f"from {__name__} import rehearse_steps; rehearse_steps()", cwd=ROOT, fresh=False)

@@ -8,9 +8,8 @@ from megatron_lite.kernels.comparison import results_and_gradients
 from tests.kernels import cases
 
 
-def compare_on_rank(rank, store):
-    dist.init_process_group("gloo", init_method=store, rank=rank, world_size=2)
-    operation = OPERATIONS["linear_cross_entropy"]
+def compare_on_rank():
+    rank, operation = dist.get_rank(), OPERATIONS["linear_cross_entropy"]
     arguments = cases.example(operation.name)
     expected, total = results_and_gradients(operation.reference, arguments), len(arguments["weight"])
     # In the second, the last rank holds nothing but padding.
@@ -25,4 +24,3 @@ def compare_on_rank(rank, store):
             actual = results_and_gradients(cases.backend_named(operation.name, backend).load(), arguments | shard)
             dist.all_reduce(actual["gradient of hidden"])
             torch.testing.assert_close(actual, expected | {"gradient of weight": expected_gradient})
-    dist.destroy_process_group()

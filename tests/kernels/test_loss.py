@@ -1,11 +1,11 @@
 import pytest
 import torch
-import torch.multiprocessing
 import torch.nn.functional as F
 
 from megatron_lite.kernels.comparison import errors_against_reference, relative_error
 from megatron_lite.kernels.linear_cross_entropy import chunked
-from tests.kernels import cases, split_loss
+from tests.kernels import cases
+from tests.support import on_ranks
 
 OPERATION = "linear_cross_entropy"
 
@@ -90,5 +90,5 @@ def test_a_target_outside_the_vocabulary_is_refused():
 
 
 @pytest.mark.slow
-def test_a_split_vocabulary_gives_the_same_loss_and_gradients(tmp_path):
-    torch.multiprocessing.spawn(split_loss.compare_on_rank, (f"file://{tmp_path}/store",), nprocs=2)
+def test_a_split_vocabulary_gives_the_same_loss_and_gradients():
+    on_ranks(2, "tests.kernels.split_loss:compare_on_rank")

@@ -11,6 +11,8 @@ from pathlib import Path
 
 import psutil
 
+from megatron_lite.utils.files import cache_folder
+
 ROOT = Path(__file__).parents[2]
 STAND_IN = [sys.executable, str(Path(__file__).with_name("stand_in.py"))]
 FOR_EVER = 10**6  # steps
@@ -40,6 +42,15 @@ def wait_until(condition, what, seconds=180, pause=0.1):
     return result
 
 
+def _own_cache(folder):
+    """Empty but for the compiled kernels, which take each rank longer to build than the rest of a test takes."""
+    (kernels := cache_folder() / "numba").mkdir(parents=True, exist_ok=True)
+    if not folder.exists():
+        folder.mkdir()
+        (folder / "numba").symlink_to(kernels)
+    return folder
+
+
 class Workspace:
     """A working folder. Every process started from it carries a mark in its environment, by which it is found."""
 
@@ -52,7 +63,7 @@ class Workspace:
         self.environment = {name: value for name, value in os.environ.items() if not name.startswith("SLURM")} | {
             "PYTHONPATH": str(ROOT),
             "OMP_NUM_THREADS": "1",
-            "MEGATRON_LITE_CACHE": str(folder.parent / "cache"),
+            "MEGATRON_LITE_CACHE": str(_own_cache(folder.parent / "cache")),
             "MEGATRON_LITE_TEST_MARK": self.mark,
         }
 
