@@ -32,6 +32,11 @@ def export_model(
 ) -> str:
     """Returns the name of transformers' class. Without `dtype`, each tensor stays as it was stored."""
     config, stored = stored_model(checkpoint)
+    if own := sorted(config.registered_types):
+        raise ConfigError(
+            f"{checkpoint.path} cannot be exported: transformers has no class for a plugin's '{own[0]}' layers. "
+            "megatron_lite.load_model gives the model as a PyTorch module"
+        )
     try:
         architecture = architecture_of(config)
         keys = architecture.their_keys(config)

@@ -47,7 +47,10 @@ def report_text(report: dict[str, Any]) -> str:
         lines.append(f"Training stopped: {report['error']}")
     if first := report["first_difference"]:
         where = f"The first layer that disagrees is {report['first_layer']}. " if report["first_layer"] else ""
-        lines.append(f"DISAGREES. {where}It shows first in the {CHECKS[first['check']].title}: {_place(first)}.")
+        check = CHECKS[first["check"]]
+        lines.append(
+            f"DISAGREES. {where}" + (check.meaning or f"It shows first in the {check.title}: {_place(first)}.")
+        )
         if first["difference"] and first["difference"] < 2 * (first["rounding"] or 0):
             lines.append(f"The reference kernels differ about as much in {report['precision']}: try a wider format.")
     else:
@@ -71,5 +74,6 @@ def _row(title: str, finding: dict[str, Any]) -> str:
 
 
 def _place(finding: dict[str, Any]) -> str:
-    parts = [finding["name"], f"step {finding['step']}", finding["rank"] and f"the copy on rank {finding['rank']}"]
+    step, rank = finding["step"], finding["rank"]
+    parts = [finding["name"], step and f"step {step}", rank and f"the copy on rank {rank}"]
     return ", ".join(filter(None, parts))

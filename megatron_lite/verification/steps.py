@@ -24,6 +24,7 @@ from megatron_lite.training.trainer import Trainer
 from megatron_lite.utils.errors import TrainingError, UserError
 from megatron_lite.utils.phases import enter_phase
 from megatron_lite.verification import shards
+from megatron_lite.verification.layers import check_registered_layers
 from megatron_lite.verification.reference import (
     GRADIENT,
     INPUT_GRADIENT,
@@ -82,6 +83,9 @@ class StepCheck:
     def run(self, steps: int) -> tuple[list[Measurement], str | None]:
         """This rank's measurements, and the error that ended the training early, if any."""
         self._follow_weights()
+        if self._references:
+            enter_phase("checking the plugins' layers", bounded=False)
+            self._found += check_registered_layers(self._references[0].model, self._trainer.job.sizes.seq_length)
         for self._step in range(1, steps + 1):
             try:
                 with self._comparing_before_each_update():

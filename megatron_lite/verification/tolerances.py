@@ -16,9 +16,16 @@ class Check(NamedTuple):
     title: str
     tolerances: tuple[float, ...]
     """For each of `PRECISIONS`."""
+    meaning: str = ""
+    """What a failure says about the layer."""
 
 
 CHECKS = {
+    # These four concern a plugin's layers, and are measured in fp32 before the first step.
+    "causal": Check("causality", (1e-4,) * 5, "The layer's output for a token depends on later tokens."),
+    "rows": Check("independence of rows", (1e-3,) * 5, "The layer's output for a sample depends on the other samples."),
+    "documents": Check("document boundaries", (1e-4,) * 5, "The layer sets masks_documents, but reads across them."),
+    "cache": Check("decoding cache", (1e-3,) * 5, "The layer gives other outputs with context.state than without."),
     "loss": Check("loss", (1e-4, 2e-3, 2e-3, 1e-2, 5e-2)),
     "grad_norm": Check("gradient norm", (1e-4, 5e-3, 5e-3, 2e-2, 1e-1)),
     "output": Check("layer outputs", (1e-4, 5e-3, 5e-3, 2e-2, 1e-1)),

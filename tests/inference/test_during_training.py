@@ -4,12 +4,13 @@ import shutil
 
 import pytest
 
+from megatron_lite import load_plugin
 from megatron_lite.inference.tasks import flat_metrics
 from megatron_lite.utils.errors import ConfigError
 from tests.interop.models import run
 from tests.launch.jobs import wait_until
 from tests.launch.services import require, slurm_cluster
-from tests.support import metric_lines, series, train_here, train_on_ranks
+from tests.support import ROOT, metric_lines, series, train_here, train_on_ranks
 
 TASKS = ["cloze", "choice", "rolling", "writing"]
 
@@ -56,7 +57,8 @@ def test_tasks_score_alike_under_every_layout_and_leave_training_alone(tmp_path,
 @pytest.mark.wide
 def test_a_process_scores_each_checkpoint_even_one_that_was_pruned(tmp_path, task_folder, capsys):
     keys = {"train_iters": 2, "checkpoint_factor": 1, "save": tmp_path / "saved", "load": tmp_path / "saved"}
-    keys |= {"eval_tasks": "cloze", "eval_include_path": [task_folder]}
+    keys |= {"eval_tasks": "cloze", "eval_include_path": [task_folder], "attention_config": ["min_gru", "global"]}
+    load_plugin(ROOT / "examples/min_gru.py")
     inline = recorded(train_here(tmp_path, "inline", **keys | {"save": None, "load": None, "eval_interval": 1}))
     keys |= {"eval_launcher": "process", "keep_last_n_checkpoints": 1}
     for _ in range(2):  # resuming neither loses nor repeats a result

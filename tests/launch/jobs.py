@@ -31,6 +31,11 @@ TINY_RUN = {
     "device": "cpu",
     "log_dir": "logs",
 }
+KEYS_PLUGIN = """import megatron_lite as ml
+class Keys(ml.ConfigSection):
+    plugin_key: int = 0
+ml.register_config(Keys)
+"""
 SHELL_TRAP = "a b; touch pwned $(touch pwned) `touch pwned` 'c' \"d\" %h 100% \\ é"
 
 
@@ -69,6 +74,11 @@ class Workspace:
 
     def configure(self, **keys):
         (self.folder / "run.yml").write_text(json.dumps(TINY_RUN | keys))
+
+    def plugin(self):
+        """The option without which a process refuses a config that has `plugin_key`."""
+        (self.folder / "keys.py").write_text(KEYS_PLUGIN)
+        return "--plugin", "keys.py"
 
     def start(self, *command, **variables):
         with (self.folder / "output").open("w") as output:

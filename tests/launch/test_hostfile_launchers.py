@@ -43,9 +43,9 @@ def assert_values_arrived_as_text(workspace, rank):
 
 def test_pdsh_runs_the_selected_slots_and_passes_on_a_signal(ssh, workspace):
     require("pdsh")
-    configure(workspace, exclude="127.0.0.2:0", master_addr="127.0.0.9", master_port=23456)
+    configure(workspace, exclude="127.0.0.2:0", master_addr="127.0.0.9", master_port=23456, plugin_key=1)
     (workspace.folder / ".deepspeed_env").write_text("PROBE_FILE='two words'\n")
-    launcher = workspace.start(*ssh.prefix, *STAND_IN, "run.yml", NCCL_PROBE="from the shell")
+    launcher = workspace.start(*ssh.prefix, *STAND_IN, "run.yml", *workspace.plugin(), NCCL_PROBE="from the shell")
     workspace.wait_for_ranks(2)
 
     assert_values_arrived_as_text(workspace, 1)

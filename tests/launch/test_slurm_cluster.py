@@ -33,15 +33,15 @@ def slurm(cluster, workspace):
 
 
 def submit_stand_in(slurm, workspace, *options, through="exec", **variables):
-    return slurm.submit(
-        workspace, "--nodes=2", *options, "--wrap", f"{through} {' '.join(STAND_IN)} run.yml", **variables
-    )
+    line = " ".join([through, *STAND_IN, "run.yml", *workspace.plugin()])
+    return slurm.submit(workspace, "--nodes=2", *options, "--wrap", line, **variables)
 
 
 def test_launcher_takes_ranks_from_the_job_and_scancel_saves_without_requeue(slurm, workspace):
     workspace.configure(
         train_iters=FOR_EVER,
         save="saved",
+        plugin_key=1,
         comment=SHELL_TRAP,
         env={"PROBE": SHELL_TRAP},
         launcher_args=["--job-name", "from launcher_args"],
@@ -155,7 +155,7 @@ def test_bare_srun_requeues_at_its_time_limit_and_ends_a_frozen_rank(slurm, work
     assert slurm.wait_for(job, "PENDING")["Restarts"] == "1"
     assert workspace.outcome(1) == [1, "exit_duration_in_mins"]
 
-    workspace.configure(train_iters=FOR_EVER, save="saved", watchdog_timeout=3)
+    workspace.configure(train_iters=FOR_EVER, save="saved", watchdog_timeout=3, plugin_key=1)
     slurm.start_again_now(job)
     workspace.wait_for_ranks(2, attempt=2)
     assert workspace.seen_by(0)[1]["first_step"] == 1
@@ -188,8 +188,8 @@ def test_config_mistake_under_srun_is_shown_once(slurm, workspace):
 
 @pytest.mark.wide
 def test_outside_a_job_the_printed_sbatch_line_works(slurm, workspace):
-    workspace.configure(launcher="slurm", account="lab", comment=SHELL_TRAP)
-    assert workspace.run(*slurm.prefix, *STAND_IN, "run.yml") == 2
+    workspace.configure(launcher="slurm", account="lab", comment=SHELL_TRAP, plugin_key=1)
+    assert workspace.run(*slurm.prefix, *STAND_IN, "run.yml", *workspace.plugin()) == 2
     (line,) = (line for line in workspace.output.splitlines() if line.startswith("  sbatch"))
     job = slurm("sh", "-c", line, cwd=workspace.folder, env=workspace.environment).split()[-1]
     record = slurm.wait_for(job)
@@ -230,15 +230,18 @@ def hold_after_step(workspace, step):
 @pytest.mark.wide
 def test_shipped_script_survives_preemption_and_its_time_warning(slurm, workspace, tmp_path):
     pytest.importorskip("wandb")
-    run = {"train_iters": 50, "hidden_dropout": 0.1}
+    run = {"train_iters": 50, "hidden_dropout": 0.1, "num_layers": 2, "attention_config": ["global", "min_gru"]}
+    plugin = ("--plugin", ROOT / "examples/min_gru.py")
     unbroken = Workspace(tmp_path / "unbroken")
     unbroken.configure(**run)
-    job = slurm.submit(unbroken, ROOT / "tools/train_one_node.sbatch", "run.yml", "--nproc", 2, PYTHON=PYTHON)
+    job = slurm.submit(unbroken, ROOT / "tools/train_one_node.sbatch", "run.yml", *plugin, "--nproc", 2, PYTHON=PYTHON)
     assert slurm.wait_for(job)["JobState"] == "COMPLETED", unbroken.output
 
     workspace.configure(**run, use_wandb=True)
     script = ROOT / "tools/train_many_nodes.sbatch"
-    job = slurm.submit(workspace, script, "run.yml", ROOT / "configs/slurm.yml", PYTHON=PYTHON, WANDB_MODE="offline")
+    job = slurm.submit(
+        workspace, script, "run.yml", ROOT / "configs/slurm.yml", *plugin, PYTHON=PYTHON, WANDB_MODE="offline"
+    )
     saved = workspace.folder / "checkpoints" / "run"
 
     hold_after_step(workspace, 3)  # SLURM wakes a job's processes before it sends SIGTERM
