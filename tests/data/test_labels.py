@@ -30,6 +30,7 @@ def write_rows(path, rows):
     ("fields", "expected"),
     [
         ({"labels": [X, X, 7, 8]}, ANSWER_ONLY),
+        ({"input_ids": [5.0, 6.0, 7.0, 8.0], "labels": [-100.0, -100.0, 7.0, 8.0]}, ANSWER_ONLY),
         ({"labels": [X, 7, 8, X]}, ANSWER_ONLY),  # shifted, as Megatron's are
         ({"loss_mask": [0.0, 0.0, 1.0, 1.0]}, ANSWER_ONLY),
         ({"completion_mask": [0, 0, 1, 1]}, ANSWER_ONLY),
@@ -97,6 +98,7 @@ def test_labels_that_are_not_used(documents, write_pair):
     ("fields", "message"),
     [
         ({"labels": [7, 8]}, "'labels' has 2 entries for 4 token ids (use_labels: false"),
+        ({"labels": ["n/a", X, 7, 8]}, "'labels' holds 'n/a'"),
         ({"labels": [5, 6, 7, 512]}, "the token id 512"),
         ({"loss_mask": [0, 0.5, 1, 1]}, "'loss_mask' holds weights"),
         ({"attention_mask": [1, 1, None, 1]}, "'attention_mask' is not a list of numbers"),

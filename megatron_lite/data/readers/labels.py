@@ -51,7 +51,7 @@ def _row(key: str, value: Any, ids_key: str, length: int, reading: Reading) -> n
         raise value
     if value is None:
         return None
-    is_list = isinstance(value, np.ndarray) or (isinstance(value, list) and not any(type(v) is str for v in value[:1]))
+    is_list = isinstance(value, np.ndarray) or (isinstance(value, list) and set(map(type, value)) != {str})
     if not is_list or (len(value) != length and ids_key != "input_ids"):
         reading.remark(f"the field '{key}' is not used where it does not give one number for each token of '{ids_key}'")
         return None

@@ -84,8 +84,8 @@ def _value(cell: Any, longest: int) -> Any:
     content = cell.as_buffer() if hasattr(cell, "as_buffer") else elements
     if content is not None and len(content) > longest:
         raise BadRecord(f"a value is longer than {longest:,}, which is the limit for a record")
-    if elements is not None and str(elements.type).startswith(("int", "uint")):
-        return elements.to_numpy(zero_copy_only=False)  # floats, and so refused, if an element is null
+    if elements is not None and str(elements.type).startswith(("int", "uint")) and not elements.null_count:
+        return elements.to_numpy(zero_copy_only=False)
     try:
         value = cell.as_py()
         return value.decode() if isinstance(value, bytes) else value  # some writers store text as binary

@@ -99,9 +99,10 @@ class Reading:
             return value
         if isinstance(value, np.ndarray) and value.dtype.kind in "iu":
             return self.token_ids(value, may_be_negative=key == LABELS_KEY)
-        if isinstance(value, list) and set(map(type, value)) <= {int}:
-            return self.token_ids(np.array(value), may_be_negative=key == LABELS_KEY)
-        raise BadRecord(f"'{key}' is {'null' if value is None else f'{value!r:.40}'}, not text or a list of token ids")
+        if isinstance(value, list):
+            ids = value if set(map(type, value)) <= {int} else [_whole_number(key, each) for each in value]
+            return self.token_ids(np.array(ids), may_be_negative=key == LABELS_KEY)
+        raise BadRecord(f"'{key}' is {_spelled(value)}, not text or a list of token ids")
 
     def token_ids(self, ids: np.ndarray, may_be_negative: bool = False) -> np.ndarray:
         for extreme in (ids.min(), ids.max()) if len(ids) else ():
@@ -119,6 +120,17 @@ def require_keys(keys: Sequence[str], present: Collection[str]) -> None:
         if key not in present:
             others = ", ".join(repr(name) for name in list(present)[:10]) or "none"
             raise BadRecord(f"there is no key '{key}' (it has {others}; --jsonl-keys, or jsonl_key, chooses one)")
+
+
+def _whole_number(key: str, value: Any) -> int:
+    """pandas writes 5 as 5.0 once a column has passed through floats."""
+    if type(value) is int or (isinstance(value, float) and value.is_integer()):
+        return int(value)
+    raise BadRecord(f"'{key}' holds {_spelled(value)}, so it is not text or a list of token ids")
+
+
+def _spelled(value: Any) -> str:
+    return "null" if value is None else f"{value!r:.40}"
 
 
 def is_unicode(text: str) -> bool:

@@ -169,8 +169,12 @@ def _parsed(line: str | BadRecord) -> Any:
 
 
 def _fault(error: json.JSONDecodeError) -> str:
-    """Names a character that looks like JSON's own and is not, such as a no-break space or a curly quote."""
-    found = error.doc[error.pos : error.pos + 1]
+    """Names what looks like JSON and is not, such as a comment, a no-break space or a curly quote."""
+    before, found = error.doc[: error.pos], error.doc[error.pos : error.pos + 1]
+    if error.doc.startswith(("//", "/*", "#", "```"), error.pos):
+        return f"a {'code fence' if found == '`' else 'comment'} at column {error.colno}"
+    if found in ("]", "}") and before.rstrip().endswith(","):
+        return f"a comma before the closing bracket at column {error.colno}"
     odd = "" if found.isascii() else f", which is {unicodedata.name(found, ascii(found))}"
     return f"{error.msg.removesuffix(' at')} at column {error.colno}{odd}"
 
