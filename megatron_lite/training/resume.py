@@ -12,7 +12,7 @@ from megatron_lite.config import NeoXArgs
 from megatron_lite.config.adaptation import AdaptationConfig
 from megatron_lite.config.model import ModelConfig
 from megatron_lite.config.schedule import BatchSizes, ScheduleConfig
-from megatron_lite.data import Tokenizer
+from megatron_lite.data.tokenizers import Tokenizer, continue_tokenizer
 from megatron_lite.model import LanguageModel
 from megatron_lite.parallel.sharding import Shard
 from megatron_lite.training.changes import (
@@ -48,11 +48,8 @@ def check_same_model(args: NeoXArgs, tokenizer: Tokenizer, start: Start) -> None
         )
     stored = checkpoint.load_tokenizer()
     new_embedding = start.weights_only and _is_drawn_anew("embedding.weight", args.model)
-    if stored is not None and stored.fingerprint != tokenizer.fingerprint and not new_embedding:
-        raise ConfigError(
-            f"{checkpoint.path} was trained with another tokenizer than the config's. Use the one in that folder, "
-            "or with `finetune`, add embedding.weight and head.weight to `reinitialize`."
-        )
+    if stored is not None and not (new_embedding and stored.fingerprint != tokenizer.fingerprint):
+        continue_tokenizer(stored, tokenizer, checkpoint.path, new_stage=start.weights_only)
     # These two are no part of the function, but later checkpoints and exports carry them in place of the loaded ones.
     for key in ("max_position_embeddings", "prepend_bos"):
         if checkpoint.config.get(key) is not None:
