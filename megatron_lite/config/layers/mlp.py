@@ -80,5 +80,6 @@ class MLPConfig(FFNConfig, InnerSizeKeys):
                 f"({first} and {second}). Give the true hidden width as ffn_hidden_size instead",
                 "expansion_factor" if self.expansion_factor else "intermediate_size",
                 "activation",
+                *(["mlp_multiple_of"] if self.mlp_multiple_of > 1 else []),
             )
         return self
