@@ -24,7 +24,7 @@ class Transformers(nn.Module):
 
         super().__init__()
         transformers.logging.set_verbosity_error()
-        config = config.model_copy(update={"rotary_pairing": "halves"})  # its only pairing, which costs the same
+        config = config.with_keys(rotary_pairing="halves")  # its only pairing, which costs the same
         keys = architecture_of(config).their_keys(config)
         self.uses_mambapy = keys["model_type"] == "mamba" and find_spec("mambapy") is not None
         keys |= {"use_mambapy": True} if self.uses_mambapy else {}

@@ -35,7 +35,9 @@ def huge_page_variables(args: NeoXArgs) -> dict[str, str]:
 
 
 def ask_for_huge_pages(args: NeoXArgs) -> None:
-    if "torch" not in sys.modules and (variables := huge_page_variables(args)):  # torch reads them once, as it loads
+    """torch reads the variable once, as it loads. A plugin loads it early, so the launcher sets the variable too."""
+    is_in_time = "torch" not in sys.modules or HUGE_PAGE_VARIABLE in os.environ
+    if is_in_time and (variables := huge_page_variables(args)):
         os.environ.update(variables)
         reuse_below(HUGE_PAGE_BYTES)  # at once, or building the model would leave holes
 

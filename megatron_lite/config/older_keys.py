@@ -7,8 +7,8 @@ from typing import Any
 from pydantic import TypeAdapter, ValidationError
 
 from megatron_lite.config.deepspeed_args import MONITORS, OWN_KEYS
-from megatron_lite.config.layers.mlp import GATED_ACTIVATIONS
-from megatron_lite.config.layers.shared import round_up
+from megatron_lite.config.layers.registry import MIXER_TYPES, types_that_read
+from megatron_lite.config.layers.shared import GATED_ACTIVATIONS, round_up
 from megatron_lite.config.neox_keys import HINTS, UNSUPPORTED
 from megatron_lite.config.reader import Setting
 from megatron_lite.config.section import KeyProblem
@@ -138,7 +138,8 @@ def _read_mlp_type(settings: Settings) -> None:
     width = _value(settings, "ffn_hidden_size") or _value(settings, "intermediate_size")
     if width is None and hidden:
         width = round_up(int(8 * hidden / 3), max(1, int(_number(multiple and multiple.value) or 256)))
-    if "mamba" not in str(_value(settings, "attention_config")).lower():  # whose inner width it also is
+    mixers = str(_value(settings, "attention_config")).lower()
+    if not any(name in mixers for name in types_that_read("intermediate_size") if name in MIXER_TYPES):
         settings.pop("intermediate_size", None)
     keys |= {} if width is None else {"ffn_hidden_size": width}
     if _value(settings, "finetune") is True and _value(settings, "warmup_from_zero") is None:

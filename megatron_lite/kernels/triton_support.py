@@ -11,6 +11,7 @@ from torch import Tensor
 from megatron_lite.kernels import tuning
 from megatron_lite.kernels.tuning import Setting
 
+LOG2_E = tl.constexpr(math.log2(math.e))
 _SMALLEST_TUNED_ELEMENTS = 1 << 21  # below this, the time is that of launching
 
 

@@ -4,6 +4,7 @@ import os
 import signal
 from collections.abc import Callable
 
+from megatron_lite.allocator import huge_page_variables
 from megatron_lite.config import NeoXArgs
 from megatron_lite.launch import rules
 from megatron_lite.launch.environment import variables_for_ranks
@@ -71,7 +72,12 @@ def _attempt(
     args: NeoXArgs, placement: Placement, program: rules.Program, deadline: float | None
 ) -> tuple[Ending, bool]:
     early, late = variables_for_ranks(args.launch, placement.inherits_environment)
-    job_spec = {"config": args.to_json(), "program": program, "variables": late, "notices": notices_so_far()}
+    job_spec = {
+        "config": args.to_json(),
+        "program": program,
+        "variables": huge_page_variables(args) | late,
+        "notices": notices_so_far(),
+    }
     job_spec["plugins"] = for_other_processes()
     supervisor = Supervisor(
         placement.world_size,

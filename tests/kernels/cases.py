@@ -103,7 +103,8 @@ def errors_in_case(operation, backend, case, device="cpu"):
 
 def errors_with_setting(operation, case, index, device="cpu"):
     """Every tuned launch takes its setting of that index, or its last."""
-    kernels = importlib.import_module(f"megatron_lite.kernels.{operation}.triton_kernels")
+    module = "triton_launch" if operation == "ssd" else "triton_kernels"
+    kernels = importlib.import_module(f"megatron_lite.kernels.{operation}.{module}")
     launch = kernels.launch_tuned
 
     def with_one_setting(kernel, settings, *arguments):

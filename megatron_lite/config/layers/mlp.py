@@ -5,11 +5,9 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import model_validator
 
 from megatron_lite.config.conditions import OnlyIf
-from megatron_lite.config.layers.shared import SAME_FUNCTION, round_up
+from megatron_lite.config.layers.shared import GATED_ACTIVATIONS, SAME_FUNCTION, round_up
 from megatron_lite.config.layers.sublayer import FFNConfig, InnerSizeKeys
 from megatron_lite.config.section import KeyProblem, Positive
-
-GATED_ACTIVATIONS = ("swiglu", "geglu", "reglu", "glu", "bilinear")
 
 
 class MLPConfig(FFNConfig, InnerSizeKeys):

@@ -9,6 +9,7 @@ from megatron_lite.config.conditions import OnlyIf, unmet_condition
 from megatron_lite.config.section import Positive, Section
 
 MAX_LAYERS = 10_000
+GATED_ACTIVATIONS = ("swiglu", "geglu", "reglu", "glu", "bilinear")
 
 
 class _SameFunction:

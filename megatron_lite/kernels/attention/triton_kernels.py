@@ -10,9 +10,8 @@ import triton.language as tl
 from torch import Tensor
 
 from megatron_lite.kernels.tensors import blocks
-from megatron_lite.kernels.triton_support import launch
+from megatron_lite.kernels.triton_support import LOG2_E, launch
 
-LOG2_E = tl.constexpr(1.4426950408889634)
 STAGES = tl.constexpr(2)  # a third would overflow the shared memory of small cards
 
 

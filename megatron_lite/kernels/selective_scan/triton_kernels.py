@@ -14,14 +14,13 @@ import triton.language as tl
 from torch import Tensor
 
 from megatron_lite.kernels.tensors import blocks
-from megatron_lite.kernels.triton_support import address, launch, load, rows, softplus, store
+from megatron_lite.kernels.triton_support import LOG2_E, address, launch, load, rows, softplus, store
 
 CHUNK = 16
 CHANNEL_BLOCK = 32
 CARRY_BLOCK = 128
 
 _CHUNK, _CHANNEL_BLOCK, _CARRY_BLOCK = map(tl.constexpr, (CHUNK, CHANNEL_BLOCK, CARRY_BLOCK))
-_LOG2_E = tl.constexpr(1.4426950408889634)
 
 
 class _Launcher:
@@ -172,7 +171,7 @@ def _own_states(delta, delta_bias, A, documents, length, channels, state_size, u
     _store_elapsed(elapsed, steps, length, channels)
     for n in range(state_size):
         in_A, in_B, in_states = _offsets(n, length, channels, state_size)
-        rate, h = tl.load(A + in_A, real, 0.0) * _LOG2_E, written[0] * tl.load(B + in_B)
+        rate, h = tl.load(A + in_A, real, 0.0) * LOG2_E, written[0] * tl.load(B + in_B)
         for i in tl.static_range(1, _CHUNK):
             h = tl.exp2(steps[i] * rate) * h + written[i] * tl.load(B + in_B + i)
         tl.store(states + in_states + state_size * channels, h, real)
@@ -185,7 +184,7 @@ def _carry(states, A, elapsed, chunks, channels, state_size, BACKWARDS: tl.const
     b = program // tl.cdiv(size, _CARRY_BLOCK)
     item = program % tl.cdiv(size, _CARRY_BLOCK) * _CARRY_BLOCK + tl.arange(0, _CARRY_BLOCK)
     real, c = item < size, item % channels
-    rate = tl.load(A + item, real, 0.0) * _LOG2_E
+    rate = tl.load(A + item, real, 0.0) * LOG2_E
     h = tl.load(states + (b * (chunks + 1) + (chunks if BACKWARDS else 0)) * size + item, real, 0.0)
     for count in tl.range(chunks, num_stages=4):  # loads run ahead of the stores
         chunk = b * chunks + (chunks - 1 - count if BACKWARDS else count)
@@ -204,7 +203,7 @@ def _outputs(delta, delta_bias, A, documents, length, channels, state_size, u, z
     written, read = _by_token(step_tile * load(u, b, t, c, inside)), _zeros()
     for n in range(state_size):
         in_A, in_B, in_states = _offsets(n, length, channels, state_size)
-        rate, h = tl.load(A + in_A, real, 0.0) * _LOG2_E, tl.load(states + in_states, real, 0.0)
+        rate, h = tl.load(A + in_A, real, 0.0) * LOG2_E, tl.load(states + in_states, real, 0.0)
         more_read = ()
         for i in tl.static_range(_CHUNK):
             h = tl.exp2(steps[i] * rate) * h + written[i] * tl.load(B + in_B + i)
@@ -228,7 +227,7 @@ def _own_state_gradients(
     _store_elapsed(elapsed, steps, length, channels)
     for n in range(state_size):
         in_A, in_B, in_states = _offsets(n, length, channels, state_size)
-        rate, grad_h = tl.load(A + in_A, real, 0.0) * _LOG2_E, tl.zeros([_CHANNEL_BLOCK], tl.float32)
+        rate, grad_h = tl.load(A + in_A, real, 0.0) * LOG2_E, tl.zeros([_CHANNEL_BLOCK], tl.float32)
         for i in tl.static_range(_CHUNK - 1, -1, -1):
             grad_h = (grad_h + grad_read[i] * tl.load(C + in_B + i)) * tl.exp2(steps[i] * rate)
         tl.store(grad_states + in_states, grad_h, real)
@@ -267,7 +266,7 @@ def _gradients(
         a, h = tl.load(A + in_A, real, 0.0), tl.load(states + in_states, real, 0.0)
         decays, earlier, more_read = (), (), ()
         for i in tl.static_range(_CHUNK):
-            decays += (tl.exp2(steps[i] * (a * _LOG2_E)),)
+            decays += (tl.exp2(steps[i] * (a * LOG2_E)),)
             earlier += (h,)
             h = decays[i] * h + written[i] * tl.load(B + in_B + i)
             more_read += (read[i] + h * tl.load(C + in_B + i),)

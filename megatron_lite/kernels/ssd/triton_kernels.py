@@ -12,142 +12,16 @@ Only tiles that come straight from memory are transposed: on Hopper, Triton 3.4 
 whose operand is the transposed result of another.
 """
 
-import math
-from typing import NamedTuple
-
-import torch
 import triton
 import triton.language as tl
-from torch import Tensor
-from triton import next_power_of_2
 
-from megatron_lite.kernels.tensors import blocks
-from megatron_lite.kernels.triton_support import address, launch, launch_tuned, load, rows, softplus, store
-from megatron_lite.kernels.tuning import Setting
+from megatron_lite.kernels.triton_support import LOG2_E, address, load, softplus, store
 
-# P_BLOCK tiles the head size, and N_BLOCK the state size.
-_CARRY_SETTINGS = [
-    {"P_BLOCK": 64, "N_BLOCK": 64, "num_warps": 4, "num_stages": 3},
-    {"P_BLOCK": 64, "N_BLOCK": 32, "num_warps": 4, "num_stages": 4},
-]
-_OUTPUT_SETTINGS = [
-    {"P_BLOCK": 64, "N_BLOCK": 32, "num_warps": 4, "num_stages": 3},
-    {"P_BLOCK": 64, "N_BLOCK": 128, "num_warps": 4, "num_stages": 1},
-]
-_INPUT_GRADIENT_SETTINGS = [
-    {"P_BLOCK": 64, "N_BLOCK": 32, "num_warps": 4, "num_stages": 2},
-    {"P_BLOCK": 64, "N_BLOCK": 64, "num_warps": 8, "num_stages": 2},
-]
-_GROUP_GRADIENT_SETTINGS = [
-    {"P_BLOCK": 64, "N_BLOCK": 128, "num_warps": 8, "num_stages": 3},
-    {"P_BLOCK": 32, "N_BLOCK": 64, "num_warps": 4, "num_stages": 3},
-]
-_STEP_ELEMENTS = 2048
-_REGISTERS = {} if torch.version.hip else {"maxnreg": 255}  # or ptxas spills a few to fit one more program in
-
-# What `_decays` leaves for each token and head.
-_STEP, _ELAPSED, _FIRST_SEEN, _FROM_START, _TO_END, _KINDS = map(tl.constexpr, range(6))
-# What `_input_gradient` leaves likewise: the gradient along the paths that end at the token, that lead from it to later
-# outputs, to its own, and to the next state (those three without its step), and along its skip connection.
+# What `decays_kernel` leaves for each token and head.
+_STEP, _ELAPSED, _FIRST_SEEN, _FROM_START, _TO_END, DECAY_FIELDS = map(tl.constexpr, range(6))
+# What `input_gradient_kernel` leaves likewise: the gradient along the paths that end at the token, that lead from it
+# to later outputs, to its own, and to the next state (those three without its step), and along its skip connection.
 _ARRIVING, _TO_LATER, _TO_OWN, _TO_STATE, _SKIPPING = map(tl.constexpr, range(5))
-_LOG2_E = tl.constexpr(1.4426950408889634)
-
-
-class Inputs(NamedTuple):
-    """As for the reference. The values of a token lie side by side, and the parameters are fp32."""
-
-    x: Tensor
-    dt: Tensor
-    A: Tensor
-    B: Tensor
-    C: Tensor
-    D: Tensor
-    dt_bias: Tensor
-    documents: Tensor
-
-
-class _Launcher:
-    """The arguments that all launches of a pass share. `chunks` counts those of the whole batch."""
-
-    def __init__(self, inputs: Inputs, chunk_size: int) -> None:
-        self.batch, length, self.heads, self.head_size = inputs.x.shape
-        self.groups, self.state_size = inputs.B.shape[2:]
-        self.chunks = self.batch * blocks(length, chunk_size)
-        self.decays = inputs.A.new_empty(self.chunks, self.heads, _KINDS.value, chunk_size)
-        self._steps = (rows(inputs.dt), inputs.dt_bias, inputs.A, self.decays, length, self.heads, chunk_size)
-        self._shared = (self.decays, length, self.heads, self.groups, chunk_size, self.head_size, self.state_size)
-        self._largest_tile = 32 if inputs.x.dtype == torch.float32 else 128  # what the registers hold
-        self.by_token(_decays, rows(inputs.documents))
-
-    def by_token(self, kernel: triton.JITFunction, *arguments: object) -> None:
-        launch(kernel, self.chunks * self.heads, *arguments, *self._steps, warps=1)
-
-    def run(
-        self, kernel: triton.JITFunction, settings: list[Setting], count: int, tiled: str, *arguments: object
-    ) -> None:
-        """`count` programs for each tile of the axes in `tiled`."""
-        sizes = {"P": self.head_size, "N": self.state_size}
-        largest = {f"{axis}_BLOCK": min(self._largest_tile, max(16, next_power_of_2(n))) for axis, n in sizes.items()}
-        fitted = [each | {name: min(each[name], n) for name, n in largest.items()} | _REGISTERS for each in settings]
-
-        def programs(setting: Setting) -> int:
-            return count * math.prod(blocks(sizes[axis], setting[f"{axis}_BLOCK"]) for axis in tiled)
-
-        launch_tuned(kernel, fitted, programs, *arguments, *self._shared)
-
-    def carry(self, values: Tensor, keys: Tensor, *states: Tensor | None, backwards: bool) -> None:
-        self.run(_carry, _CARRY_SETTINGS, self.batch * self.heads, "PN", rows(values), rows(keys), *states, backwards)
-
-
-def forward(
-    inputs: Inputs,
-    chunk_size: int,
-    y: Tensor,
-    states: Tensor,
-    first_state: Tensor | None = None,
-    last_state: Tensor | None = None,
-) -> None:
-    """Fills y, and states [batch, chunks, heads, p, n] with the one before each chunk."""
-    launcher = _Launcher(inputs, chunk_size)
-    launcher.carry(inputs.x, inputs.B, states, first_state, last_state, backwards=False)
-    arguments = (*map(rows, (inputs.x, inputs.B, inputs.C)), inputs.D, states, rows(y))
-    launcher.run(_outputs, _OUTPUT_SETTINGS, launcher.chunks * launcher.heads, "P", *arguments)
-
-
-def backward(
-    inputs: Inputs,
-    chunk_size: int,
-    states: Tensor,
-    grad_y: Tensor,
-    grad_x: Tensor,
-    grad_dt: Tensor,
-    grad_B: Tensor,
-    grad_C: Tensor,
-) -> Tensor:
-    """Fills those four gradients. Returns those of A, D and dt_bias as [3, heads]."""
-    launcher, grad_states = _Launcher(inputs, chunk_size), states.new_empty(states.shape)
-    launcher.carry(grad_y, inputs.C, grad_states, None, None, backwards=True)
-    shared = (*map(rows, (inputs.x, inputs.B, inputs.C, grad_y)), states, grad_states)
-    paths, by_head = torch.empty_like(launcher.decays), inputs.A.new_empty(launcher.chunks, launcher.heads, 3)
-    arguments = (*shared, inputs.D, rows(grad_x), paths)
-    launcher.run(_input_gradient, _INPUT_GRADIENT_SETTINGS, launcher.chunks * launcher.heads, "", *arguments)
-    launcher.by_token(_step_gradients, paths, rows(grad_dt), by_head)
-    arguments = (*shared, rows(grad_B), rows(grad_C))
-    launcher.run(_group_gradients, _GROUP_GRADIENT_SETTINGS, 2 * launcher.chunks * launcher.groups, "N", *arguments)
-    return by_head.sum(0).T
-
-
-def step(inputs: Inputs, y: Tensor, state: Tensor) -> None:
-    """One token, which updates the fp32 state in place."""
-    (batch, _, heads, head_size), (groups, state_size) = inputs.x.shape, inputs.B.shape[2:]
-    columns = next_power_of_2(state_size)
-    block = max(1, _STEP_ELEMENTS // columns)
-    launch(
-        _step,
-        batch * heads * blocks(head_size, block),
-        *(*map(rows, (inputs.x, inputs.dt, inputs.B, inputs.C, y)), inputs.A, inputs.D, inputs.dt_bias, state),
-        *(heads, groups, head_size, state_size, block, columns),
-    )
 
 
 @triton.jit
@@ -160,12 +34,12 @@ def _place(chunk, length, Q: tl.constexpr):
 @triton.jit
 def _per_token(decays, index, KIND: tl.constexpr, Q: tl.constexpr):
     """`index` is chunk * heads + head, here and below."""
-    return decays + (index * _KINDS + KIND) * Q + tl.arange(0, Q)
+    return decays + (index * DECAY_FIELDS + KIND) * Q + tl.arange(0, Q)
 
 
 @triton.jit
 def _through(decays, index, Q: tl.constexpr):
-    return tl.load(decays + (index * _KINDS + _FROM_START) * Q + Q - 1)
+    return tl.load(decays + (index * DECAY_FIELDS + _FROM_START) * Q + Q - 1)
 
 
 @triton.jit
@@ -221,13 +95,13 @@ def _larger(left, right):
 
 
 @triton.jit(do_not_specialize=["length", "heads"])
-def _decays(documents, dt, dt_bias, A, decays, length, heads, Q: tl.constexpr):
+def decays_kernel(documents, dt, dt_bias, A, decays, length, heads, Q: tl.constexpr):
     """Past the end of the sequence the step is 0, which leaves the state as it is."""
     index = tl.program_id(0).to(tl.int64)
     head, i = index % heads, tl.arange(0, Q)
     b, t = _place(index // heads, length, Q)
     step = tl.where(t < length, softplus(load(dt, b, t, head, t < length) + tl.load(dt_bias + head)), 0.0)
-    elapsed = tl.cumsum(step * (tl.load(A + head) * _LOG2_E))
+    elapsed = tl.cumsum(step * (tl.load(A + head) * LOG2_E))
     own, follows = address(documents, b, t, 0), (t > 0) & (t < length)
     starts = tl.load(own, follows, 0) != tl.load(own - 1, follows, 0)
     first_seen = tl.associative_scan(tl.where(starts, i, -1), 0, _larger)  # -1 for a token that sees the state
@@ -240,7 +114,7 @@ def _decays(documents, dt, dt_bias, A, decays, length, heads, Q: tl.constexpr):
 
 
 @triton.jit(do_not_specialize=["length", "heads", "groups"])
-def _carry(
+def carry_kernel(
     values, keys, states, first_state, last_state, BACKWARDS: tl.constexpr,
     decays, length, heads, groups, Q: tl.constexpr, P: tl.constexpr, N: tl.constexpr,
     P_BLOCK: tl.constexpr, N_BLOCK: tl.constexpr,
@@ -270,7 +144,7 @@ def _carry(
 
 
 @triton.jit(do_not_specialize=["length", "heads", "groups"])
-def _outputs(
+def outputs_kernel(
     x, B, C, D, states, y,
     decays, length, heads, groups, Q: tl.constexpr, P: tl.constexpr, N: tl.constexpr,
     P_BLOCK: tl.constexpr, N_BLOCK: tl.constexpr,
@@ -293,7 +167,7 @@ def _outputs(
 
 
 @triton.jit(do_not_specialize=["length", "heads", "groups"])
-def _input_gradient(
+def input_gradient_kernel(
     x, B, C, grad_y, states, grad_states, D, grad_x, paths,
     decays, length, heads, groups, Q: tl.constexpr, P: tl.constexpr, N: tl.constexpr,
     P_BLOCK: tl.constexpr, N_BLOCK: tl.constexpr,
@@ -360,7 +234,7 @@ def _input_gradient(
 
 
 @triton.jit(do_not_specialize=["length", "heads"])
-def _step_gradients(paths, grad_dt, by_head, dt, dt_bias, A, decays, length, heads, Q: tl.constexpr):
+def step_gradients_kernel(paths, grad_dt, by_head, dt, dt_bias, A, decays, length, heads, Q: tl.constexpr):
     """The gradient of dt, and this chunk's share of those of A, D and dt_bias."""
     index = tl.program_id(0).to(tl.int64)
     head, steps = index % heads, tl.load(_per_token(decays, index, _STEP, Q))
@@ -380,7 +254,7 @@ def _step_gradients(paths, grad_dt, by_head, dt, dt_bias, A, decays, length, hea
 
 
 @triton.jit(do_not_specialize=["length", "heads", "groups"])
-def _group_gradients(
+def group_gradients_kernel(
     x, B, C, grad_y, states, grad_states, grad_B, grad_C,
     decays, length, heads, groups, Q: tl.constexpr, P: tl.constexpr, N: tl.constexpr,
     P_BLOCK: tl.constexpr, N_BLOCK: tl.constexpr,
@@ -420,7 +294,7 @@ def _over_heads(
 
 
 @triton.jit(do_not_specialize=["heads", "groups"])
-def _step(
+def step_kernel(
     x, dt, B, C, y, A, D, dt_bias, state,
     heads, groups, P: tl.constexpr, N: tl.constexpr, P_BLOCK: tl.constexpr, N_BLOCK: tl.constexpr,
 ):  # fmt: skip

@@ -9,8 +9,9 @@ from megatron_lite.kernels.attention.sdpa import static_attention
 from megatron_lite.model.build import Build, Constant
 from megatron_lite.model.context import Context
 from megatron_lite.model.linear import ColumnLinear, RowLinear, matmul_flops
+from megatron_lite.model.mixers.rotary import Rotary
 from megatron_lite.model.norms import Norm, SplitNorm
-from megatron_lite.model.positions import Rotary, alibi_slopes
+from megatron_lite.model.positions import alibi_slopes
 from megatron_lite.model.sublayer import AdapterSite, Sublayer
 
 

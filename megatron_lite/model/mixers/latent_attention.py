@@ -11,8 +11,8 @@ from megatron_lite.model.context import Context
 from megatron_lite.model.linear import ColumnLinear, Linear, RowLinear, matmul_flops
 from megatron_lite.model.lora import weight_with_adapters
 from megatron_lite.model.mixers.attention import CoreAttention
+from megatron_lite.model.mixers.rotary import Rotary
 from megatron_lite.model.norms import Norm
-from megatron_lite.model.positions import Rotary
 from megatron_lite.model.sublayer import AdapterSite, Sublayer
 
 
