@@ -13,13 +13,7 @@ mamba_selective_fp32_params: true
 mamba_selective_scan_fusion: true
 mamba_causal_conv_fusion: true
 mamba_inner_func_fusion: true
-
-# These five reach attention blocks only, should you add some.
-num_attention_heads: 12
-pos_emb: rotary
-rotary_pct: 0.25
-gpt_j_residual: true
-activation: silu
+pos_emb: none
 
 optimizer:
   type: Adam
@@ -37,7 +31,6 @@ gradient_accumulation_steps: 2
 fp16: {enabled: true, loss_scale: 0, initial_scale_power: 12, loss_scale_window: 1000, hysteresis: 2, min_loss_scale: 1}
 zero_optimization: {stage: 1, overlap_comm: true, reduce_scatter: true, contiguous_gradients: true}
 checkpoint_activations: true
-partition_activations: true
 
 checkpoint_factor: 250
 eval_interval: 143000

@@ -30,7 +30,6 @@ train_micro_batch_size_per_gpu: 32
 fp16: {enabled: true, loss_scale: 0, initial_scale_power: 12, loss_scale_window: 1000, hysteresis: 2, min_loss_scale: 1}
 zero_optimization: {stage: 1, overlap_comm: true, reduce_scatter: true, contiguous_gradients: true}
 checkpoint_activations: true
-partition_activations: true
 
 checkpoint_factor: 1000
 eval_interval: 1000

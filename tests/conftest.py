@@ -37,6 +37,8 @@ def _what_a_test_registers_ends_with_it():
 
 @pytest.fixture(autouse=True)
 def _each_test_gets_its_own_notices():
+    from megatron_lite.utils.inert_keys import take_inert_keys
     from megatron_lite.utils.notices import forget_notices
 
     forget_notices()
+    take_inert_keys()

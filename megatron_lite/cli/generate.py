@@ -13,9 +13,11 @@ from typing import TYPE_CHECKING
 from megatron_lite.cli.checkpoint_options import add_checkpoint_arguments, check_writable, checkpoint_config, show
 from megatron_lite.cli.options import positive_integer
 from megatron_lite.config import NeoXArgs
+from megatron_lite.config.conditions import inert_keys
 from megatron_lite.inference.prompts import read_prompts, typed_prompts
 from megatron_lite.utils.errors import ConfigError
 from megatron_lite.utils.files import write_text_atomically
+from megatron_lite.utils.inert_keys import point_out_inert_keys
 from megatron_lite.utils.notices import is_first_rank, notice, say
 
 if TYPE_CHECKING:
@@ -49,6 +51,7 @@ def run_with_config(args: NeoXArgs) -> None:
     """GPT-NeoX's generate.py."""
     if not is_first_rank():
         return
+    point_out_inert_keys(inert_keys(args.generation))
     config, prompts = args.generation, [""] * args.generation.num_samples
     if config.source == "input-file":
         if config.sample_input_file is None:

@@ -9,6 +9,7 @@ import json
 import yaml
 
 from megatron_lite.cli.options import add_config_arguments, config_from, world_size
+from megatron_lite.utils.inert_keys import point_out_inert_keys
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -21,6 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     args = config_from(arguments)
+    point_out_inert_keys(args.inert_keys().items())
 
     from megatron_lite.planning import make_plan
     from megatron_lite.planning.text import plan_lines

@@ -8,8 +8,10 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import get_args
 
+from megatron_lite.config.conditions import inert_keys
 from megatron_lite.config.data import TokenDtype, TokenizerConfig, TokenizerType
 from megatron_lite.utils.errors import DataError, UserError
+from megatron_lite.utils.inert_keys import point_out_inert_keys
 from megatron_lite.utils.notices import notice
 
 
@@ -139,7 +141,9 @@ def _tokenizer_config(arguments: argparse.Namespace) -> TokenizerConfig:
     given = {key: getattr(arguments, key) for key in TokenizerConfig.model_fields}
     if not arguments.vocab_file:
         given["merge_file"] = None
-    return TokenizerConfig(**{key: value for key, value in given.items() if value and value.strip()})
+    config = TokenizerConfig(**{key: value for key, value in given.items() if value and value.strip()})
+    point_out_inert_keys(inert_keys(config))
+    return config
 
 
 def _split_at_commas(given: str) -> list[str]:

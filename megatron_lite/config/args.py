@@ -7,9 +7,10 @@ from typing import Any, NoReturn, Self, TypeVar
 
 from pydantic import ValidationError
 
-from megatron_lite.config import messages
+from megatron_lite.config import deepspeed_args, messages
 from megatron_lite.config.adaptation import AdaptationConfig
 from megatron_lite.config.checkpoint import CheckpointConfig
+from megatron_lite.config.conditions import asks_for_something, inert_keys
 from megatron_lite.config.data import DataConfig, TokenizerConfig
 from megatron_lite.config.inference import EvaluationConfig, GenerationConfig
 from megatron_lite.config.launch import LaunchConfig
@@ -149,6 +150,26 @@ class NeoXArgs:
         """The keys that were given and cannot change a result."""
         return [key for key in self._settings if key in HINTS and self.is_set(key)]
 
+    def inert_keys(self) -> dict[str, str]:
+        """The keys that were set and have no effect on training, as far as the config decides, each with the reason."""
+        inert = dict(self.model.inert_keys()) if self.has_model else {}
+        others = [section for name, section in self._sections.items() if name not in ("model", "generation")]
+        for section in others:
+            inert |= inert_keys(section, *others)
+        inert |= self.among_those_set(dict.fromkeys(GenerationConfig.model_fields, "only generate.py reads it"))
+        inert |= self.among_those_set({"eval_results_prefix": "only eval.py reads it"})
+        extra = deepspeed_args.without_effect(self.layout.deepspeed_extra_args)
+        inert |= {f"deepspeed_extra_args.{key}": reason for key, reason in extra.items()}
+        return inert | {key: HINTS[key] for key in self.hints}
+
+    def among_those_set(self, reasons: Mapping[str, str]) -> dict[str, str]:
+        """The entries whose keys, which may be dotted, were set to ask for something."""
+        return {
+            key: reason
+            for key, reason in reasons.items()
+            if any(asks_for_something(section, key) for section in self._sections.values())
+        }
+
     def is_set(self, key: str) -> bool:
         return key in self._settings and self._settings[key].value is not None
 
@@ -199,6 +220,13 @@ class NeoXArgs:
                 raise KeyProblem("the run has no length; set it", "train_iters")
             if self.guards.rollback_after_spikes and not self.checkpoint.save:
                 raise KeyProblem("a rollback needs checkpoints; set save", "rollback_after_spikes", "save")
+            for mixer in self.model.mixers if self.loss.document_masking else ():
+                if not (mixer.config.masks_documents or mixer.config.is_whole_layer):
+                    raise KeyProblem(
+                        f"the mixer '{mixer.name}' would read across documents. Make it stop at context.documents and "
+                        "set masks_documents = True in its config class, or remove this key",
+                        "document_masking",
+                    )
 
     def explaining(self) -> AbstractContextManager[None]:
         """Turn a `KeyProblem` into an error that says where its keys were set."""

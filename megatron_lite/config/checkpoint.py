@@ -6,11 +6,19 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, Field, field_validator, model_validator
 
+from megatron_lite.config.conditions import OnlyIf
 from megatron_lite.config.schedule import check_period
 from megatron_lite.config.section import ONE_OR_MANY, Count, FilePath, KeyProblem, NonNegative, Positive, Section
 from megatron_lite.utils.redaction import holds_credential
 
 MEBIBYTE = 1 << 20
+
+
+_SAVES = OnlyIf(lambda keys: keys.save, "save is not set")
+_UPLOADS = OnlyIf(lambda keys: keys.s3_path, "s3_path is not set")
+_LOADS_A_RUN = OnlyIf(
+    lambda keys: keys.load and not keys.finetune, "load is not set, or finetune takes only the weights"
+)
 
 
 def _number_or_period(value: float | str) -> float | str:
@@ -43,23 +51,25 @@ class CheckpointConfig(Section):
     """Save at multiples of this number (`checkpoint_scale: linear`) or at its powers (`log`). With `linear` it may
     also be `N samples`, `N tokens` or `N%` of the run."""
 
-    checkpoint_scale: Literal["linear", "log"] = "linear"
+    checkpoint_scale: Annotated[
+        Literal["linear", "log"], _SAVES, OnlyIf(lambda keys: keys.checkpoint_factor, "checkpoint_factor is not set")
+    ] = "linear"
     """How `checkpoint_factor` spaces the saves."""
 
-    extra_save_iters: Annotated[tuple[Count, ...] | None, ONE_OR_MANY] = None
+    extra_save_iters: Annotated[tuple[Count, ...] | None, ONE_OR_MANY, _SAVES] = None
     """More steps to save; 0 is the state before the first update. These are never pruned."""
 
-    keep_last_n_checkpoints: Positive | None = None
+    keep_last_n_checkpoints: Annotated[Positive | None, _SAVES] = None
     """After each save, delete all but this many of the newest checkpoints in `save`. By default all are kept."""
 
-    no_load_optim: bool = False
+    no_load_optim: Annotated[bool, _LOADS_A_RUN] = False
     """Start the optimizer and the learning-rate schedule anew when starting from `load`.
     The step and the data position are kept. A restart of such a run does not do it again."""
 
-    no_save_optim: bool = False
+    no_save_optim: Annotated[bool, _SAVES] = False
     """Leave the optimizer's moments out of checkpoints. A run resumed from one starts them anew."""
 
-    background_save: bool = True
+    background_save: Annotated[bool, _SAVES] = True
     """Pause only to copy the state to host memory, and write it while training goes on.
     Turn this off if the hosts have no room for that copy."""
 
@@ -67,13 +77,13 @@ class CheckpointConfig(Section):
     """Any fsspec URL, such as `s3://bucket/runs`. Checkpoints are also uploaded to `<s3_path>/<last part of save>/`,
     and fetched from there when that copy is the newer one. Credentials come from the environment."""
 
-    s3_chunk_size: Annotated[int, Field(ge=5 * MEBIBYTE, le=5120 * MEBIBYTE)] = 100 * MEBIBYTE
+    s3_chunk_size: Annotated[int, Field(ge=5 * MEBIBYTE, le=5120 * MEBIBYTE), _UPLOADS] = 100 * MEBIBYTE
     """Bytes in each part of an upload to S3, which accepts 5 MiB to 5 GiB."""
 
-    s3_options: dict[str, Any] | None = None
+    s3_options: Annotated[dict[str, Any] | None, _UPLOADS] = None
     """Options for the fsspec file system, such as `{"endpoint_url": "https://..."}`. Credentials are refused here."""
 
-    s3_exit_timeout: NonNegative = 600
+    s3_exit_timeout: Annotated[NonNegative, _UPLOADS] = 600
     """Seconds that a run waits for unfinished uploads when it ends. The next start uploads what is left."""
 
     @field_validator("checkpoint_factor", mode="before")

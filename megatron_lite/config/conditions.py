@@ -3,8 +3,7 @@
 wandb_project: Annotated[str, OnlyIf(lambda keys: keys.use_wandb, "use_wandb is off")] = "neox"
 """
 
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,6 +20,18 @@ class OnlyIf:
     """Why it has no effect, as a clause."""
     refuse: bool = False
     """Setting it in vain is an error, since it would have changed the model."""
+
+
+def never(reason: str) -> OnlyIf:
+    """For a key that is accepted and checked, since GPT-NeoX's configs have it, and whose values all mean the same."""
+    return OnlyIf(lambda keys: False, reason)
+
+
+EVALUATES = OnlyIf(lambda keys: keys.eval_iters, "eval_iters is 0")
+HOLDS_OUT = OnlyIf(
+    lambda keys: not keys.eval_iters or keys.has_data("valid") or keys.has_data("test"), "no data is held out"
+)
+MAY_RESUME = OnlyIf(lambda keys: keys.load or keys.save, "neither load nor save is set")
 
 
 class KeyView:
@@ -42,9 +53,12 @@ def unmet_condition(section: Section, key: str, *others: Section) -> OnlyIf | No
 
 
 def asks_for_something(section: Section, key: str) -> bool:
-    """Whether a key was set, other than to leave its feature off."""
+    """Whether a key, which may be dotted, was set other than to leave its feature off."""
+    key, _, inner = key.partition(".")
+    if key not in section.model_fields_set:
+        return False
     value = getattr(section, key)
-    return key in section.model_fields_set and (bool(value) or value != section.default_of(key))
+    return asks_for_something(value, inner) if value and inner else bool(value) or value != section.default_of(key)
 
 
 def inert_keys(section: Section, *others: Section) -> Iterator[tuple[str, str]]:
@@ -56,11 +70,3 @@ def inert_keys(section: Section, *others: Section) -> Iterator[tuple[str, str]]:
             yield key, condition.otherwise
         elif isinstance(value, Section):
             yield from ((f"{key}.{inner}", why) for inner, why in inert_keys(value, section, *others))
-
-
-def describe_inert(reasons: Mapping[str, str]) -> str:
-    keys_by_reason = defaultdict(list)
-    for key, reason in reasons.items():
-        keys_by_reason[reason].append(key)
-    lines = (f"\n  {', '.join(keys)}: {reason}" for reason, keys in keys_by_reason.items())
-    return f"these keys have no effect in this run:{''.join(lines)}"

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
+from megatron_lite.config.conditions import EVALUATES, MAY_RESUME, OnlyIf, never
 from megatron_lite.config.section import ONE_OR_MANY, FilePath, KeyProblem, NonNegative, Section
 
 Split = Literal["train", "valid", "test"]
@@ -21,15 +22,28 @@ Paths = Annotated[tuple[FilePath, ...] | None, ONE_OR_MANY]
 Weights = Annotated[tuple[NonNegative, ...] | None, ONE_OR_MANY]
 
 
+_READS_FILES = OnlyIf(lambda keys: keys.tokenizer_type != "CharLevelTokenizer", "CharLevelTokenizer reads no file")
+_READS_MERGES = OnlyIf(lambda keys: keys.tokenizer_type in (None, "GPT2BPETokenizer"), "only GPT2BPETokenizer reads it")
+_DIVIDES = OnlyIf(
+    lambda keys: keys.data_path or keys.is_demo, "it divides only data_path, so nothing of train_data_paths is held out"
+)
+_BY_WEIGHTS = OnlyIf(lambda keys: not keys.weight_by_num_documents, "weight_by_num_documents replaces the weights")
+_BY_DOCUMENTS = OnlyIf(lambda keys: keys.weight_by_num_documents, "weight_by_num_documents is off")
+
+
+def _blends(*splits: Split) -> OnlyIf:
+    return OnlyIf(lambda keys: any(len(keys.paths(split)) > 1 for split in splits), "there is no blend of datasets")
+
+
 class TokenizerConfig(Section):
     tokenizer_type: TokenizerType | None = None
     """By default it follows from the files: `GPT2BPETokenizer` with a `merge_file`, `SPMTokenizer` for a `.model`
     file, `TiktokenTokenizer` for a `.tiktoken` file, and `HFTokenizer` otherwise."""
 
-    vocab_file: FilePath | None = None
+    vocab_file: Annotated[FilePath | None, _READS_FILES] = None
     """The tokenizer's file, a folder that holds it, a Hugging Face model name, or a tiktoken encoding name."""
 
-    merge_file: FilePath | None = None
+    merge_file: Annotated[FilePath | None, _READS_FILES, _READS_MERGES] = None
     """The BPE merges of `GPT2BPETokenizer`."""
 
     eod_token: str | None = None
@@ -54,40 +68,40 @@ class DataConfig(Section):
     """One dataset, which `split` divides: the prefix of a `.bin`/`.idx` pair, or a file, folder, glob or URL of token
     files or of raw data, which is tokenised once and cached. With no data key at all, the demo corpus is used."""
 
-    split: str = "969, 30, 1"
+    split: Annotated[str, _DIVIDES] = "969, 30, 1"
     """Shares of the documents of `data_path` for training, validation and test, taken in file order."""
 
     train_data_paths: Paths = None
     """Datasets to blend for training, in place of `data_path`. Each entry is read as `data_path` is."""
 
-    valid_data_paths: Paths = None
+    valid_data_paths: Annotated[Paths, EVALUATES] = None
     """Datasets to blend for validation."""
 
-    test_data_paths: Paths = None
+    test_data_paths: Annotated[Paths, EVALUATES] = None
     """Datasets to blend for the final test."""
 
-    train_data_weights: Weights = None
+    train_data_weights: Annotated[Weights, _BY_WEIGHTS, _blends("train")] = None
     """Each training dataset's share of the samples. Normalised; equal by default."""
 
-    valid_data_weights: Weights = None
+    valid_data_weights: Annotated[Weights, EVALUATES, _BY_WEIGHTS, _blends("valid")] = None
     """Each validation dataset's share of the samples."""
 
-    test_data_weights: Weights = None
+    test_data_weights: Annotated[Weights, EVALUATES, _BY_WEIGHTS, _blends("test")] = None
     """Each test dataset's share of the samples."""
 
     train_label_data_paths: Paths = None
     """For each training dataset, a `.bin`/`.idx` pair with one label per token. Negative labels are not learned."""
 
-    valid_label_data_paths: Paths = None
+    valid_label_data_paths: Annotated[Paths, EVALUATES] = None
     """Labels of the validation datasets."""
 
-    test_label_data_paths: Paths = None
+    test_label_data_paths: Annotated[Paths, EVALUATES] = None
     """Labels of the test datasets."""
 
-    weight_by_num_documents: bool = False
+    weight_by_num_documents: Annotated[bool, _blends(*SPLITS)] = False
     """Replace the weights by each dataset's number of documents, raised to `weighted_sampler_alpha`."""
 
-    weighted_sampler_alpha: NonNegative = 1.0
+    weighted_sampler_alpha: Annotated[NonNegative, _BY_DOCUMENTS, _blends(*SPLITS)] = 1.0
     """The exponent of `weight_by_num_documents`: 1 is proportional to size, 0 is uniform."""
 
     pack_impl: PackImpl = "packed"
@@ -95,7 +109,7 @@ class DataConfig(Section):
     documents and pads it. `unpacked` gives each document its own sample. `prepacked` is for rows that were packed
     elsewhere: each stays whole, and its documents are found from the end-of-document tokens."""
 
-    allow_chopped: bool = True
+    allow_chopped: Annotated[bool, OnlyIf(lambda keys: keys.pack_impl != "packed", "pack_impl is packed")] = True
     """Unless `pack_impl` is `packed`: cut a document that is longer than a sample. If false, leave it out."""
 
     jsonl_key: str | None = None
@@ -119,14 +133,14 @@ class DataConfig(Section):
     data_seed: Annotated[int, Field(ge=0, lt=2**32)] | None = None
     """Seed of the sample order. By default `seed`."""
 
-    allow_data_change: bool = False
+    allow_data_change: Annotated[bool, MAY_RESUME] = False
     """Let a resumed run go on with other datasets, weights, packing or data seed than its checkpoint had."""
 
     data_cache_dir: FilePath | None = None
     """Folder for sample indexes, tokenised raw data and downloads. By default `.megatron-lite` beside the data or,
     where that cannot be written, the user's cache folder."""
 
-    data_impl: Literal["infer", "mmap"] = "infer"
+    data_impl: Annotated[Literal["infer", "mmap"], never("token files have only one format")] = "infer"
     """The format of token files. Both values mean the memory-mapped format, which is the only one."""
 
     mmap_warmup: bool = False
@@ -173,6 +187,10 @@ class DataConfig(Section):
     def split_fractions(self) -> tuple[float, ...]:
         """The three shares of `split`, which sum to 1."""
         return _read_split(self.split)
+
+    def has_data(self, split: Split) -> bool:
+        is_divided = self.data_path is not None or self.is_demo
+        return self.split_fractions[SPLITS.index(split)] > 0 if is_divided else bool(self.paths(split))
 
     def paths(self, split: Split) -> tuple[str, ...]:
         return getattr(self, f"{split}_data_paths") or ()

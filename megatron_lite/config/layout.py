@@ -5,14 +5,31 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, Field, field_validator, model_validator
 
 from megatron_lite.config import deepspeed_args
+from megatron_lite.config.conditions import OnlyIf, never
 from megatron_lite.config.section import Count, KeyProblem, Positive, Section
+
+_SHARDS = OnlyIf(lambda keys: keys.stage > 0 or keys.format != "fp32", "fp32 training at ZeRO stage 0 shards nothing")
+_STAGE_3 = OnlyIf(lambda keys: keys.stage == 3, "the ZeRO stage is below 3")
+_TENSOR_PARALLEL = OnlyIf(lambda keys: keys.tensor_size > 1, "there is no tensor parallelism")
+_CHECKPOINTS = OnlyIf(lambda keys: keys.checkpoint_activations, "checkpoint_activations is off")
+_OUTSIDE_COMPILED_CODE = OnlyIf(
+    lambda keys: not (keys.compile and keys.checkpoint_selectively),
+    "with compile and checkpoint_selectively, each layer keeps its whole input",
+)
+_WHOLE_INPUTS = OnlyIf(lambda keys: not keys.sequence_parallel, "sequence_parallel has sharded the inputs already")
 
 
 class Offload(Section):
     device: Literal["none", "cpu"] = "none"
     """`cpu` keeps it in host memory."""
 
-    pin_memory: bool = False
+    pin_memory: Annotated[
+        bool,
+        OnlyIf(
+            lambda keys: keys.device == "cpu" or (keys.cpu_offload and keys.section is keys.offload_optimizer),
+            "it is not offloaded",
+        ),
+    ] = False
     """Page-lock that memory, for faster copies."""
 
     @field_validator("device", mode="before")
@@ -30,7 +47,9 @@ class ZeroOptions(Section):
     offload_optimizer: Offload = Offload()
     """Where the master weights and the optimizer are kept, and where it runs."""
 
-    offload_param: Offload = Offload()
+    offload_param: Annotated[
+        Offload, OnlyIf(lambda keys: keys.stage == 3 or keys.offload_param.device == "none", _STAGE_3.otherwise)
+    ] = Offload()
     """At stage 3, where a rank's shard of the weights is kept between uses. It takes the same keys."""
 
     cpu_offload: bool = False
@@ -39,19 +58,19 @@ class ZeroOptions(Section):
     load_from_fp32_weights: bool = True
     """A hint: a run always resumes from its fp32 weights, and a fine-tune makes them from what it loads."""
 
-    allgather_partitions: bool | None = None
+    allgather_partitions: Annotated[bool | None, never("DeepSpeed gathers each shard in one collective")] = None
     """Passed on to DeepSpeed, like the keys below. They tune communication."""
 
-    allgather_bucket_size: Positive | None = None
-    reduce_bucket_size: Positive | None = None
-    reduce_scatter: bool | None = None
+    allgather_bucket_size: Annotated[Positive | None, never("DeepSpeed gathers each shard in one collective")] = None
+    reduce_bucket_size: Annotated[Positive | None, _SHARDS] = None
+    reduce_scatter: Annotated[bool | None, _SHARDS] = None
     overlap_comm: bool | None = None
-    contiguous_gradients: bool | None = None
-    sub_group_size: Positive | None = None
-    stage3_prefetch_bucket_size: Count | None = None
-    stage3_param_persistence_threshold: Count | None = None
-    stage3_max_live_parameters: Count | None = None
-    stage3_max_reuse_distance: Count | None = None
+    contiguous_gradients: Annotated[bool | None, _SHARDS] = None
+    sub_group_size: Annotated[Positive | None, _STAGE_3] = None
+    stage3_prefetch_bucket_size: Annotated[Count | None, _STAGE_3] = None
+    stage3_param_persistence_threshold: Annotated[Count | None, _STAGE_3] = None
+    stage3_max_live_parameters: Annotated[Count | None, _STAGE_3] = None
+    stage3_max_reuse_distance: Annotated[Count | None, _STAGE_3] = None
 
     @property
     def offloads(self) -> bool:
@@ -81,7 +100,7 @@ class LayoutConfig(Section):
     pipe_parallel_size: Count = 0
     """Pipeline parallelism: the number of stages. 0 and 1 both mean none."""
 
-    sequence_parallel: bool = False
+    sequence_parallel: Annotated[bool, _TENSOR_PARALLEL] = False
     """With tensor parallelism, also divide the residual stream and the norms' work by tokens."""
 
     zero_optimization: ZeroOptions = ZeroOptions()
@@ -90,13 +109,15 @@ class LayoutConfig(Section):
     checkpoint_activations: bool = False
     """Keep only each block's input, and recompute the rest during the backward pass."""
 
-    checkpoint_num_layers: Positive = 1
+    checkpoint_num_layers: Annotated[Positive, _CHECKPOINTS, _OUTSIDE_COMPILED_CODE] = 1
     """How many blocks are recomputed as one."""
 
     checkpoint_selectively: bool = False
     """With `checkpoint_activations`, keep the results of matrix products and attention, and recompute the rest."""
 
-    partition_activations: bool = False
+    partition_activations: Annotated[bool, _CHECKPOINTS, _TENSOR_PARALLEL, _WHOLE_INPUTS, _OUTSIDE_COMPILED_CODE] = (
+        False
+    )
     """With `checkpoint_activations`, each tensor-parallel rank keeps only its share of those inputs."""
 
     deepspeed_extra_args: Annotated[dict[str, Any], AfterValidator(deepspeed_args.check)] = Field(default_factory=dict)

@@ -5,8 +5,12 @@ from typing import Annotated, Any, Self
 
 from pydantic import Field, field_validator, model_validator
 
+from megatron_lite.config.conditions import OnlyIf
 from megatron_lite.config.section import Count, FilePath, KeyProblem, NonNegative, Positive, PositiveOrOff, Section
 from megatron_lite.utils.redaction import holds_credential
+
+_USES_WANDB = OnlyIf(lambda keys: keys.use_wandb, "use_wandb is off")
+_PROFILES = OnlyIf(lambda keys: keys.profile or keys.memory_profiling, "profile and memory_profiling are off")
 
 
 class LoggingConfig(Section):
@@ -23,19 +27,19 @@ class LoggingConfig(Section):
     use_wandb: bool = False
     """Also send the metrics to Weights & Biases. Without a key or a network they are kept for `wandb sync`."""
 
-    wandb_project: str = "neox"
+    wandb_project: Annotated[str, _USES_WANDB] = "neox"
     """The W&B project."""
 
-    wandb_team: str | None = None
+    wandb_team: Annotated[str | None, _USES_WANDB] = None
     """The W&B team."""
 
-    wandb_group: str | None = None
+    wandb_group: Annotated[str | None, _USES_WANDB] = None
     """The W&B group."""
 
-    wandb_run_name: str | None = None
+    wandb_run_name: Annotated[str | None, _USES_WANDB] = None
     """The name of the W&B run."""
 
-    wandb_host: str | None = None
+    wandb_host: Annotated[str | None, _USES_WANDB] = None
     """The address of the W&B server. By default W&B chooses: `$WANDB_BASE_URL`, or that of `wandb login --host`."""
 
     wall_clock_breakdown: bool = False
@@ -69,13 +73,15 @@ class LoggingConfig(Section):
     memory_profiling: bool = False
     """Record every allocation of those steps, and write a snapshot."""
 
-    profile_step_start: Count = 10
+    profile_step_start: Annotated[Count, _PROFILES] = 10
     """The first step that is profiled."""
 
-    profile_step_stop: Positive = 12
+    profile_step_stop: Annotated[Positive, _PROFILES] = 12
     """The last step that is profiled."""
 
-    memory_profiling_path: FilePath | None = None
+    memory_profiling_path: Annotated[
+        FilePath | None, OnlyIf(lambda keys: keys.memory_profiling, "memory_profiling is off")
+    ] = None
     """The folder of the memory snapshots. By default `log_dir/profile`."""
 
     stage_name: Annotated[str, Field(min_length=1)] = "main"

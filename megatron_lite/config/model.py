@@ -35,7 +35,9 @@ class ModelConfig(PositionKey):
     gpt_j_residual: Annotated[bool, _WITH_BOTH_HALVES] = False
     """Run the mixer and the FFN side by side on the layer's input."""
 
-    gpt_j_tied: Annotated[bool, _WITH_BOTH_HALVES] = False
+    gpt_j_tied: Annotated[
+        bool, _WITH_BOTH_HALVES, OnlyIf(lambda keys: keys.gpt_j_residual, "gpt_j_residual is off")
+    ] = False
     """With `gpt_j_residual`, feed both from one norm."""
 
     max_position_embeddings: Positive
@@ -127,6 +129,10 @@ class ModelConfig(PositionKey):
         return self.padded_vocab_size
 
     @property
+    def shares_norm(self) -> bool:
+        return self.gpt_j_residual and self.gpt_j_tied
+
+    @property
     def reads_pos_emb(self) -> bool:
         return self.pos_emb not in ("rotary", "alibi")
 
@@ -207,12 +213,9 @@ class ModelConfig(PositionKey):
             own = str(keys_of(entry).get("pos_emb")).lower()
             if own in ("learned", "sinusoidal") and own != self.pos_emb:
                 raise KeyProblem(f"{own} positions are the embedding's; set pos_emb at the top", "attention_config")
-        for layer in self.layer_kinds:
-            if self.gpt_j_tied and layer.mixer and layer.ffn:
-                if not self.gpt_j_residual:
-                    raise KeyProblem("gpt_j_tied needs gpt_j_residual: true", "gpt_j_tied", "gpt_j_residual")
-                if any(each.config.norm_placement != "before" for each in layer.sublayers):
-                    raise KeyProblem("one norm can feed both only from before them", "gpt_j_tied", "norm_placement")
+        for layer in self.layer_kinds if self.shares_norm else ():
+            if layer.mixer and layer.ffn and any(each.config.norm_placement != "before" for each in layer.sublayers):
+                raise KeyProblem("one norm can feed both only from before them", "gpt_j_tied", "norm_placement")
         for key in self.model_fields_set:
             if asks_for_something(self, key) and (condition := self._why_inert(key)) and condition.refuse:
                 raise KeyProblem(condition.otherwise, key)

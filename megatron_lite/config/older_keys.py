@@ -54,8 +54,6 @@ def in_current_spelling(given: Mapping[str, Setting]) -> Settings:
     _read_attention_type(settings)
     _read_decay_lr_to(settings)
     _read_cpu_offload(settings)
-    if _value(settings, "gpt_j_tied") is True and _value(settings, "gpt_j_residual") in (None, False):
-        notice(f"gpt_j_tied ({settings.pop('gpt_j_tied').origin}) has no effect without gpt_j_residual")
     return settings
 
 

@@ -4,12 +4,16 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
+from megatron_lite.config.conditions import OnlyIf
 from megatron_lite.config.section import ONE_OR_MANY, Count, KeyProblem, NonNegative, PositiveOrOff, Section
 
 Momentum = Annotated[float, Field(ge=0, lt=1)]
 ParameterKind = Literal["embedding", "head", "matrix", "norm", "bias", "state"]
 
 _ADAM_NAMES = ("adam", "adamw", "cpu_adam", "cpu_torch_adam")
+
+
+_DECAYS = OnlyIf(lambda keys: keys.weight_decay, "weight_decay is 0")
 
 
 class LossConfig(Section):
@@ -73,7 +77,7 @@ class OptimizerConfig(Section):
     weight_decay: NonNegative = 0.1
     """Decoupled weight decay: a step multiplies a weight by 1 - learning rate x this."""
 
-    no_weight_decay: Annotated[tuple[ParameterKind, ...], ONE_OR_MANY] = ("norm", "bias", "state")
+    no_weight_decay: Annotated[tuple[ParameterKind, ...], ONE_OR_MANY, _DECAYS] = ("norm", "bias", "state")
     """The kinds of parameter that do not decay. `state` is Mamba's `A_log` and `D`; a tied head counts as
     `embedding`. `[]` decays everything."""
 
@@ -104,7 +108,9 @@ class GuardConfig(Section):
     spike_window: Annotated[int, Field(ge=4)] = 128
     """How many good steps make up that mean. Steps are judged once half as many have been seen."""
 
-    max_rollbacks: Count = 3
+    max_rollbacks: Annotated[
+        Count, OnlyIf(lambda keys: keys.rollback_after_spikes, "rollback_after_spikes is not set")
+    ] = 3
     """Stop the run instead of rolling back more often than this."""
 
     @property

@@ -4,9 +4,15 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
+from megatron_lite.config.conditions import OnlyIf
 from megatron_lite.config.section import ONE_OR_MANY, KeyProblem, NonNegative, Positive, Section
 
 Precision = Literal["fp32", "fp16", "bfloat16"]
+
+
+_IN_16_BITS = OnlyIf(lambda keys: keys.format != "fp32", "the precision is fp32")
+_SCALES = OnlyIf(lambda keys: keys.section is keys.fp16 and keys.format == "fp16", "only fp16 training scales the loss")
+_IS_DYNAMIC = OnlyIf(lambda keys: not keys.loss_scale, "loss_scale is fixed")
 
 
 def _spell_out(value: Any) -> Any:
@@ -18,19 +24,19 @@ class HalfPrecision(Section):
     enabled: bool | None = None
     """Train in this format. The same as setting `precision`."""
 
-    loss_scale: NonNegative = 0
+    loss_scale: Annotated[NonNegative, _SCALES] = 0
     """A fixed factor on the loss, or 0 for a dynamic one. Like the next four it concerns fp16 only."""
 
-    initial_scale_power: Annotated[int, Field(ge=0, le=100)] = 16
+    initial_scale_power: Annotated[int, Field(ge=0, le=100), _SCALES, _IS_DYNAMIC] = 16
     """A dynamic scale starts at 2 to this power."""
 
-    loss_scale_window: Positive = 1000
+    loss_scale_window: Annotated[Positive, _SCALES, _IS_DYNAMIC] = 1000
     """It doubles after this many steps without an overflow."""
 
-    hysteresis: Positive = 2
+    hysteresis: Annotated[Positive, _SCALES, _IS_DYNAMIC] = 2
     """It halves from this overflow on, counted since it last doubled."""
 
-    min_loss_scale: Annotated[float, Field(gt=0)] = 1
+    min_loss_scale: Annotated[float, Field(gt=0), _SCALES, _IS_DYNAMIC] = 1
     """An overflow at this scale ends the run."""
 
     @model_validator(mode="before")
@@ -49,7 +55,7 @@ class HalfPrecision(Section):
 
 
 class DataTypes(Section):
-    grad_accum_dtype: Annotated[Precision | None, BeforeValidator(_spell_out)] = None
+    grad_accum_dtype: Annotated[Precision | None, BeforeValidator(_spell_out), _IN_16_BITS] = None
     """The format in which micro-batches' gradients are added up. By default that of the model."""
 
 
@@ -66,10 +72,10 @@ class PrecisionConfig(Section):
     pure_bf16: bool = False
     """With bfloat16, keep no fp32 copy: the optimizer's weights and moments are bf16 too."""
 
-    force_precision: bool = False
+    force_precision: Annotated[bool, _IN_16_BITS] = False
     """Keep 16 bits on a CPU, where they are many times slower than fp32."""
 
-    fp32_allreduce: bool = False
+    fp32_allreduce: Annotated[bool, _IN_16_BITS] = False
     """Add up the replicas' gradients in fp32."""
 
     data_types: DataTypes = DataTypes()

@@ -12,8 +12,11 @@ from pydantic import (
     model_validator,
 )
 
+from megatron_lite.config.conditions import EVALUATES, HOLDS_OUT, MAY_RESUME, OnlyIf
 from megatron_lite.config.section import Count, Fraction, KeyProblem, NonNegative, Positive, PositiveOrOff, Section
 from megatron_lite.plugins.registry import registered
+
+ENDLESS_STYLES = ("constant", "inverse_sqrt")
 
 _PERIOD = re.compile(r"([0-9][0-9_]*\.?[0-9]*(?:e\+?[0-9]{1,2})?) *(steps|samples|tokens|%)?", re.I)
 
@@ -62,6 +65,17 @@ class BatchSizes(NamedTuple):
         return int(amount // {"steps": 1, "samples": self.samples, "tokens": self.tokens}[unit])
 
 
+_VALIDATES = OnlyIf(
+    lambda keys: (keys.eval_iters and keys.has_data("valid")) or (keys.eval_tasks and keys.eval_launcher == "inline"),
+    "the run has neither validation batches nor inline eval_tasks",
+)
+_DECAYS = OnlyIf(lambda keys: keys.lr_decay_style != "constant", "lr_decay_style is constant")
+_READS_LENGTH = OnlyIf(
+    lambda keys: keys.lr_decay_style not in ENDLESS_STYLES or (keys.warmup and keys.warmup_iters is None),
+    "neither the warm-up nor this lr_decay_style depends on the schedule's length",
+)
+
+
 class BatchConfig(Section):
     seq_length: Positive | None = None
     """Tokens in a sample."""
@@ -75,7 +89,7 @@ class BatchConfig(Section):
     train_batch_size: Positive | None = None
     """Samples per update over all replicas. Set it, and a run means the same on any number of GPUs."""
 
-    eval_micro_batch_size: Positive | None = None
+    eval_micro_batch_size: Annotated[Positive | None, EVALUATES, HOLDS_OUT] = None
     """Samples in one forward pass of a validation or test, which reads the same batches whatever this is. It must
     divide a replica's share of a batch. By default as in training."""
 
@@ -134,14 +148,14 @@ class RunConfig(Section):
     exit_interval: PositiveOrOff = None
     """Save and leave at every multiple of this many steps."""
 
-    eval_interval: Period = 1000
+    eval_interval: Annotated[Period, _VALIDATES] = 1000
     """Steps between validations. Like every period it may also be `N samples`, `N tokens` or `N%` of the run.
     With 0, only the last step is validated."""
 
-    eval_iters: Count = 100
+    eval_iters: Annotated[Count, HOLDS_OUT] = 100
     """Global batches in one validation or test. 0 turns both off."""
 
-    eval_at_start: bool = False
+    eval_at_start: Annotated[bool, _VALIDATES] = False
     """Also validate before the first step. With `train_iters: 0` that is all the run does."""
 
     seed: Annotated[int, Field(ge=0, lt=2**32)] = 1234
@@ -170,19 +184,19 @@ class ScheduleConfig(Section):
     """The shape of the learning rate after warm-up. `wsd` holds the peak, then anneals. `infinite` falls along a
     cosine to `lr_plateau`, holds it, then anneals geometrically. A plugin can add other styles."""
 
-    min_lr: NonNegative = 0.0
+    min_lr: Annotated[NonNegative, _DECAYS] = 0.0
     """The floor of the learning rate."""
 
-    warmup: Fraction = 0.01
+    warmup: Annotated[Fraction, OnlyIf(lambda keys: keys.warmup_iters is None, "warmup_iters is set")] = 0.01
     """The linear warm-up, as a fraction of the schedule."""
 
     warmup_iters: Period | None = None
     """The warm-up in steps, in place of `warmup`."""
 
-    lr_decay_iters: Period | None = None
+    lr_decay_iters: Annotated[Period | None, _READS_LENGTH] = None
     """The length of the schedule, warm-up included. By default the length of the run."""
 
-    lr_decay_fraction: Annotated[float, Field(gt=0, le=1)] | None = None
+    lr_decay_fraction: Annotated[Annotated[float, Field(gt=0, le=1)] | None, _READS_LENGTH] = None
     """The length of the schedule as a fraction of the run."""
 
     lr_anneal_iters: Period | None = None
@@ -194,10 +208,10 @@ class ScheduleConfig(Section):
     lr_cooldown_iters: Period | None = None
     """`infinite`: the length of the fall from the peak to `lr_plateau`."""
 
-    override_lr_scheduler: bool = False
+    override_lr_scheduler: Annotated[bool, MAY_RESUME] = False
     """On resuming, follow the config's schedule even though the checkpoint's differs."""
 
-    use_checkpoint_lr_scheduler: bool = False
+    use_checkpoint_lr_scheduler: Annotated[bool, MAY_RESUME] = False
     """On resuming, follow the checkpoint's schedule even though the config's differs, also with `no_load_optim`."""
 
     @field_validator("lr_decay_style", mode="wrap")

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, ValidationInfo, field_validator
 
 from megatron_lite.config.data import PackImpl
 from megatron_lite.config.section import Count, Positive
@@ -45,6 +45,11 @@ class Plan(_Record):
     allow_chopped: bool
     members: list[Member] = Field(min_length=1)
     former_members: list[Member]  # datasets of earlier mixes, which go on where they were if they come back
+
+    @field_validator("allow_chopped")
+    @classmethod
+    def _packed_always_chops(cls, allowed: bool, info: ValidationInfo) -> bool:
+        return allowed or info.data.get("pack_impl") == "packed"
 
 
 def read_plan(state: dict[str, Any]) -> Plan:

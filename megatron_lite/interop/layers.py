@@ -29,4 +29,4 @@ def uniform_keys(config: ModelConfig) -> KeyView:
         raise Inexpressible("ffn_config", ffn, "an MLP after attention, and none after Mamba,")
     if (placement := layer.mixer.config.norm_placement) != "before":
         raise Inexpressible("norm_placement", placement, "'before'")
-    return KeyView(*(each.config for each in layer.sublayers), config)
+    return KeyView(*(each.config for each in layer.sublayers), config.with_keys(gpt_j_tied=config.shares_norm))

@@ -179,7 +179,7 @@ def _joined(link: WeightMapping, shards: _Shards, config: ModelConfig) -> Tensor
 
 def _is_unused(name: str, config: ModelConfig) -> bool:
     is_tied_copy = name.startswith(f"{config.num_layers + 4}.") and "_embeddings." in name
-    return name.endswith(_BUFFERS) or is_tied_copy or (config.gpt_j_tied and ".post_attention_layernorm." in name)
+    return name.endswith(_BUFFERS) or is_tied_copy or (config.shares_norm and ".post_attention_layernorm." in name)
 
 
 def _own_tokenizer(args: NeoXArgs) -> Tokenizer | None:

@@ -5,7 +5,6 @@ import os
 from megatron_lite.config.launch import LaunchConfig
 from megatron_lite.launch.environment import READ_AS_PYTHON_STARTS
 from megatron_lite.launch.start.placement import Starter
-from megatron_lite.utils.notices import notice
 
 _OF_SRUN = ("account", "comment")
 _OF_HOSTFILES = ("hostfile", "force_multi", "no_ssh_check")
@@ -40,9 +39,3 @@ def inert_launch_keys(config: LaunchConfig, starter: Starter) -> dict[str, str]:
         reason = "Python was running before `env` was read; export it in the shell"
         inert |= {f"env.{name}": reason for name in too_late if name.startswith(READ_AS_PYTHON_STARTS)}
     return inert
-
-
-def point_out(inert: dict[str, str]) -> None:
-    for reason in dict.fromkeys(inert.values()):
-        keys = [key for key, why in inert.items() if why == reason]
-        notice(f"{', '.join(keys)} {'has' if len(keys) == 1 else 'have'} no effect, since {reason}")

@@ -9,7 +9,7 @@ from megatron_lite.config import NeoXArgs
 from megatron_lite.launch import rules
 from megatron_lite.launch.environment import variables_for_ranks
 from megatron_lite.launch.identity import given_identity
-from megatron_lite.launch.inert import inert_launch_keys, point_out
+from megatron_lite.launch.inert import inert_launch_keys
 from megatron_lite.launch.start import slurm
 from megatron_lite.launch.start.children import Children
 from megatron_lite.launch.start.choice import choose_placement, expected_world_size
@@ -19,6 +19,7 @@ from megatron_lite.launch.supervise.ending import Ending, tell
 from megatron_lite.launch.supervise.signals import STOP_SIGNALS, handling
 from megatron_lite.launch.supervise.supervisor import Supervisor
 from megatron_lite.plugins.loading import for_other_processes
+from megatron_lite.utils.inert_keys import take_inert_keys
 from megatron_lite.utils.notices import notice, notices_so_far
 
 
@@ -40,13 +41,13 @@ def launch(load_config: Callable[[], NeoXArgs], nproc: int | None, program: str 
     is_only_rank = identity is not None and not slurm.is_task()  # a lone SLURM task may fill its node instead
     placement = choose_placement(args.launch, 1 if is_only_rank else nproc)
     starter: Starter = "lone rank" if is_only_rank else "nproc" if nproc else placement.starter
-    point_out(inert_launch_keys(args.launch, starter))
+    inert_keys = take_inert_keys() | inert_launch_keys(args.launch, starter)  # the ranks name them, with the others
     rules.check_job(args, placement.world_size, placement.is_cluster_job)
     deadline = rules.deadline_of(args)
     restarts = 0
     while True:
         attempt_args = rules.resuming(args) if restarts or rules.was_started_before() else args
-        ending, was_asked_to_stop = _attempt(attempt_args, placement, program, deadline)
+        ending, was_asked_to_stop = _attempt(attempt_args, placement, program, deadline, inert_keys)
         if not ending.is_accident or was_asked_to_stop or restarts == args.launch.max_restarts:
             return ending.exit_code
         restarts += 1
@@ -69,7 +70,7 @@ def prepare_job(args: NeoXArgs, nproc: int | None = None) -> int:
 
 
 def _attempt(
-    args: NeoXArgs, placement: Placement, program: rules.Program, deadline: float | None
+    args: NeoXArgs, placement: Placement, program: rules.Program, deadline: float | None, inert_keys: dict[str, str]
 ) -> tuple[Ending, bool]:
     early, late = variables_for_ranks(args.launch, placement.inherits_environment)
     job_spec = {
@@ -79,6 +80,7 @@ def _attempt(
         "notices": notices_so_far(),
     }
     job_spec["plugins"] = for_other_processes()
+    job_spec["inert_keys"] = inert_keys
     supervisor = Supervisor(
         placement.world_size,
         placement.launcher_address,

@@ -19,6 +19,7 @@ from megatron_lite.launch.supervise.client import StopRequest, SupervisorClient
 from megatron_lite.launch.supervise.ending import Cause, Ending, tell
 from megatron_lite.plugins.loading import load_from_parent
 from megatron_lite.utils.errors import TrainingError, UserError
+from megatron_lite.utils.inert_keys import add_inert_keys
 from megatron_lite.utils.machine import out_of_memory_message
 from megatron_lite.utils.notices import remember_notices
 from megatron_lite.utils.phases import current_phase
@@ -88,6 +89,7 @@ def main() -> int:
         prepare_environment(identity, client.job_spec["variables"])
         remember_notices(client.job_spec["notices"])  # the launcher has shown these; the run record needs them
         load_from_parent(client.job_spec["plugins"])
+        add_inert_keys(client.job_spec["inert_keys"])
         args = NeoXArgs.from_json(client.job_spec["config"])
         ask_for_huge_pages(args)
         program = Program(*client.job_spec["program"])

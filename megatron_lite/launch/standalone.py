@@ -13,7 +13,7 @@ from megatron_lite.config.launch import LaunchConfig
 from megatron_lite.launch import network, rules
 from megatron_lite.launch.environment import prepare_environment, variables_for_ranks
 from megatron_lite.launch.identity import Identity
-from megatron_lite.launch.inert import inert_launch_keys, point_out
+from megatron_lite.launch.inert import inert_launch_keys
 from megatron_lite.launch.rank import reserve_stdout, run_supervised, train_in_group
 from megatron_lite.launch.start import slurm
 from megatron_lite.launch.supervise.channel import SupervisorAddress
@@ -22,6 +22,7 @@ from megatron_lite.launch.supervise.ending import Ending
 from megatron_lite.launch.supervise.signals import STOP_SIGNALS, handling
 from megatron_lite.launch.supervise.supervisor import Supervisor
 from megatron_lite.utils.errors import UserError
+from megatron_lite.utils.inert_keys import add_inert_keys
 
 
 def run_as_rank(load_config: Callable[[], NeoXArgs], identity: Identity, program: rules.Program) -> int:
@@ -55,7 +56,7 @@ def run_as_rank(load_config: Callable[[], NeoXArgs], identity: Identity, program
         if isinstance(loaded, UserError):
             raise loaded
         rules.check_job(loaded, identity.world_size, is_cluster_job=identity.local_world_size < identity.world_size)
-        point_out(inert)
+        add_inert_keys(inert)
         attempt_args = rules.resuming(loaded) if rules.was_started_before() else loaded
         ending = train_in_group(attempt_args, program, identity, store, client, stop)
         if ending.is_report:

@@ -18,7 +18,7 @@ class DecoderLayer(nn.Module):
         super().__init__()
         self.spec = spec
         self.is_parallel = build.config.gpt_j_residual
-        self.shares_norm = build.config.gpt_j_tied and len(spec.sublayers) == 2
+        self.shares_norm = build.config.shares_norm and len(spec.sublayers) == 2
         self.dropouts = nn.ModuleDict()
         for half in spec.sublayers:
             config, own = half.config, build.with_config(half.config)

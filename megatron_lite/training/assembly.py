@@ -17,6 +17,7 @@ from megatron_lite.parallel.tensor import TensorParallel
 from megatron_lite.training.compiling import compile_blocks
 from megatron_lite.training.engine.deepspeed_config import obstacle_to_overlap
 from megatron_lite.training.engine.engine import Engine
+from megatron_lite.utils.inert_keys import add_inert_keys
 from megatron_lite.utils.notices import notice
 
 DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bfloat16": torch.bfloat16}
@@ -51,7 +52,7 @@ def assemble(args: NeoXArgs, sizes: BatchSizes, device: torch.device, timers: Ti
     if args.kernels.compile:
         compile_blocks(model)
     if layout.zero_optimization.overlap_comm and (why := obstacle_to_overlap(args, dtype, sizes.replicas, device)):
-        notice(f"overlap_comm has no effect: {why}")
+        add_inert_keys({"zero_optimization.overlap_comm": why})
     return Engine(args, model, mesh, sizes, device, dtype, timers), kernels
 
 

@@ -6,7 +6,6 @@ import torch
 
 from megatron_lite.model import LanguageModel
 from megatron_lite.model.activation_checkpointing import selectively_recomputed
-from megatron_lite.utils.notices import notice
 
 _MOST_GRAPHS = 32  # of one function: each type of block has one for training and one for evaluation
 
@@ -19,11 +18,6 @@ def compile_blocks(model: LanguageModel) -> None:
         options["reorder_for_peak_memory"] = False
     if layout.checkpoint_selectively:
         model.layout = layout.model_copy(update={"checkpoint_activations": False})  # the blocks do it themselves
-        if layout.partition_activations or layout.checkpoint_num_layers > 1:
-            notice(
-                "with compile and checkpoint_selectively every block keeps its input, so partition_activations and "
-                "checkpoint_num_layers have no effect"
-            )
     torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, _MOST_GRAPHS)
     for block in model.blocks.values():  # not `__call__`, where ZeRO-3 has its hooks
         forward = selectively_recomputed(block.forward) if layout.checkpoint_selectively else block.forward

@@ -11,7 +11,7 @@ from megatron_lite.checkpoint.requirements import require_registered, stored_mod
 from megatron_lite.config import NeoXArgs
 from megatron_lite.config.adaptation import AdaptationConfig
 from megatron_lite.config.model import ModelConfig
-from megatron_lite.config.schedule import BatchSizes, ScheduleConfig
+from megatron_lite.config.schedule import ENDLESS_STYLES, BatchSizes, ScheduleConfig
 from megatron_lite.data.tokenizers import Tokenizer, continue_tokenizer
 from megatron_lite.model import LanguageModel
 from megatron_lite.parallel.sharding import Shard
@@ -114,7 +114,9 @@ def _continued_schedule(
     """`planned` is the config's budget at the checkpoint's batch size, so that a new batch size is no new schedule."""
     config, stored, wanted = args.schedule, state.schedule, schedule_for(args, budget, state.schedule_start)
     comparable = unchecked_schedule(args, planned, state.schedule_start)
-    if not (changes := differences(vars(stored), vars(comparable), _SCHEDULE_FIELDS)):
+    unread = {"floor": wanted.style == "constant", "length": wanted.style in ENDLESS_STYLES}
+    fields = (name for name in _SCHEDULE_FIELDS if not unread.get(name))
+    if not (changes := differences(vars(stored), vars(comparable), fields)):
         return wanted
     if config.use_checkpoint_lr_scheduler:
         require_registered(checkpoint, "schedule", stored.style)

@@ -13,13 +13,15 @@ from megatron_lite.allocator import reuse_freed_memory
 from megatron_lite.checkpoint import CheckpointStore
 from megatron_lite.checkpoint.ranks import Ranks
 from megatron_lite.config import NeoXArgs
+from megatron_lite.config.precision import HalfPrecision
 from megatron_lite.monitoring import Monitor
 from megatron_lite.parallel.mesh import GROUP_TIMEOUT
 from megatron_lite.training.assembly import assemble
-from megatron_lite.training.job import open_job
+from megatron_lite.training.job import Job, open_job
 from megatron_lite.training.run_identity import identify_run
 from megatron_lite.training.summary import describe_run
 from megatron_lite.training.trainer import Trainer
+from megatron_lite.utils.inert_keys import point_out_inert_keys, take_inert_keys
 from megatron_lite.utils.notices import notice
 from megatron_lite.utils.phases import enter_phase
 
@@ -29,6 +31,7 @@ def open_trainer(args: NeoXArgs, device: torch.device, stop_requested: Callable[
     _point_out_settings(args)
     store = CheckpointStore(args.checkpoint, dist.new_group(backend="gloo", timeout=GROUP_TIMEOUT))
     with ExitStack() as locks, Monitor(args, device, store.take_events) as monitor, store:
+        locks.callback(take_inert_keys)  # a start that fails leaves none to the next run in this process
         start = store.find_start()
         job = open_job(args, dist.get_world_size(), start)
         enter_phase("waiting for the other ranks' data", bounded=False)
@@ -39,6 +42,8 @@ def open_trainer(args: NeoXArgs, device: torch.device, stop_requested: Callable[
 
         enter_phase("building the model")
         engine, kernels = assemble(job.args, job.sizes, device, monitor.timers)
+        inert = job.corpus.inert_keys() | _inert_on(job, device, engine.dtype)
+        point_out_inert_keys(job.args.among_those_set(inert).items())
         trainer = Trainer(job, engine, start, store, monitor, stop_requested)
         monitor.begin(describe_run(job, engine, kernels, start, run), engine.model)
         if device.type == "cpu":
@@ -60,8 +65,6 @@ def _garbage_collection(args: NeoXArgs) -> Iterator[None]:
 
 
 def _point_out_settings(args: NeoXArgs) -> None:
-    if args.hints:
-        notice(f"these keys are hints that change nothing here: {', '.join(args.hints)}")
     if args.checkpoint.save is None:
         asked = args.checkpoint.checkpoint_factor or args.checkpoint.extra_save_iters
         advice = "Add --set save=checkpoints --set load=checkpoints"
@@ -69,3 +72,27 @@ def _point_out_settings(args: NeoXArgs) -> None:
     for sublayer in args.model.sublayers:
         for message in sublayer.config.notices(args.kernels):
             notice(message)
+    for mixer in args.model.mixers if args.loss.document_masking else ():
+        if not mixer.config.masks_documents:
+            notice(f"document_masking reaches the block type '{mixer.name}' only if that stops at context.documents")
+
+
+def _inert_on(job: Job, device: torch.device, dtype: torch.dtype) -> dict[str, str]:
+    """The keys that this device and this number of ranks leave without effect, whether or not they are set."""
+    inert = {}
+    if device.type == "cpu":
+        pinned = (f"zero_optimization.offload_{what}.pin_memory" for what in ("optimizer", "param"))
+        inert |= dict.fromkeys(("allow_tf32", *pinned), "the run is on a CPU")
+    else:
+        inert["force_precision"] = "the run is on a GPU"
+    if dtype == torch.float32:
+        scaling = (f"fp16.{key}" for key in HalfPrecision.model_fields if key != "enabled")
+        others = ("pure_bf16", "kahan_summation", "fp32_allreduce", "data_types.grad_accum_dtype")
+        inert |= dict.fromkeys((*scaling, *others, "mamba_selective_fp32_params"), "the run is in fp32")
+    if job.sizes.replicas == 1:
+        inert.setdefault("fp32_allreduce", "there is only one data-parallel rank")
+        zero = job.args.layout.zero_optimization
+        if dtype == torch.float32 and zero.stage < 3 and not zero.offloads:
+            keys = (f"zero_optimization.{key}" for key in ("stage", *zero.tuning))
+            inert |= dict.fromkeys(keys, "there is only one data-parallel rank")
+    return inert

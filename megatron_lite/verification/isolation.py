@@ -11,6 +11,7 @@ from megatron_lite.config.inference import EvaluationConfig
 from megatron_lite.config.logging import LoggingConfig
 from megatron_lite.config.optimization import GuardConfig
 from megatron_lite.config.section import KeyProblem
+from megatron_lite.utils.inert_keys import add_inert_keys
 from megatron_lite.utils.notices import notice
 
 _KEPT = {"finetune", "background_save", "wall_clock_breakdown"}
@@ -22,6 +23,7 @@ def isolated(args: NeoXArgs) -> NeoXArgs:
     with args.explaining():
         _check_writable("save", args.checkpoint.save)
         _check_writable("log_dir", args.logging.log_dir)
+    add_inert_keys(args.inert_keys())  # of the real run, not of the copy
     sections = (CheckpointConfig, LoggingConfig, EvaluationConfig, GuardConfig)
     keys: dict[str, object] = {key: None for section in sections for key in section.model_fields if key not in _KEPT}
     save, load = args.checkpoint.save, args.checkpoint.load

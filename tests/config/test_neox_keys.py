@@ -97,7 +97,6 @@ def test_an_unsupported_feature_is_refused_only_when_it_is_on(key):
         ({"decay_lr_to": 0.033}, {"min_lr": 0.00033}),
         ({"attention_type": "multiquery"}, {"num_kv_heads": 1}),
         ({"attention_type": "groupedquery", "num_kv_heads": 2}, {"num_kv_heads": 2}),
-        ({"gpt_j_tied": True}, {}),
         (
             {"zero_optimization": {"stage": 3, "cpu_offload_params": True}},
             {"zero_optimization": {"stage": 3, "offload_param": {"device": "cpu"}}},

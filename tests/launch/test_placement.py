@@ -12,7 +12,7 @@ from megatron_lite.config import load_config
 from megatron_lite.config.launch import LaunchConfig
 from megatron_lite.launch import environment, launch, rules
 from megatron_lite.launch.identity import IDENTITY_VARIABLES, Identity, given_identity
-from megatron_lite.launch.inert import inert_launch_keys, point_out
+from megatron_lite.launch.inert import inert_launch_keys
 from megatron_lite.launch.start import choice, slurm
 from megatron_lite.launch.start.choice import choose_placement
 from megatron_lite.launch.start.hostfile import read_hostfile, select_slots
@@ -186,11 +186,10 @@ def test_keys_that_the_way_of_starting_leaves_without_effect(in_slurm_job):
     assert set(inert_launch_keys(config, "external")) == {*keys, "env.LD_PRELOAD"}
     assert set(inert_launch_keys(config, "nproc")) == set(keys) - {"max_restarts"}
     os.environ["MASTER_PORT"] = "5000"
-    point_out(inert_launch_keys(config, choose_placement(config, None).starter))
-    assert notices_so_far() == [
-        "hostfile has no effect, since the ranks come from the SLURM job",
-        "master_port has no effect, since $MASTER_PORT wins",
-    ]
+    assert inert_launch_keys(config, choose_placement(config, None).starter) == {
+        "hostfile": "the ranks come from the SLURM job",
+        "master_port": "$MASTER_PORT wins",
+    }
 
 
 def test_slurm_does_not_take_a_task_per_cpu_for_a_wish(in_slurm_job):

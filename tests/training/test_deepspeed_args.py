@@ -1,6 +1,7 @@
 """`deepspeed_extra_args`, held to the installed DeepSpeed."""
 
 import logging
+import re
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from megatron_lite.config import load_config
 from megatron_lite.config.deepspeed_args import NO_EFFECT, OWN_KEYS, REFUSED, CommsLogger, PassedOn
 from megatron_lite.training.engine.deepspeed_config import engine_config, import_deepspeed
 from megatron_lite.utils.errors import ConfigError
+from megatron_lite.utils.inert_keys import take_inert_keys
 from megatron_lite.utils.notices import notices_so_far
 from tests.support import TINY, series, train_here
 
@@ -77,7 +79,7 @@ def test_gradients_are_not_sent_in_16_bits_in_silence():
     assert given_to_deepspeed(config(extra))["communication_data_type"] == "bf16"
     assert "rounds gradients" in notices_so_far()[-1]
     assert "communication_data_type" not in given_to_deepspeed(config(extra, precision="bf16"))  # a CPU's fp32
-    assert "no effect" in notices_so_far()[-1]
+    assert list(take_inert_keys()) == ["deepspeed_extra_args.communication_data_type"]
 
 
 def test_all_other_keys_leave_the_run_alone_and_work_or_are_named(tmp_path, monkeypatch):
@@ -99,5 +101,5 @@ def test_all_other_keys_leave_the_run_alone_and_work_or_are_named(tmp_path, monk
     assert series(other, "train/grad_norm") == series(plain, "train/grad_norm")
     assert any("DeepSpeedEngine configuration" in line for line in logged)
     (said,) = (each for each in notices_so_far() if "deepspeed_extra_args" in each)
-    assert [key for key in extra if f" {key} (" in said] == [*NO_EFFECT, *unknown]
+    assert [key for key in extra if re.search(rf"deepspeed_extra_args\.{key}[,:]", said)] == [*NO_EFFECT, *unknown]
     assert "did you mean 'comms_logger'" in said

@@ -45,8 +45,6 @@ def read_tokenizer(config: TokenizerConfig, *, demo: bool = False, root: str | P
             "No tokenizer file is named. Set vocab_file to a tokenizer.json, a folder or a Hugging Face model name "
             "such as EleutherAI/pythia-160m, or set tokenizer_type: CharLevelTokenizer."
         )
-    if config.merge_file is not None and config.tokenizer_type not in (None, "GPT2BPETokenizer"):
-        notice(f"merge_file is not read, since {config.tokenizer_type} needs only vocab_file")
     try:
         return _load(config, name, Path(root or ""))
     except UserError:

@@ -13,6 +13,7 @@ from megatron_lite.config import NeoXArgs, deepspeed_args
 from megatron_lite.config.schedule import BatchSizes
 from megatron_lite.model import Build, LanguageModel
 from megatron_lite.model.adaptation import adapt, trained_count
+from megatron_lite.utils.inert_keys import add_inert_keys
 from megatron_lite.utils.notices import notice
 
 OVERLAPPED_BUCKETS = 16  # the last bucket of a backward pass is reduced with nothing left to hide it
@@ -53,18 +54,15 @@ def _bucket_size(args: NeoXArgs, overlaps: bool) -> int:
 
 
 def _extra_args(args: NeoXArgs, dtype: torch.dtype) -> dict[str, Any]:
-    given = args.layout.deepspeed_extra_args
-    keys, reasons = deepspeed_args.passed_on(given), deepspeed_args.without_effect(given)
+    keys = deepspeed_args.passed_on(args.layout.deepspeed_extra_args)
     own_format = {torch.float16: "fp16", torch.bfloat16: "bf16"}.get(dtype, "fp32")
     if (wire_format := keys.get("communication_data_type", "fp32")) != "fp32":
         if args.precision.fp32_allreduce or (own_format == "fp32" and args.precision.format != "fp32"):
             del keys["communication_data_type"]
-            reasons["communication_data_type"] = "fp32_allreduce is set, or this device trains in fp32"
+            reason = "fp32_allreduce is set, or this device trains in fp32"
+            add_inert_keys({"deepspeed_extra_args.communication_data_type": reason})
         elif wire_format != own_format:
             notice(f"communication_data_type rounds gradients to {wire_format}, so the result depends on the layout")
-    if reasons:
-        listed = ", ".join(f"{key} ({reason})" for key, reason in reasons.items())
-        notice(f"these DeepSpeed keys have no effect, in deepspeed_extra_args or outside it: {listed}")
     return keys
 
 
@@ -78,8 +76,6 @@ def engine_config(args: NeoXArgs, dtype: torch.dtype, sizes: BatchSizes, device:
         zero["offload_optimizer"] = {"device": "cpu", "pin_memory": options.offload_optimizer.pin_memory}
     if options.offloads_parameters:
         zero["offload_param"] = options.offload_param.model_dump()
-    elif options.offload_param.device == "cpu":
-        notice("zero_optimization.offload_param has no effect below ZeRO stage 3")
     if obstacle_to_overlap(args, dtype, sizes.replicas, device):
         zero["overlap_comm"] = False
     if device.type == "cpu":  # buckets are allocated whole, and sizes meant for NVLink only waste memory here
