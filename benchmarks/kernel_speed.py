@@ -84,7 +84,7 @@ PEERS: dict[str, tuple[str, str, Kernel]] = {
     "causal_conv": ("F.conv1d", "torch", torch_conv),
     "rms_norm": ("F.rms_norm", "torch", torch_rms_norm),
 }
-"""For an operation: a peer's name, the module it needs, and its call. Vendors' kernels are among our back ends."""
+"""For an operation: a peer's name, the module it needs, and its call. Vendors' kernels are among our backends."""
 
 
 def contenders(operation: str, request: Request) -> dict[str, Kernel]:
@@ -141,7 +141,7 @@ def main() -> None:
     dtype = getattr(torch, options.dtype or ("bfloat16" if device.type == "cuda" else "float32"))
     batch = options.batch or (8 if device.type == "cuda" else 1)
     print(f"{describe_machine(device)}; {dtype}; {batch} x {options.length:,} tokens")
-    print(f"matrix product: {matmul_rate(device, dtype) / 1e9:,.0f} GFLOP/s")
+    print(f"matmul: {matmul_rate(device, dtype) / 1e9:,.0f} GFLOP/s")
     tuned = Settings.offered(device)
     variants = dict.fromkeys([tuned, Settings()])
     processes = {settings: ProcessPoolExecutor(1, get_context("spawn")) for settings in variants}

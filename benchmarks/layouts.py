@@ -1,4 +1,4 @@
-"""Peak memory per rank and tokens/s for Mamba: at TP 1 and 2, fused and unfused, with and without recomputation.
+"""Mamba's peak memory per rank and tokens/s, by tensor-parallel size, fusion and activation checkpointing.
 
     python -m benchmarks.layouts [--set KEY=VALUE ...]
 
@@ -44,7 +44,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--set", action="append", default=[], dest="overrides", metavar="KEY=VALUE")
     overrides = parser.parse_args().overrides
-    print("| TP | Kernels | Recomputation | Tokens/s | Peak GB per rank |\n|---|---|---|---|---|")
+    print("| TP | Kernels | Checkpointing | Tokens/s | Peak GB per rank |\n|---|---|---|---|---|")
     for ranks, fused, recompute in product((1, 2), (True, False), (False, True)):
         layout = [f"model_parallel_size={ranks}", f"checkpoint_activations={recompute}"]
         speed, memory = measure(ranks, [*SIZES, *layout, *(f"{key}={fused}" for key in FUSION_KEYS), *overrides])

@@ -39,7 +39,7 @@ class Transformers(nn.Module):
 
 
 class WithFusedLoss(nn.Module):
-    """A peer's blocks under our fused loss, so that only the blocks differ."""
+    """A peer's layers under our fused loss, so that only the layers differ."""
 
     def __init__(self, backbone: nn.Module, head: Tensor, device: torch.device) -> None:
         super().__init__()
@@ -86,11 +86,11 @@ class Peer(NamedTuple):
     module: str
     build: Callable[[ModelConfig, torch.device], nn.Module]
     """Gives a module that maps a batch of tokens to its loss."""
-    blocks: set[str]
+    mixers: set[str]
     needs_a_gpu: bool
 
     def has(self, config: ModelConfig) -> bool:
-        return len(types := set(config.attention_config)) == 1 and types <= self.blocks
+        return len(types := set(config.attention_config)) == 1 and types <= self.mixers
 
     def refusal(self, device: torch.device) -> str | None:
         if self.needs_a_gpu and device.type != "cuda":

@@ -1,4 +1,4 @@
-"""Compare the peak memory that `plan` predicts with what `train` measures, over blocks, layouts and recomputation.
+"""Compare the peak memory that `plan` predicts with what `train` measures, over a range of models and layouts.
 
     python -m benchmarks.plan_accuracy [NAME...]
 
@@ -32,21 +32,21 @@ COMMON = {
 }
 
 
-def model(blocks: list[str], layers: int, width: int, micro: int, **keys: Any) -> dict[str, Any]:
+def model(mixers: list[str], layers: int, width: int, micro: int, **keys: Any) -> dict[str, Any]:
     sizes = {"num_layers": layers, "hidden_size": width, "train_micro_batch_size_per_gpu": micro}
-    return COMMON | sizes | {"attention_config": [[blocks, "all"]]} | keys
+    return COMMON | sizes | {"attention_config": [[mixers, "all"]]} | keys
 
 
 FULL = {"checkpoint_activations": True}
 GATED = {"activation": "swiglu", "ffn_hidden_size": 384}
 RUNS = {
     "attention": (1, model(["flash"], 12, 128, 96)),
-    "attention, full recomputation": (1, model(["flash"], 12, 128, 96, **FULL)),
+    "attention, full checkpointing": (1, model(["flash"], 12, 128, 96, **FULL)),
     "attention, large vocabulary": (1, model(["flash"], 4, 768, 2, padded_vocab_size=50304, no_weight_tying=True)),
     "mamba": (1, model(["mamba"], 24, 128, 96)),
-    "mamba, full recomputation": (1, model(["mamba"], 6, 64, 1024, **FULL)),
+    "mamba, full checkpointing": (1, model(["mamba"], 6, 64, 1024, **FULL)),
     "mamba2": (1, model(["mamba2"], 12, 128, 64, mamba2_state_size=32)),
-    "mla, selective recomputation": (
+    "mla, selective checkpointing": (
         1,
         model(
             ["mla"], 12, 128, 96, kv_lora_rank=64, qk_rope_head_size=16, checkpoint_selectively=True, **FULL, **GATED
@@ -59,7 +59,7 @@ RUNS = {
     "attention, pipeline 2": (2, model(["flash"], 12, 128, 64, pipe_parallel_size=2, gas=2, **GATED)),
     "attention, ZeRO-1 on 2": (2, model(["flash"], 8, 1024, 1, zero_optimization={"stage": 1})),
     "hybrid, ZeRO-2 on 2": (2, model(["mamba", "flash"], 8, 1024, 1, gas=2, zero_optimization={"stage": 2})),
-    "mamba, ZeRO-3 on 2, full recomputation": (
+    "mamba, ZeRO-3 on 2, full checkpointing": (
         2,
         model(["mamba"], 12, 1024, 1, zero_optimization={"stage": 3}, **FULL),
     ),

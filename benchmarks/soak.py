@@ -140,7 +140,7 @@ def kill_once(run: Run, moment: str, step: int, start_up_seconds: float, chance:
     return [f"of {victim}", when]
 
 
-def torment(run: Run, kills: int, start_up_seconds: float, chance: random.Random) -> Counter[str]:
+def kill_repeatedly(run: Run, kills: int, start_up_seconds: float, chance: random.Random) -> Counter[str]:
     counts: Counter[str] = Counter()
     for number in range(kills):
         moment = ("save", "step", "start-up", "save", "step")[number % 5]
@@ -178,7 +178,7 @@ def main() -> int:
         unbroken.start()
         start_up_seconds = unbroken.wait_until(unbroken.step)
         unbroken.finish()
-        counts = torment(broken, arguments.kills, start_up_seconds, random.Random(arguments.seed))
+        counts = kill_repeatedly(broken, arguments.kills, start_up_seconds, random.Random(arguments.seed))
         broken.start()
         broken.finish()
         found = differences(unbroken, broken)

@@ -2,8 +2,8 @@
 
     python -m benchmarks.step_speed [CASE ...] [--device cuda] [--micro-batch 8] [--repeats 3] [--alone]
 
-A CPU runs in fp32 and a GPU in bf16, without recomputation. A peer gets every process-wide setting that the trainer
-has, less those that slow it down. Its memory is the least that it needed under any of them.
+A CPU runs in fp32 and a GPU in bf16, without activation checkpointing. A peer gets every process-wide setting that the
+trainer has, less those that slow it down. Its memory is the least that it needed under any of them.
 """
 
 import argparse
@@ -45,7 +45,7 @@ class Entry(NamedTuple):
     worker: Worker
     tokens: int
     settings: Settings | None = None
-    """A peer's, like the next."""
+    """Only a peer has this and the next field."""
     least_peak_bytes: int | None = None
 
     @property
@@ -90,7 +90,7 @@ def run_case(name: str, options: argparse.Namespace) -> None:
     model = LanguageModel(Build(load_config(case.config, case.keys).model))
     multiplied = model.parameter_count - model.specs["embedding.weight"].sharding.numel
     rate = statistics.median(rates)
-    print(f"\n{name}: {multiplied:,} parameters beside the embedding; matrix products at {rate / 1e9:,.0f} GFLOP/s")
+    print(f"\n{name}: {multiplied:,} parameters beside the embedding; matmuls at {rate / 1e9:,.0f} GFLOP/s")
     print(f"  {'':<30}{'tokens/s':>10}{'of that rate':>14}{'peak GB':>9}{'step kB/token':>15}")
     speeds = {}
     for label, entry in entries.items():
@@ -114,7 +114,7 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--micro-batch", type=int, default=1)
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--trials", type=int, default=2, help="steps by which each of a peer's settings is judged")
-    parser.add_argument("--compile", action="store_true", help="compile our blocks")
+    parser.add_argument("--compile", action="store_true", help="compile our layers")
     parser.add_argument("--alone", action="store_true", help="leave out the peers")
     options = parser.parse_args(argv)
     if unknown := set(options.cases) - set(CASES):

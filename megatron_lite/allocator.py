@@ -1,6 +1,6 @@
 """Which freed tensors the C library keeps for reuse, and which it hands back to the system.
 
-Fresh memory costs a page fault for each page. Reused memory lies in a heap, whose holes can double its size.
+Fresh memory costs a page fault for each page. Reused memory lies in a heap, which fragmentation can double in size.
 """
 
 import ctypes
@@ -15,7 +15,7 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _HUGE_PAGE_SETTING = Path("/sys/kernel/mm/transparent_hugepage/enabled")
 HUGE_PAGE_VARIABLE = "THP_MEM_ALLOC_ENABLE"
 HUGE_PAGE_BYTES = 2 << 20
-LARGEST_REUSED_BYTES = 64 << 20  # beyond this, the holes would cost gigabytes
+LARGEST_REUSED_BYTES = 64 << 20  # beyond this, fragmentation would cost gigabytes
 _WIDE = 512
 
 
@@ -24,12 +24,12 @@ def offers_huge_pages() -> bool:
 
 
 def huge_page_variables(args: NeoXArgs) -> dict[str, str]:
-    """Recomputation and attention leave the most holes. Beside a wide model's products, huge pages cost little."""
+    """Attention and activation checkpointing fragment the heap most. In a wide model, huge pages cost little time."""
     model = args.model
     is_wide_transformer = model.hidden_size >= _WIDE and any(layer.ffn for layer in model.layer_kinds)
     is_allowed = os.environ.get(HUGE_PAGE_VARIABLE, "1") == "1"
     tokens = (args.batch.train_micro_batch_size_per_gpu or 1) * (args.batch.seq_length or 1)
-    outgrows_the_heap = tokens * 4 * model.hidden_size * 4 > LARGEST_REUSED_BYTES  # a block's widest fp32 tensor
+    outgrows_the_heap = tokens * 4 * model.hidden_size * 4 > LARGEST_REUSED_BYTES  # a layer's widest fp32 tensor
     is_wanted = is_wide_transformer or outgrows_the_heap or args.layout.checkpoint_activations
     return {HUGE_PAGE_VARIABLE: "1"} if is_wanted and is_allowed and offers_huge_pages() else {}
 
@@ -39,7 +39,7 @@ def ask_for_huge_pages(args: NeoXArgs) -> None:
     is_in_time = "torch" not in sys.modules or HUGE_PAGE_VARIABLE in os.environ
     if is_in_time and (variables := huge_page_variables(args)):
         os.environ.update(variables)
-        reuse_below(HUGE_PAGE_BYTES)  # at once, or building the model would leave holes
+        reuse_below(HUGE_PAGE_BYTES)  # at once, or building the model would fragment the heap
 
 
 def largest_reused_bytes(args: NeoXArgs) -> int:

@@ -1,4 +1,4 @@
-"""Every back end that can run here against the float64 reference, forward and backward."""
+"""Every backend that can run here against the float64 reference, forward and backward."""
 
 import traceback
 from itertools import product
@@ -44,7 +44,7 @@ def _compare_one(operation: Operation, backend: Backend, request: Request, full_
         errors = errors_against_reference(backend.load(), operation.reference, arguments)
         if full_size and backend.name == "triton" and not _repeats(operation, backend, request):
             return {"status": "failed", "reason": "the same input gave other bits, which points to a race"}
-    except Exception as error:  # the next back end must get its turn
+    except Exception as error:  # the next backend must get its turn
         traceback.print_exc()
         return {"status": "failed", "reason": f"it raised {type(error).__name__}"}
     worst, tolerance = max(errors, key=errors.__getitem__), TOLERANCES[request.dtype]

@@ -1,4 +1,4 @@
-"""Run jobs in processes of their own, each within its time, and go on whatever becomes of one."""
+"""Run jobs in processes of their own, each with a time limit. A failed job does not stop the others."""
 
 import json
 import os

@@ -77,7 +77,7 @@ def demo_keys(model: str, toy: bool) -> Keys:
 
 
 def timed_keys(model: str, toy: bool) -> Keys:
-    """In bf16 and without recomputation, like the peers. The job lowers a micro-batch that does not fit."""
+    """In bf16 and without activation checkpointing, like the peers. The job shrinks the micro-batch to fit."""
     args = load_config(model, keys := demo_keys(model, toy))
     sizes = args.batch_sizes(1)
     samples = 4 if toy else STEP_TOKENS // sizes.seq_length

@@ -1,4 +1,4 @@
-"""Continue prompts token by token. A prompt takes one pass, and each new token then reads the blocks' state."""
+"""Continue prompts token by token. A prompt takes one pass, and each new token then reads the decoding cache."""
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
@@ -19,7 +19,7 @@ class Prompt:
     max_tokens: int
     seed: int = 0
     is_enough: Callable[[list[int]], bool] | None = None
-    """Is shown the new tokens after each one, and may end the sample."""
+    """Called with the new tokens after each step. It may end the sample."""
 
 
 @dataclass

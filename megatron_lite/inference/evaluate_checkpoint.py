@@ -1,4 +1,4 @@
-"""The program that evaluates one checkpoint for a training run, and then lets go of that checkpoint."""
+"""The program that evaluates one checkpoint for a training run, and then deletes its private copy."""
 
 import json
 import shutil

@@ -23,7 +23,7 @@ _WITHOUT_EFFECT = {"use_cache", "pad_token_id", "length_penalty", "early_stoppin
 
 
 class HarnessModel(TemplateLM):
-    """Tokenises and truncates as the harness's Hugging Face back end does, so that scores can be compared."""
+    """Tokenises and truncates as the harness's Hugging Face backend does, so that scores can be compared."""
 
     def __init__(self, server: Server) -> None:
         super().__init__()

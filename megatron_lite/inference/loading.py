@@ -47,7 +47,7 @@ def load(args: NeoXArgs) -> Loaded:
 
 
 def _name_unused_keys(args: NeoXArgs) -> None:
-    """Those that say how to run a model, and that a config shared with training may well have."""
+    """Give a notice of training-only keys, which a config shared with training often has."""
     asked = {
         "compile": args.kernels.compile,
         "float8_recipe": args.precision.float8_recipe,

@@ -1,4 +1,4 @@
-"""All that generation and scoring ask of a model, so that they serve a whole one and a split one alike."""
+"""The interface of a model to generation and scoring, the same for a whole model and a sharded one."""
 
 from collections.abc import Callable, Sequence
 from typing import TypeVar
@@ -23,7 +23,7 @@ class Predictor:
         self.device = next(iter(model.weights.values())).device
         self.context_length = config.max_position_embeddings
         self.is_unbounded = config.has_unbounded_context
-        self.can_pad = all(mixer.config.masks_documents for mixer in config.mixers)  # padding is a document apart
+        self.can_pad = all(mixer.config.masks_documents for mixer in config.mixers)  # padding is a separate document
         uncapturable = [each.name for each in config.sublayers if not each.config.supports_cuda_graphs]
         obstacle = f"'{uncapturable[0]}' layers do not declare that they support one" if uncapturable else None
         self.graphs = CudaGraphs(self.device, obstacle) if self.device.type == "cuda" else None

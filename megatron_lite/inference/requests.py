@@ -1,4 +1,4 @@
-"""The two things that a task can ask of a model, as plain data that can be sent to other ranks."""
+"""Scoring and generation requests, as plain data that can be sent to other ranks."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -21,7 +21,7 @@ class GenerationRequest(NamedTuple):
 
 
 class ModelFailure(Exception):
-    """Carries an error of the model's through the harness, so that no task is blamed for it."""
+    """Wraps a model error on its way through the harness, so that it is not reported as a task error."""
 
 
 class Server:
@@ -42,7 +42,7 @@ class Server:
             ]
             results = Decoder(self.predictor, sampling, self.codec.tokenizer.stop_ids)(prompts)
             for (index, request), result in zip(alike.items(), results, strict=True):
-                # The harness's own back ends stop at a special token that `until` names, and show none.
+                # The harness's own backends stop at a special token that `until` names, and show none.
                 text = self.codec.decode_after(request.tokens, [id_ for id_ in result.tokens if id_ not in special])
                 texts[index] = text[: min((text.index(end) for end in request.until if end in text), default=None)]
         return texts

@@ -17,7 +17,7 @@ class Sampling:
     top_p: float = 0.0
 
     def choose(self, logits: Tensor, randoms: Sequence[Random]) -> Tensor:
-        """[batch, vocabulary] to [batch]. Each row draws from its own source, so its batch mates cannot affect it."""
+        """[batch, vocabulary] to [batch]. Each row has its own generator, so the other rows cannot affect it."""
         if not (self.temperature or self.top_k or self.top_p):
             return logits.argmax(-1)
         tokens = None

@@ -1,4 +1,4 @@
-"""Two ways to take a batch of prompts through the model, and then one token after another.
+"""Prefill and decode steps for a batch of prompts, with a growing cache or a static one.
 
 `start` and `advance` give the logits of each row's next token, [rows, vocabulary]. `keep` ends all but some rows.
 """

@@ -71,7 +71,7 @@ class Tasks:
         return results | {"config": settings, "lm_eval_version": version("lm_eval")}
 
     def check_fits(self, context_length: int) -> None:
-        """What would otherwise end a training run only at its first evaluation."""
+        """Raise now the errors that would otherwise end a training run at its first evaluation."""
         from megatron_lite.inference.harness import generation_options
 
         for task in self._loaded["tasks"].values():

@@ -25,12 +25,12 @@ from megatron_lite.interop.settings import (
 class Architecture:
     model_type: str
     class_name: str
-    block: str
+    mixer: str
     tensors: Table
     rules: tuple[Rule, ...]
 
     def our_keys(self, theirs: Keys) -> Keys:
-        keys: Keys = {"attention_config": [[[self.block], "all"]]}
+        keys: Keys = {"attention_config": [[[self.mixer], "all"]]}
         return {key: value for rule in self.rules for key, value in rule.to_ours(theirs).items()} | keys
 
     def their_keys(self, config: ModelConfig) -> Keys:
@@ -176,12 +176,12 @@ ARCHITECTURES: Mapping[str, Architecture] = {
 
 def architecture_of(config: ModelConfig) -> Architecture:
     """The nearest one. Its rules then name any setting that it cannot express."""
-    blocks = {each.name.replace("global", "flash") for each in config.mixers}
-    if blocks in ({"mamba"}, {"mamba2"}):
-        return ARCHITECTURES[blocks.pop()]
-    if blocks != {"flash"}:
+    mixers = {each.name.replace("global", "flash") for each in config.mixers}
+    if mixers in ({"mamba"}, {"mamba2"}):
+        return ARCHITECTURES[mixers.pop()]
+    if mixers != {"flash"}:
         found = ", ".join(dict.fromkeys(each.name for each in config.layers))
-        raise Inexpressible("attention_config", found, "a model of all global or flash, all mamba or all mamba2 blocks")
+        raise Inexpressible("attention_config", found, "a model of all global or flash, all mamba or all mamba2 layers")
     if config.norm != "rmsnorm":
         return GPT_NEOX
     return LLAMA if uniform_keys(config).sliding_window_width is None else MISTRAL

@@ -1,4 +1,4 @@
-"""Hold a conversion to transformers' own logits before calling it done."""
+"""Check a conversion against transformers' own logits."""
 
 from pathlib import Path
 from typing import Any

@@ -14,7 +14,7 @@ from megatron_lite.interop.hf_folder import write_json, write_shards
 from megatron_lite.interop.hf_tokenizer import token_ids, write_tokenizer
 from megatron_lite.interop.hf_tokenizer_check import compare_tokenizers
 from megatron_lite.interop.layers import Inexpressible
-from megatron_lite.interop.names import links
+from megatron_lite.interop.names import weight_mappings
 from megatron_lite.interop.output import new_folder
 from megatron_lite.interop.settings import Keys
 from megatron_lite.utils.errors import CheckpointError, ConfigError
@@ -63,7 +63,9 @@ def export_model(
         else:
             write_tokenizer(tokenizer, scratch, prepend_bos)
             write_json(scratch / GENERATION_FILE, token_ids(tokenizer))
-        converted = (link.to_theirs(weights(link.ours)) for link in links(architecture.tensors, config))
+        converted = (
+            mapping.to_theirs(weights(mapping.ours)) for mapping in weight_mappings(architecture.tensors, config)
+        )
         write_shards(scratch, (each for tensors in converted for each in tensors.items()), shard_bytes)
         if check:
             compare_logits(config, weights, scratch)

@@ -11,7 +11,7 @@ from megatron_lite.interop.hf_config import read_config
 from megatron_lite.interop.hf_folder import TensorFiles, download, is_hub_name
 from megatron_lite.interop.hf_tokenizer_check import compare_tokenizers
 from megatron_lite.interop.hf_tokenizer_import import import_tokenizer
-from megatron_lite.interop.names import WeightMapping, check_all_placed, links
+from megatron_lite.interop.names import WeightMapping, check_all_placed, weight_mappings
 from megatron_lite.interop.output import check_tokenizer, new_folder, write_base_model
 from megatron_lite.utils.errors import CheckpointError, ConfigError
 
@@ -36,7 +36,7 @@ def import_model(
         check_tokenizer(tokenizer, config, source)
 
         files = TensorFiles(download(source, revision, weights=True) if on_hub else folder)
-        table = {link.ours: link for link in links(architecture.tensors, config)}
+        table = {mapping.ours: mapping for mapping in weight_mappings(architecture.tensors, config)}
         _settle_head(files, table)
         stored = [name for name in files.places if not name.endswith(_BUFFERS)]
         check_all_placed(table.values(), stored, source)

@@ -1,4 +1,4 @@
-"""Hold a tokenizer to the ids that transformers gives, special tokens included."""
+"""Check a tokenizer's ids against transformers', special tokens included."""
 
 from collections.abc import Callable, Iterator
 from typing import Any

@@ -7,7 +7,7 @@ from megatron_lite.utils.errors import ConfigError
 
 
 class Inexpressible(ConfigError):
-    """A setting that the other side has no way to say."""
+    """A setting that the other format cannot express."""
 
     def __init__(self, key: str, value: object, possible: object) -> None:
         super().__init__(f"{key} is {value!r}, where only {possible} can be converted")

@@ -20,17 +20,17 @@ equal slice of K and of V. `depthwise`: [channels, 1, width]."""
 
 
 class Stored(NamedTuple):
-    """Their names for one of our modules or parameters. Several are the parts of a fused projection, in our order."""
+    """The other format's names for a module or parameter. Several are a fused projection's parts, in our order."""
 
     names: tuple[str, ...]
     form: Form = "plain"
 
 
 Table = Mapping[str, str | Stored]
-"""From the name of a module, or of a single parameter. On both sides `#` stands for the block's number."""
+"""From the name of a module, or of a single parameter. On both sides `#` stands for the layer's number."""
 
 ALWAYS_ZERO = Stored(())
-"""They have no such parameter."""
+"""The other format has no such parameter."""
 
 
 @dataclass(frozen=True)
@@ -83,13 +83,13 @@ class WeightMapping:
         return {name: part.reshape(shape) for name, part, shape in zip(self.theirs, parts, shapes, strict=True)}
 
 
-def links(table: Table, config: ModelConfig, first_block: int = 0) -> list[WeightMapping]:
-    """A link for each parameter of the model. They number their blocks from `first_block`."""
+def weight_mappings(table: Table, config: ModelConfig, first_layer: int = 0) -> list[WeightMapping]:
+    """A mapping for each parameter of the model. The other format numbers its layers from `first_layer`."""
     head_size = attention.head_width if (attention := attention_of(config)) else 0
     found = []
     for name, spec in LanguageModel(Build(config)).specs.items():
-        block = re.match(r"blocks\.(\d+)", name)
-        pattern, number = (name.replace(block[1], "#", 1), int(block[1]) + first_block) if block else (name, 0)
+        layer = re.match(r"blocks\.(\d+)", name)
+        pattern, number = (name.replace(layer[1], "#", 1), int(layer[1]) + first_layer) if layer else (name, 0)
         module, _, leaf = pattern.rpartition(".")
         entry, suffix = (table[pattern], "") if pattern in table else (table.get(module), f".{leaf}")
         if entry is None:
@@ -102,7 +102,7 @@ def links(table: Table, config: ModelConfig, first_block: int = 0) -> list[Weigh
 
 def check_all_placed(table: Iterable[WeightMapping], stored: Collection[str], source: object) -> None:
     """Every parameter must have its tensors, and every tensor its parameter."""
-    needed = [name for link in table for name in link.theirs]
+    needed = [name for mapping in table for name in mapping.theirs]
     if missing := [name for name in needed if name not in stored]:
         raise CheckpointError(
             f"{source} lacks {len(missing)} of the tensors that its config calls for, such as {missing[0]}. "

@@ -15,7 +15,7 @@ from megatron_lite.config.layers.attention import AttentionConfig
 from megatron_lite.config.model import ModelConfig
 from megatron_lite.data import Tokenizer, load_tokenizer
 from megatron_lite.interop.layers import attention_of
-from megatron_lite.interop.names import Form, Stored, Table, WeightMapping, check_all_placed, links
+from megatron_lite.interop.names import Form, Stored, Table, WeightMapping, check_all_placed, weight_mappings
 from megatron_lite.interop.neox_config import Evidence, read_neox_config
 from megatron_lite.interop.output import check_tokenizer, new_folder, write_base_model
 from megatron_lite.interop.pickles import read_pickle
@@ -23,14 +23,14 @@ from megatron_lite.utils.errors import CheckpointError, DataError
 from megatron_lite.utils.notices import notice
 
 _EMBEDDING = "0.word_embeddings.weight"
-_FIRST_BLOCK_SLOT = 2
+_FIRST_LAYER_SLOT = 2
 _OLD_MLP_NAMES = {"dense_h_to_4h": "linear1", "dense_4h_to_h": "linear2", "w2": "linear2"}  # until September 2024
 _OTHER_SPELLINGS = _OLD_MLP_NAMES | {"scale": "weight", "g": "weight"}
 _BUFFERS = (".inv_freq", ".slopes")
 
 
 def _table(config: ModelConfig, qkv_form: Form, is_llama_mlp: bool) -> Table:
-    """Their names begin with a slot: the place in their list of layers."""
+    """GPT-NeoX's names begin with a slot: the index in its list of layers."""
     return {
         "embedding.weight": _EMBEDDING,
         "embedding.positions": "0.position_embeddings.weight",
@@ -79,7 +79,7 @@ def import_neox(
         check_tokenizer(tokenizer, config, step)
 
         names = _table(config, _qkv_form(attention_of(config), is_old, gqa_layout), evidence.is_llama_mlp)
-        table = {link.ours: link for link in links(names, config, _FIRST_BLOCK_SLOT)}
+        table = {mapping.ours: mapping for mapping in weight_mappings(names, config, _FIRST_LAYER_SLOT)}
         check_all_placed(table.values(), {name for name in shards.places if not _is_unused(name, config)}, step)
         write_base_model(scratch, out, config, keys, lambda name: _joined(table[name], shards, config), tokenizer)
     notice("only the weights were imported: training on from them starts the optimizer and the schedule anew")
@@ -102,7 +102,7 @@ def _qkv_form(config: AttentionConfig | None, is_old: bool, layout: str | None) 
 
 
 class _Shards:
-    """Each tensor-parallel rank's share of each tensor, by a name that is the same in both layouts."""
+    """Each tensor-parallel rank's shard of each tensor, by a name that is the same in both layouts."""
 
     def __init__(self, step: Path) -> None:
         self.step = step
@@ -137,7 +137,7 @@ class _Shards:
 
     def read(self, name: str) -> list[Tensor]:
         if missing := [rank for rank in range(self.ranks) if rank not in self.places[name]]:
-            raise CheckpointError(f"{self.step} lacks rank {missing[0]}'s share of {name}. Copy the whole folder")
+            raise CheckpointError(f"{self.step} lacks rank {missing[0]}'s shard of {name}. Copy the whole folder")
         return [self._tensors_in(file)[key].detach() for _, (file, key) in sorted(self.places[name].items())]
 
     def _tensors_in(self, file: Path) -> dict[str, Any]:
@@ -145,36 +145,36 @@ class _Shards:
         return contents if self.is_pipeline else contents.get("module") or {}
 
 
-def _joined(link: WeightMapping, shards: _Shards, config: ModelConfig) -> Tensor:
-    """Each share is put in our order by itself, and then has the place that our own sharding gives it."""
-    name, sharding = link.theirs[0], link.sharding
+def _joined(mapping: WeightMapping, shards: _Shards, config: ModelConfig) -> Tensor:
+    """Reorder each rank's shard to our layout, then place it as our own tensor-parallel sharding would."""
+    name, sharding = mapping.theirs[0], mapping.sharding
     stored = {
-        each: [share.flatten() if "qk_layernorm" in each else share for share in shards.read(each)]
-        for each in link.theirs
+        each: [shard.flatten() if "qk_layernorm" in each else shard for shard in shards.read(each)]
+        for each in mapping.theirs
     }
-    if link.ours == "head.weight" and shards.ranks > 1 and len(stored[name][0]) == config.vocab_size:
+    if mapping.ours == "head.weight" and shards.ranks > 1 and len(stored[name][0]) == config.vocab_size:
         notice(
             "this head is row-parallel, as was GPT-NeoX's default until May 2023. It is imported as GPT-NeoX generated "
             "with it. GPT-NeoX trained such a head on a wrong loss, so the losses that it logged will not be matched"
         )
         sharding = replace(sharding, axis=1)
     parts = sharding.parts and tuple(part // shards.ranks for part in sharding.parts)
-    local = replace(link, sharding=replace(sharding, shape=sharding.local_shape(shards.ranks), parts=parts))
-    shares = [
+    local = replace(mapping, sharding=replace(sharding, shape=sharding.local_shape(shards.ranks), parts=parts))
+    per_rank = [
         local.to_ours(dict(zip(stored, own, strict=True)).__getitem__) for own in zip(*stored.values(), strict=True)
     ]
     if sharding.axis is not None:
-        whole = shares[0].new_empty(sharding.shape)
-        for rank, share in enumerate(shares):
-            for block in sharding.shards(share.flatten(), rank, shards.ranks):
-                whole[block.slices] = block.data
+        whole = per_rank[0].new_empty(sharding.shape)
+        for rank, shard in enumerate(per_rank):
+            for region in sharding.shards(shard.flatten(), rank, shards.ranks):
+                whole[region.slices] = region.data
         return whole
-    if len(shares) > 1 and config.gpt_j_residual and name.endswith((".dense.bias", ".linear2.bias")):
-        return torch.stack(shares).float().sum(0)  # each rank added its own before the ranks' results were summed
-    if all(torch.equal(share, shares[0]) for share in shares[1:]):
-        return shares[0]
+    if len(per_rank) > 1 and config.gpt_j_residual and name.endswith((".dense.bias", ".linear2.bias")):
+        return torch.stack(per_rank).float().sum(0)  # each rank added its own before the ranks' results were summed
+    if all(torch.equal(shard, per_rank[0]) for shard in per_rank[1:]):
+        return per_rank[0]
     notice("the ranks' copies of some unsplit tensors have drifted apart, so their mean is taken")
-    return torch.stack(shares).float().mean(0)
+    return torch.stack(per_rank).float().mean(0)
 
 
 def _is_unused(name: str, config: ModelConfig) -> bool:

@@ -172,28 +172,28 @@ class Heads:
 
 @dataclass(frozen=True)
 class Mixer:
-    block: str
+    mixer: str
 
     def to_ours(self, theirs: Keys) -> Keys:
         if theirs["hidden_act"] not in ("silu", "swish"):
             raise Inexpressible("hidden_act", theirs["hidden_act"], "silu")
-        if self.block == "mamba" and theirs["time_step_rank"] != math.ceil(theirs["hidden_size"] / 16):
+        if self.mixer == "mamba" and theirs["time_step_rank"] != math.ceil(theirs["hidden_size"] / 16):
             raise Inexpressible("time_step_rank", theirs["time_step_rank"], "hidden_size / 16, rounded up,")
-        if self.block == "mamba2" and not _is_unlimited(*theirs["time_step_limit"]):
+        if self.mixer == "mamba2" and not _is_unlimited(*theirs["time_step_limit"]):
             raise Inexpressible("time_step_limit", theirs["time_step_limit"], "no limit")
         inner = theirs["expand"] * theirs["hidden_size"]
-        if self.block == "mamba":  # their Mamba-2 does not read this key
+        if self.mixer == "mamba":  # their Mamba-2 does not read this key
             inner = theirs.get("intermediate_size") or inner
         return {"intermediate_size": inner, "pos_emb": "none"}
 
     def to_theirs(self, config: KeyView) -> Keys:
-        if config.pos_emb in ("learned", "sinusoidal"):  # the others never reach a Mamba block
+        if config.pos_emb in ("learned", "sinusoidal"):  # the others never reach a Mamba layer
             raise Inexpressible("pos_emb", config.pos_emb, "none")
         expand, remainder = divmod(config.inner_size, config.hidden_size)
         if remainder:
             raise Inexpressible("intermediate_size", config.inner_size, "a multiple of hidden_size")
         keys = {"expand": expand, "residual_in_fp32": False}
-        return keys | ({"num_heads": config.heads} if self.block == "mamba2" else {})
+        return keys | ({"num_heads": config.heads} if self.mixer == "mamba2" else {})
 
 
 def _is_unlimited(lowest: float, highest: float) -> bool:

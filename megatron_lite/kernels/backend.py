@@ -16,7 +16,7 @@ Kernel = Callable[..., Any]
 
 @dataclass(frozen=True)
 class Request:
-    """The job that a kernel is wanted for. `needs` holds what only some operations have, such as `head_size`."""
+    """What a caller requires of a kernel. `needs` holds what only some operations have, such as `head_size`."""
 
     device: torch.device
     dtype: torch.dtype

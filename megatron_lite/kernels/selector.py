@@ -53,7 +53,7 @@ class SelfTestResult:
 
 
 class KernelSelector:
-    """Hands out the best kernel that can do each job. `forced` maps an operation's name to a backend's name.
+    """Selects the best backend that supports each request. `forced` maps an operation's name to a backend's name.
 
     `must_be_fast` makes an unfused scan on a GPU an error, and suits callers whose users can set `forced`.
     """

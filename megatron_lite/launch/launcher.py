@@ -48,7 +48,7 @@ def launch(load_config: Callable[[], NeoXArgs], nproc: int | None, program: str 
     while True:
         attempt_args = rules.resuming(args) if restarts or rules.was_started_before() else args
         ending, was_asked_to_stop = _attempt(attempt_args, placement, program, deadline, inert_keys)
-        if not ending.is_accident or was_asked_to_stop or restarts == args.launch.max_restarts:
+        if not ending.is_restartable or was_asked_to_stop or restarts == args.launch.max_restarts:
             return ending.exit_code
         restarts += 1
         tell(f"Restarting from the last checkpoint ({restarts} of {args.launch.max_restarts}).")
@@ -95,7 +95,7 @@ def _attempt(
             for command in placement.commands(early | {ADDRESS_VARIABLE: str(supervisor.address)}):
                 children.start(command)
             ending = supervisor.watch(children.find_dead)
-            # Our own exit code tells the story. A rank's would only make srun or mpirun tell it again.
+            # The ranks exit with 0, or srun and mpirun would report the failure a second time.
             supervisor.dismiss(ending, exit_code=0, all_have_exited=children.have_exited)
         finally:
             supervisor.close()

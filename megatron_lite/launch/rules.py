@@ -1,4 +1,4 @@
-"""What holds for a job whoever starts its ranks."""
+"""The program, checks and restart rules of a job, whatever starts its ranks."""
 
 import os
 import shutil
@@ -49,13 +49,13 @@ def was_started_before() -> bool:
 
 
 def resuming(args: NeoXArgs) -> NeoXArgs:
-    """The config for a later attempt. A run that began from another folder or step finds its own way back."""
+    """The config for a later attempt. A run that began from another folder or step resumes from `save` itself."""
     save, load = args.checkpoint.save, args.checkpoint.load
     if save is None or (
         load is not None and (args.checkpoint.iteration is not None or realpath(load) != realpath(save))
     ):
         return args
-    # no_load_optim was meant for the first start, not for each accident.
+    # no_load_optim was meant for the first start, not for each restart.
     return args.with_keys(load=save, iteration=None, no_load_optim=False)
 
 

@@ -1,4 +1,4 @@
-"""Activation checkpointing: keep a run of blocks' input, and compute the rest again for the backward pass."""
+"""Activation checkpointing: keep the input of a group of layers, and recompute the rest in the backward pass."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -44,16 +44,16 @@ SAVED_OPERATORS = frozenset(
 """What selective checkpointing keeps: matmuls and fused attention. By name, since some exist only once imported."""
 
 
-def recomputed(run: Callable[[Tensor], Tensor], x: Tensor, layout: LayoutConfig, tp: TensorParallel) -> Tensor:
+def checkpointed(run: Callable[[Tensor], Tensor], x: Tensor, layout: LayoutConfig, tp: TensorParallel) -> Tensor:
     # With sequence parallelism the input is divided already.
     divide = layout.partition_activations and tp.size > 1 and not tp.sequence_parallel
-    with _keeping_own_share(tp) if divide else nullcontext():
+    with _partitioned_activations(tp) if divide else nullcontext():
         return checkpoint(
             run, x, use_reentrant=False, context_fn=_selective if layout.checkpoint_selectively else noop_context_fn
         )
 
 
-def selectively_recomputed(run: Callable[..., Tensor]) -> Callable[..., Tensor]:
+def selectively_checkpointed(run: Callable[..., Tensor]) -> Callable[..., Tensor]:
     """For the compiler to trace. From outside compiled code, a checkpoint cannot keep the results of its matmuls."""
 
     def forward(x: Tensor, context: Context) -> Tensor:
@@ -75,7 +75,7 @@ def _policy(context: Any, operator: Any, *args: Any, **kwargs: Any) -> Checkpoin
 _selective = partial(create_selective_checkpoint_contexts, _policy)
 
 
-def _keeping_own_share(tp: TensorParallel) -> AbstractContextManager[None]:
+def _partitioned_activations(tp: TensorParallel) -> AbstractContextManager[None]:
     """Every rank holds the same residual stream, so each keeps a slice, and they join them when it is needed."""
 
     def pack(x: Tensor) -> tuple[Tensor, int]:
@@ -84,7 +84,7 @@ def _keeping_own_share(tp: TensorParallel) -> AbstractContextManager[None]:
         return torch.cat([own, own.new_zeros(rows - len(own), *x.shape[1:])]), len(x)
 
     def unpack(packed: tuple[Tensor, int]) -> Tensor:
-        share, rows = packed
-        return all_gather(share, tp.group)[:rows] if rows else share
+        shard, rows = packed
+        return all_gather(shard, tp.group)[:rows] if rows else shard
 
     return torch.autograd.graph.saved_tensors_hooks(pack, unpack)

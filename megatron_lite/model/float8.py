@@ -1,4 +1,4 @@
-"""Matrix products in float8, through torchao. Weights, their gradients and checkpoints keep their own formats."""
+"""Matmuls in float8, through torchao. Weights, their gradients and checkpoints keep their own formats."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -20,7 +20,7 @@ ALIGNMENT = 16
 OLDEST_CAPABILITY = (8, 9)
 
 
-class Float8Product(Matmuls):
+class Float8Matmuls(Matmuls):
     """Both operands of each matmul are scaled by their largest magnitudes and cast, at every call.
 
     torchao's own layer is not split among ranks, and its backward pass has no place for a collective.
@@ -75,10 +75,10 @@ def _as_it_is(x: Tensor) -> Tensor:
 
 def use_float8(model: LanguageModel, whole: LanguageModel, config: PrecisionConfig) -> None:
     """Convert the chosen layers that `model` holds. They are chosen in `whole`, so that all ranks refuse alike."""
-    chosen, product = _choose(whole, config.float8_filter, model.tp.size), Float8Product(config)
+    chosen, matmuls = _choose(whole, config.float8_filter, model.tp.size), Float8Matmuls(config)
     for name, layer in model.named_modules():
         if isinstance(layer, Linear) and name in chosen:
-            layer.matmuls = product
+            layer.matmuls = matmuls
 
 
 def check_float8_can_run(config: PrecisionConfig, device: torch.device, dtype: torch.dtype, tokens: float) -> None:
@@ -92,7 +92,7 @@ def check_float8_can_run(config: PrecisionConfig, device: torch.device, dtype: t
     if device.type != "cuda" or torch.cuda.get_device_capability(device) < OLDEST_CAPABILITY:
         raise KeyProblem("it needs an Ada or Hopper GPU or newer; elsewhere set float8_emulate: true", "float8_recipe")
     if config.float8_recipe != "tensorwise" and dtype != torch.bfloat16:
-        raise KeyProblem("products with a scale for each row need precision: bfloat16", "float8_recipe", "precision")
+        raise KeyProblem("matmuls with a scale for each row need precision: bfloat16", "float8_recipe", "precision")
 
 
 def _choose(whole: LanguageModel, patterns: tuple[str, ...] | None, ranks: int) -> set[str]:
@@ -110,7 +110,7 @@ def _choose(whole: LanguageModel, patterns: tuple[str, ...] | None, ranks: int) 
     for pattern in patterns:
         if not (matches := [name for name in obstacles if fnmatchcase(name, pattern)]):
             examples = ", ".join(list(obstacles)[:4])
-            raise KeyProblem(f"'{pattern}' matches no linear layer of a block, such as {examples}", "float8_filter")
+            raise KeyProblem(f"'{pattern}' matches no linear layer in the decoder, such as {examples}", "float8_filter")
         if name := next(filter(obstacles.get, matches), None):
             raise KeyProblem(f"{name} cannot use float8 ({obstacles[name]}); leave it out", "float8_filter")
         chosen.update(matches)

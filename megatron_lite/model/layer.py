@@ -1,4 +1,4 @@
-"""One decoder layer: a mixer and an FFN, each with a norm, in turn or side by side. Either may be absent."""
+"""One decoder layer: a mixer and an FFN, each with a norm, in sequence or in parallel. Either may be absent."""
 
 from torch import Tensor, nn
 

@@ -63,7 +63,7 @@ class LinearFunction(torch.autograd.Function):
 
 
 class Linear(nn.Module):
-    """Whole on every rank. It acts on the residual stream."""
+    """Replicated on every tensor-parallel rank. It acts on the residual stream."""
 
     def __init__(
         self,
@@ -87,7 +87,7 @@ class Linear(nn.Module):
 
 
 class ColumnLinear(Linear):
-    """Each rank computes its share of the outputs. Several `outputs` make a fused projection, each part split alone."""
+    """Column-parallel: each rank has a shard of the outputs. Several `outputs` are fused, each sharded separately."""
 
     def __init__(
         self, build: Build[SharedKeys], inputs: int, *outputs: int, bias: bool, init: Initializer | None = None
@@ -101,14 +101,14 @@ class ColumnLinear(Linear):
         return LinearFunction.apply(x.detach(), self.weight, self.bias, self.matmuls, stream, self.tp)
 
     def from_stream(self, x: Tensor) -> Tensor:
-        """Begin a branch: project `x` as the residual stream holds it, [tokens, inputs]."""
+        """Copy the residual stream `x` to the tensor-parallel region and project it. x: [tokens, inputs]."""
         overlaps = self.tp.size > 1 and self.weight.requires_grad and torch.is_grad_enabled()
-        # Hooks get the entered tensor. Its own backward collective runs only if one of them differentiates through it.
+        # Hooks get the copied tensor. Its own backward collective runs only if one of them differentiates through it.
         return self(self.tp.copy_to_region(x), stream=x if overlaps else None)
 
 
 class RowLinear(Linear):
-    """Ends a branch: each rank holds a share of the inputs, and the sum of their results joins the residual stream."""
+    """Row-parallel: each rank has a shard of the inputs, and the outputs are reduced into the residual stream."""
 
     def __init__(
         self, build: Build[SharedKeys], inputs: int, outputs: int, bias: bool, init: Initializer | None = None
@@ -125,7 +125,7 @@ class RowLinear(Linear):
 
 
 class InnerRowLinear(RowLinear):
-    """The same split in the middle of a branch, where every rank goes on with the whole sum."""
+    """Row-parallel inside the tensor-parallel region: the outputs are all-reduced, so every rank has the sum."""
 
     def forward(self, x: Tensor) -> Tensor:
         y = self.tp.all_reduce(self.matmuls(x, self.weight))

@@ -65,14 +65,14 @@ class Adapters(nn.ModuleDict):
     """All those of one matrix, by their first rows."""
 
     def forward(self, x: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
-        """For the head, whose product happens inside the loss: [x, A x] times [W, B] is W x + B A x."""
+        """For the head, whose matmul happens inside the loss: [x, A x] times [W, B] is W x + B A x."""
         adapter: Any = self["0"]
         narrow = adapter.down(x, adapter.tp.all_reduce_grad(adapter.A))
         return torch.cat([x, narrow], dim=-1), torch.cat([weight, adapter.B], dim=-1)
 
 
 def attach_adapters(layer: nn.Module, targets: list[tuple[str, int | None]], config: LoraConfig) -> None:
-    """Give a block, or the head, an adapter for each of `targets`: a module's path in it, and which part."""
+    """Give a layer, or the head, an adapter for each of `targets`: a module's path in it, and which part."""
     for path, part in targets:
         owner: Any = layer.get_submodule(path)
         if getattr(owner, "lora", None) is None:
@@ -105,7 +105,7 @@ def _add_changes(linear: Any, inputs: tuple[Tensor], y: Tensor) -> Tensor:
 
 
 def _hand_out_seed(layer: nn.Module, inputs: tuple[Tensor, Context]) -> None:
-    """Linear layers are given no context. This also runs before a block is recomputed."""
+    """Linear layers are given no context. This also runs before a checkpointed layer is recomputed."""
     for module in layer.modules():
         if isinstance(module, Adapter):
             module.seed = inputs[1].seed

@@ -17,7 +17,7 @@ Constructor = Callable[[Build[Any]], nn.Module]
 
 
 def with_declared_parameters(name: str, constructor: Constructor) -> Constructor:
-    """Declare for a type what it has not: its ordinary parameters are replicated on every tensor-parallel rank, and
+    """Give a type's plain `nn.Parameter`s a spec: they are replicated on every tensor-parallel rank, and
     start from the values that its own constructor gives them under the run's seed."""
 
     def construct(build: Build[Any]) -> nn.Module:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from megatron_lite.config.layers.spec import LayerSpec
 from megatron_lite.config.model import ModelConfig
 from megatron_lite.kernels.attention.packing import PackedSequences
-from megatron_lite.model.activation_checkpointing import recomputed
+from megatron_lite.model.activation_checkpointing import checkpointed
 from megatron_lite.model.build import Build, ParameterSpec
 from megatron_lite.model.context import Context, DecodingCache
 from megatron_lite.model.initialization import derived_seed, initial_values
@@ -86,7 +86,7 @@ class LanguageModel(nn.Module):
         recompute = self.layout.checkpoint_activations and torch.is_grad_enabled()
         for first in range(0, len(depths), together):
             run = partial(self._run_blocks, depths[first : first + together], context, cache)
-            x = recomputed(run, x, self.layout, self.tp) if recompute else run(x)
+            x = checkpointed(run, x, self.layout, self.tp) if recompute else run(x)
             if self.on_progress is not None and x.requires_grad:
                 _report_progress(self.on_progress, x, min(together, len(depths) - first) / len(depths))
         return x

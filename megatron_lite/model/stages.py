@@ -1,4 +1,4 @@
-"""Divide the blocks among pipeline stages, so that the slowest stage is as fast as it can be."""
+"""Divide the layers among pipeline stages, so that the slowest stage is as fast as it can be."""
 
 from itertools import accumulate, pairwise
 
@@ -6,13 +6,13 @@ from megatron_lite.model.stack import LanguageModel
 
 
 def balance_stages(whole: LanguageModel, seq_length: int, stages: int) -> list[range]:
-    """The depths of each stage's blocks. The first stage also has the embedding, and the last the head."""
+    """The depths of each stage's layers. The first stage also has the embedding, and the last the head."""
     embedding, *costs, head = (layer.flops_per_token(seq_length) for layer in whole.layers)
     costs[0] += embedding
     costs[-1] += head
     before = [0.0, *accumulate(costs)]
 
-    # best[end]: for the first `end` blocks in the stages so far, (slowest stage, sum of squares, boundaries).
+    # best[end]: for the first `end` layers in the stages so far, (slowest stage, sum of squares, boundaries).
     best: dict[int, tuple[float, float, tuple[int, ...]]] = {0: (0.0, 0.0, (0,))}
     for _ in range(stages):
         best = {

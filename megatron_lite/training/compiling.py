@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from megatron_lite.model import LanguageModel
-from megatron_lite.model.activation_checkpointing import selectively_recomputed
+from megatron_lite.model.activation_checkpointing import selectively_checkpointed
 
 _MOST_GRAPHS = 32  # of one function: each type of block has one for training and one for evaluation
 
@@ -20,6 +20,6 @@ def compile_blocks(model: LanguageModel) -> None:
         model.layout = layout.model_copy(update={"checkpoint_activations": False})  # the blocks do it themselves
     torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, _MOST_GRAPHS)
     for block in model.blocks.values():  # not `__call__`, where ZeRO-3 has its hooks
-        forward = selectively_recomputed(block.forward) if layout.checkpoint_selectively else block.forward
+        forward = selectively_checkpointed(block.forward) if layout.checkpoint_selectively else block.forward
         # Static shapes: else the training graph would depend on whether an evaluation had come before it.
         block.forward = torch.compile(forward, fullgraph=True, dynamic=False, options=options)

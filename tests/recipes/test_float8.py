@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from megatron_lite.config.precision import PrecisionConfig
-from megatron_lite.model.float8 import Float8Product
+from megatron_lite.model.float8 import Float8Matmuls
 from megatron_lite.utils.errors import ConfigError
 from megatron_lite.utils.notices import notices_so_far
 from tests.support import series, train_here, train_on_ranks
@@ -25,7 +25,7 @@ def test_the_products_are_those_of_rounded_operands(recipe):
     torch.manual_seed(0)
     x, weight, bias, incoming = torch.randn(32, 16), torch.randn(48, 16), torch.randn(48), torch.randn(32, 48)
     leaves = [x.clone().requires_grad_(), weight.clone().requires_grad_()]
-    y = Float8Product(PrecisionConfig(float8_recipe=recipe, float8_emulate=True))(*leaves, bias)
+    y = Float8Matmuls(PrecisionConfig(float8_recipe=recipe, float8_emulate=True))(*leaves, bias)
     y.backward(incoming)
 
     axis = None if recipe == "tensorwise" else 1
@@ -44,7 +44,7 @@ def test_all_three_matmuls_are_those_of_torchaos_layer(recipe):
     from torchao.float8.float8_linear import Float8Linear, Float8LinearConfig
 
     theirs = Float8Linear(16, 48, config=replace(Float8LinearConfig.from_recipe_name(recipe), emulate=True))
-    ours = Float8Product(PrecisionConfig(float8_recipe=recipe, float8_emulate=True))
+    ours = Float8Matmuls(PrecisionConfig(float8_recipe=recipe, float8_emulate=True))
     x, incoming = torch.randn(2, 16, 16, requires_grad=True), torch.randn(2, 16, 48)
     results = [
         (y, *torch.autograd.grad(y, [x, theirs.weight, theirs.bias], incoming))

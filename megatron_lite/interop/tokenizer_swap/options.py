@@ -35,7 +35,7 @@ class SwapOptions:
 
     @property
     def deviation_factor(self) -> float:
-        """Where the final hidden state is long, a few rows of full deviation would outbid all the well-made ones."""
+        """If the final hidden state has a large norm, head rows sampled at full deviation dominate the logits."""
         if self.spread is not None:
             return self.spread
         return NARROW_SPREAD if self.method in ("focus", "wechsel") else 1.0

@@ -41,7 +41,7 @@ class NewEmbeddings:
         self.counts = Counter({"copied": 0, "combined": 0, "sampled": 0})
         self._generator = torch.Generator().manual_seed(seed)
 
-        # Rows of no token must not be predicted. The old model's own have learnt that, and the mean never wins.
+        # Padding rows must never be predicted. The old padding rows have learnt that; the mean is never the argmax.
         spare = [old_values[id_] for id_ in range(len(old_values)) if id_ not in old.tokens] or [old_values.mean(0)]
         for number, id_ in enumerate(id_ for id_ in range(row_count) if id_ not in new.tokens):
             self.values[id_] = spare[number % len(spare)]

@@ -51,7 +51,7 @@ def swap_tokenizer(checkpoint: Checkpoint, out: Path, tokenizer: Tokenizer, opti
 
 
 def _prepend_bos(checkpoint: Checkpoint, old: Tokenizer, new: Tokenizer) -> bool | None:
-    """The model expects a text to begin as it did in training, whatever the new tokenizer's own habit is."""
+    """The model expects a text to begin as it did in training, whatever the new tokenizer's default is."""
     wanted = old.begins_with_bos(checkpoint.config.get("prepend_bos"))
     if wanted == new.adds_bos:
         return None

@@ -10,7 +10,7 @@ from megatron_lite.kernels.tensors import document_starts
 
 
 class PackedSequences(NamedTuple):
-    """The documents of a flattened batch. No shape depends on their number, so a compiled block serves every batch."""
+    """The documents of a flattened batch. No shape depends on their number, so a compiled layer serves every batch."""
 
     offsets: Tensor
     """int32 [tokens + 1], on the batch's device: the cumulative lengths from 0, then padding."""

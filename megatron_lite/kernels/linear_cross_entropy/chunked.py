@@ -54,7 +54,7 @@ class _ChunkedLoss(torch.autograd.Function):
         real_weight = weight[:size].to(hidden.dtype)
         counted = targets >= 0
         local_targets = torch.where((targets >= start) & (targets < start + size), targets - start, -1)
-        # In fp16 the logits' gradient is scaled to fill the range, and its products are kept in fp32. The loss scale
+        # In fp16 the logits' gradient is scaled to fill the range, and its matmuls are kept in fp32. The loss scale
         # and the true weight come in the backward pass, just before the one rounding to fp16.
         in_fp16 = hidden.dtype == torch.float16
         weight_now = _fp16_scale(z_loss) if in_fp16 else loss_weight

@@ -1,4 +1,4 @@
-"""Mamba-2's recurrence over one chunk of tokens, as matrix products, and its gradient.
+"""Mamba-2's recurrence over one chunk of tokens, as matmuls, and its gradient.
 
 Within a chunk, the output is masked attention with C as the queries, B as the keys and decays in place of a softmax.
 Earlier chunks reach it only through the state. With g groups of r heads, and q tokens in the chunk:
@@ -50,7 +50,7 @@ class Chunk:
 
 
 def _by_token(values: Tensor) -> Tensor:
-    """[batch, g, r, q, p] as [batch, g, q, r p], so that a group's heads share one product."""
+    """[batch, g, r, q, p] as [batch, g, q, r p], so that a group's heads share one matmul."""
     return values.transpose(2, 3).flatten(3)
 
 

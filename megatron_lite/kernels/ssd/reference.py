@@ -17,7 +17,7 @@ def ssd(
     documents: Tensor | None,
     state: Tensor | None = None,
 ) -> Tensor:
-    """Mamba-2's recurrence, one token at a time. `chunk_size` only tunes other back ends.
+    """Mamba-2's recurrence, one token at a time. `chunk_size` only tunes other backends.
 
         step = softplus(dt + dt_bias)
         h[t] = exp(step[t] A) h[t-1] + step[t] outer(x[t], B[t])     (h[t-1] counts as 0 where a document starts)

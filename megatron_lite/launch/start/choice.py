@@ -1,4 +1,4 @@
-"""Which placement a config, a command line and this machine add up to."""
+"""Choose how to start the ranks, from the config, the command line and this machine."""
 
 import shutil
 import socket

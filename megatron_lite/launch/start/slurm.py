@@ -133,7 +133,7 @@ def _gpus_on(nodes: list[str], tasks: list[int]) -> slurm_gpus.JobGpus:
 def _ranks_per_node(config: LaunchConfig, tasks: list[int], allocated: list[int], local_gpus: int) -> list[int]:
     if config.num_gpus:
         return [config.num_gpus] * len(tasks)
-    # Without a wish for tasks SLURM reports one for each CPU.
+    # Unless a number of tasks was requested, SLURM reports one for each CPU.
     if "SLURM_NTASKS" in os.environ and max(tasks) > 1:
         return tasks
     # What torch sees here counts, unless this is a login node or the nodes differ.
@@ -146,8 +146,8 @@ def _ranks_per_node(config: LaunchConfig, tasks: list[int], allocated: list[int]
 def _select_nodes(config: LaunchConfig, nodes: list[str]) -> list[str]:
     key, selection = ("include", config.include) if config.include else ("exclude", config.exclude)
     named = selection.split("@") if selection else []
-    if strangers := [name for name in named if name not in nodes]:
-        raise ConfigError(f"{key} names {strangers[0]}; under SLURM give whole nodes of the job: {', '.join(nodes)}")
+    if unknown := [name for name in named if name not in nodes]:
+        raise ConfigError(f"{key} names {unknown[0]}; under SLURM give whole nodes of the job: {', '.join(nodes)}")
     if config.num_nodes and config.num_nodes > len(nodes):
         raise ConfigError(f"num_nodes is {config.num_nodes}, but this SLURM job has {len(nodes)}")
     chosen = [node for node in nodes if (node in named) == (key == "include")][: config.num_nodes]

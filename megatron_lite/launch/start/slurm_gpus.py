@@ -1,4 +1,4 @@
-"""The GPUs of a SLURM job, in whichever way they were asked for, and how our `srun` line shares them out."""
+"""The GPUs of a SLURM job, in whichever way they were asked for, and how our `srun` line assigns them to ranks."""
 
 import os
 import re

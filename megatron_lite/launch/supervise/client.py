@@ -72,13 +72,13 @@ class SupervisorClient:
         threading.Thread(target=self._send_heartbeats, name="supervisor client", daemon=True).start()
 
     def begin_training(self) -> None:
-        """Start-up is over, and with it the watchdog's extra patience."""
+        """End start-up, during which the watchdog has a longer timeout."""
         enter_phase("setting up")
         self._training_has_begun = True
         self._send_phase()
 
     def report(self, ending: Ending) -> None:
-        """Say how this rank ended, and wait for the job's verdict. Returns only if all ranks ended well.
+        """Say how this rank ended, and wait for the job's result. Returns only if all ranks ended well.
 
         Until then a failed rank keeps its connections open, so that its peers have no errors of their own to add.
         """

@@ -1,4 +1,4 @@
-"""How a job ended, and what follows from that."""
+"""How a job ended, its exit code, and whether a restart could help."""
 
 from dataclasses import dataclass
 from enum import IntEnum
@@ -16,7 +16,7 @@ class Cause(IntEnum):
     TRAINING_ERROR = 2
     INTERRUPTED = 3  # by a second Ctrl-C, or a check by any request to stop
     HANG = 4
-    LOST = 5  # a process went without a word
+    LOST = 5  # a process exited without reporting
     CRASH = 6
     CHECK_FAILED = 7
     ABANDONED = 8  # asked to stop before there was anything to save
@@ -42,7 +42,7 @@ class Ending:
         return self.cause in (Cause.CHECK_PASSED, Cause.CHECK_FAILED)
 
     @property
-    def is_accident(self) -> bool:
+    def is_restartable(self) -> bool:
         """Whether another attempt could end otherwise."""
         return self.cause in (Cause.HANG, Cause.LOST, Cause.CRASH)
 

@@ -1,4 +1,4 @@
-"""The one process that hears from every rank, decides how the job has ended, and ends it."""
+"""The process that gets every rank's heartbeats, decides how the job has ended, and ends it."""
 
 import os
 import resource
@@ -20,9 +20,9 @@ _TICK_SECONDS = 0.05
 _LONGEST_HELLO = 4096
 _TIDY_EXIT_SECONDS = 60
 _ECHO_SECONDS = 0.3  # wrappers such as `timeout` pass on a Ctrl-C that the terminal has already given us
-# After the first bad news, how long the other ranks get to add theirs. A deliberate error usually strikes all of them,
-# and rank 0 may still be closing its logs. A crash may be the echo of a death that we have yet to hear of.
-_PATIENCE = {Cause.USER_ERROR: 8.0, Cause.TRAINING_ERROR: 8.0, Cause.CRASH: 1.0, Cause.LOST: 0.2}
+# After the first failure, how long to wait for the other ranks' reports. A deliberate error usually hits all of them,
+# and rank 0 may still be closing its logs. A crash may be caused by a rank's death that is not yet known here.
+_GRACE_SECONDS = {Cause.USER_ERROR: 8.0, Cause.TRAINING_ERROR: 8.0, Cause.CRASH: 1.0, Cause.LOST: 0.2}
 
 
 @dataclass
@@ -79,7 +79,7 @@ class Supervisor:
                 self._endings.append(Ending(Cause.LOST))
             elif is_hung([rank.heartbeat for rank in self._ranks], self._clock, self._watchdog_timeout):
                 return self._examine_hang()
-        self._serve_until(self._all_ended, _PATIENCE.get(self._worst().cause, 0))
+        self._serve_until(self._all_ended, _GRACE_SECONDS.get(self._worst().cause, 0))
         ending = self._worst()
         if ending.cause is Cause.ABANDONED and self._is_check:  # the signal went to the ranks alone
             return _interrupted_check(ending.text)
@@ -104,7 +104,7 @@ class Supervisor:
         self._serve_until(all_have_exited, 5)  # to turn away ranks that were still starting
 
     def close(self) -> None:
-        """Each guard that has had no farewell now kills its rank."""
+        """Each guard that was not sent FAREWELL now kills its rank."""
         for key in list(self._selector.get_map().values()):
             (key.data.socket if key.data else self._listener).close()
         self._selector.close()
@@ -167,7 +167,7 @@ class Supervisor:
 
     def _serve(self) -> None:
         events = self._selector.select(_TICK_SECONDS)
-        # Time during which we were suspended ourselves (Ctrl-Z, scontrol suspend) is not held against the ranks.
+        # Time during which we were suspended ourselves (Ctrl-Z, scontrol suspend) does not count towards timeouts.
         now = time.monotonic()
         self._clock += min(now - self._clock_read_at, 1.0)
         self._clock_read_at = now

@@ -1,4 +1,4 @@
-"""Telling from the ranks' heartbeats that a job hangs, and which rank is to blame."""
+"""Detect a hang from the ranks' heartbeats, and find the rank that caused it."""
 
 import re
 from collections import defaultdict
@@ -47,11 +47,11 @@ def describe_hang(heartbeats: Sequence[Heartbeat], stacks: dict[int, str], now: 
     def is_silent(heartbeat: Heartbeat) -> bool:
         return heartbeat.heard_at <= now
 
-    def innocence(heartbeat: Heartbeat) -> tuple[bool, bool, float]:
+    def most_suspect_first(heartbeat: Heartbeat) -> tuple[bool, bool, float]:
         innermost = _main_thread(stacks.get(heartbeat.rank, "")).partition("\n")[0]
         return not is_silent(heartbeat), bool(_IN_A_COLLECTIVE.search(innermost)), heartbeat.entered_at
 
-    culprit = min(heartbeats, key=innocence)
+    culprit = min(heartbeats, key=most_suspect_first)
     symptom = "stopped answering" if is_silent(culprit) else "is stuck"
     lines = [
         f"the watchdog ended the job: {culprit.name} {symptom} in phase '{culprit.phase}', "

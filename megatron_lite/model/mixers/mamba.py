@@ -41,7 +41,7 @@ class Mamba(Sublayer):
         self.inner = (
             select("mamba_inner", fused=True, reduce=self.tp.size > 1, state_size=state, **conv) if as_one else None
         )
-        # Per state value: the decay (product and exponential), the update (three) and the read-out (two).
+        # Per state value: the decay (multiply and exponential), the update (three) and the read-out (two).
         self.scan_flops = 7 * inner * state
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
