@@ -12,7 +12,7 @@ from megatron_lite.config.section import ONE_OR_MANY, KeyProblem, Positive, Sect
 
 class LoraConfig(Section):
     rank: Positive
-    """The inner width of each adapter."""
+    """The rank of each LoRA adapter."""
 
     alpha: AboveZero | None = None
     """An adapter's output is multiplied by `alpha / rank`. By default that factor is 1."""
@@ -62,7 +62,7 @@ class AdaptationConfig(Section):
         return self.lora.dropout if self.lora else 0.0
 
     def what_is_trained(self) -> str:
-        """In words. It is equal for two configs exactly when one can resume the other's run."""
+        """A description of what is trained. It is equal for two configs exactly when one can resume the other's run."""
         if (lora := self.lora) is None:
             return "only the embeddings" if self.train_only_embeddings else "all weights"
         adapters = f"adapters of rank {lora.rank} and scale {lora.scale:g} on {', '.join(lora.targets)}"

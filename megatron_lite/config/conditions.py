@@ -1,4 +1,4 @@
-"""How a key declares when it has an effect, so that one that is set in vain can be named.
+"""How a key declares when it has an effect, so that one that is set to no effect can be reported.
 
 wandb_project: Annotated[str, OnlyIf(lambda keys: keys.use_wandb, "use_wandb is off")] = "neox"
 """

@@ -30,19 +30,19 @@ def _counts(settings: dict[str, Setting], *keys: str) -> list[int] | None:
 
 def _complete_layers(settings: dict[str, Setting]) -> None:
     """`mamba` is every layer, one `[pattern, repeats]` pair needs no list around it, and the list gives the depth."""
-    match blocks := _value(settings, "attention_config"):
-        case str() if blocks != "None":
-            blocks = [[[blocks], "all"]]
+    match mixers := _value(settings, "attention_config"):
+        case str() if mixers != "None":
+            mixers = [[[mixers], "all"]]
         case [list(), int() | "all"]:
-            blocks = [blocks]
+            mixers = [mixers]
         case list():
             pass
         case _:
             return
     origin = settings["attention_config"].origin
-    settings["attention_config"] = Setting(blocks, origin)
+    settings["attention_config"] = Setting(mixers, origin)
     layers = 0
-    for entry in blocks:
+    for entry in mixers:
         match entry:
             case [list(pattern), int(repeats)]:
                 layers += len(pattern) * repeats

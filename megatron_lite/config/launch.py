@@ -21,7 +21,7 @@ class LaunchConfig(Section):
     """Where to train. `auto` takes the GPUs if there are any, else the CPU. `cuda` makes a missing GPU an error."""
 
     distributed_backend: Literal["nccl", "gloo"] | None = None
-    """The library behind the collectives. By default nccl on GPUs and gloo on the CPU, where nccl becomes gloo."""
+    """The `torch.distributed` backend. By default nccl on GPUs and gloo on the CPU, where nccl becomes gloo."""
 
     launcher: Literal["pdsh", "openmpi", "slurm"] | None = None
     """What starts the ranks on other machines. By default `slurm` inside a SLURM job of several tasks or nodes, and

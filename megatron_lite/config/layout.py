@@ -1,4 +1,4 @@
-"""How the work is divided among ranks, and what is recomputed to save memory. None of it changes the result."""
+"""Tensor, pipeline and data parallelism, and activation checkpointing. None of it changes the result."""
 
 from typing import Annotated, Any, Literal, Self
 
@@ -42,7 +42,7 @@ class Offload(Section):
 
 class ZeroOptions(Section):
     stage: Annotated[int, Field(ge=0, le=3)] = 0
-    """What the replicas divide among themselves: 1 the optimizer's state, 2 also gradients, 3 also weights."""
+    """What is sharded across the data-parallel ranks: 1 the optimizer state, 2 also gradients, 3 also weights."""
 
     offload_optimizer: Offload = Offload()
     """Where the master weights and the optimizer are kept, and where it runs."""
@@ -95,30 +95,30 @@ class ZeroOptions(Section):
 
 class LayoutConfig(Section):
     model_parallel_size: Count = 1
-    """Tensor parallelism: the ranks that share each layer."""
+    """The tensor-parallel size: the number of ranks across which each layer is sharded."""
 
     pipe_parallel_size: Count = 0
-    """Pipeline parallelism: the number of stages. 0 and 1 both mean none."""
+    """The pipeline-parallel size: the number of stages. 0 and 1 both mean none."""
 
     sequence_parallel: Annotated[bool, _TENSOR_PARALLEL] = False
-    """With tensor parallelism, also divide the residual stream and the norms' work by tokens."""
+    """With tensor parallelism, also shard the residual stream and the norms along the sequence."""
 
     zero_optimization: ZeroOptions = ZeroOptions()
-    """DeepSpeed ZeRO, over the replicas."""
+    """DeepSpeed ZeRO, across the data-parallel ranks."""
 
     checkpoint_activations: bool = False
-    """Keep only each block's input, and recompute the rest during the backward pass."""
+    """Activation checkpointing: keep only each layer's input, and recompute the rest in the backward pass."""
 
     checkpoint_num_layers: Annotated[Positive, _CHECKPOINTS, _OUTSIDE_COMPILED_CODE] = 1
-    """How many blocks are recomputed as one."""
+    """The number of layers in each activation checkpoint."""
 
     checkpoint_selectively: bool = False
-    """With `checkpoint_activations`, keep the results of matrix products and attention, and recompute the rest."""
+    """With `checkpoint_activations`, keep the results of matmuls and core attention, and recompute the rest."""
 
     partition_activations: Annotated[bool, _CHECKPOINTS, _TENSOR_PARALLEL, _WHOLE_INPUTS, _OUTSIDE_COMPILED_CODE] = (
         False
     )
-    """With `checkpoint_activations`, each tensor-parallel rank keeps only its share of those inputs."""
+    """With `checkpoint_activations`, each tensor-parallel rank keeps only its shard of the checkpointed inputs."""
 
     deepspeed_extra_args: Annotated[dict[str, Any], AfterValidator(deepspeed_args.check)] = Field(default_factory=dict)
     """More entries for DeepSpeed's own config, such as `comms_logger`. Each is passed on, or named in a notice as
@@ -133,7 +133,7 @@ class LayoutConfig(Section):
         return max(1, self.pipe_parallel_size)
 
     @model_validator(mode="after")
-    def _check_recomputation(self) -> Self:
+    def _check_activation_checkpointing(self) -> Self:
         if self.checkpoint_selectively and not self.checkpoint_activations:
             raise KeyProblem("it needs checkpoint_activations: true", "checkpoint_selectively")
         return self

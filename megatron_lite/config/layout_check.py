@@ -46,7 +46,7 @@ def layout_problem(layout: LayoutConfig, model: ModelConfig, batch: BatchConfig,
     tensor, pipe, stage = layout.tensor_size, layout.pipe_size, layout.zero_optimization.stage
     if world_size % (tensor * pipe):
         return KeyProblem(
-            f"one replica takes {tensor} x {pipe} ranks, and the job has {world_size}. "
+            f"tensor x pipeline parallelism takes {tensor} x {pipe} ranks, and the job has {world_size}. "
             f"Start a multiple of {tensor * pipe} (on one machine: --nproc {tensor * pipe}; in `plan`: --world-size)",
             TENSOR,
             PIPE,

@@ -1,4 +1,4 @@
-"""The largest sizes that a config may ask for. They lie far above real use, and turn a slip into a quick error.
+"""The largest sizes that a config may ask for. They lie far above real use, and turn a typo into a quick error.
 
 A key with no limit here, such as an interval, costs nothing however large it is.
 """

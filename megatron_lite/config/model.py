@@ -33,7 +33,7 @@ class ModelConfig(PositionKey):
     Mamba."""
 
     gpt_j_residual: Annotated[bool, _WITH_BOTH_HALVES] = False
-    """Run the mixer and the FFN side by side on the layer's input."""
+    """Run the mixer and the FFN in parallel on the layer's input."""
 
     gpt_j_tied: Annotated[
         bool, _WITH_BOTH_HALVES, OnlyIf(lambda keys: keys.gpt_j_residual, "gpt_j_residual is off")
@@ -53,10 +53,10 @@ class ModelConfig(PositionKey):
     """The multiple to which the tokenizer's size is rounded up when `padded_vocab_size` is not given."""
 
     no_weight_tying: bool = False
-    """Give the head a matrix of its own instead of the embedding's."""
+    """Untie the output projection (the head) from the input embedding."""
 
     reinitialize: Annotated[tuple[str, ...], ONE_OR_MANY, SAME_FUNCTION] = ()
-    """With `finetune`: patterns, such as `*.mlp.*`, of the parameters to draw anew instead of loading them."""
+    """With `finetune`: patterns, such as `*.mlp.*`, of the parameters to reinitialise instead of loading them."""
 
     @staticmethod
     def with_layer_keys() -> type["ModelConfig"]:
@@ -116,7 +116,7 @@ class ModelConfig(PositionKey):
 
     @property
     def sublayers(self) -> list[SublayerSpec[SublayerConfig]]:
-        """Those of each different layer."""
+        """The sublayers of each distinct layer."""
         return [sublayer for layer in self.layer_kinds for sublayer in layer.sublayers]
 
     @property

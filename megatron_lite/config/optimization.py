@@ -85,7 +85,7 @@ class OptimizerConfig(Section):
     """Scale the gradient down to this global norm. 0 turns clipping off."""
 
     kahan_summation: bool = False
-    """With `pure_bf16` and Adam, carry what rounding takes from each update, and from the decay, into the next."""
+    """With `pure_bf16` and Adam, carry the rounding error of each update and weight decay into the next step."""
 
     @property
     def choice(self) -> OptimizerChoice:
@@ -103,7 +103,7 @@ class GuardConfig(Section):
     batches. It implies `skip_spikes`."""
 
     spike_threshold: Annotated[float, Field(gt=0)] = 6.0
-    """A step is a spike when its loss or gradient norm lies this many deviations above the recent mean."""
+    """A step is a spike when its loss or gradient norm lies this many standard deviations above the recent mean."""
 
     spike_window: Annotated[int, Field(ge=4)] = 128
     """How many good steps make up that mean. Steps are judged once half as many have been seen."""

@@ -25,7 +25,7 @@ class HalfPrecision(Section):
     """Train in this format. The same as setting `precision`."""
 
     loss_scale: Annotated[NonNegative, _SCALES] = 0
-    """A fixed factor on the loss, or 0 for a dynamic one. Like the next four it concerns fp16 only."""
+    """A fixed loss scale, or 0 for a dynamic one. Like the next four it concerns fp16 only."""
 
     initial_scale_power: Annotated[int, Field(ge=0, le=100), _SCALES, _IS_DYNAMIC] = 16
     """A dynamic scale starts at 2 to this power."""
@@ -56,12 +56,12 @@ class HalfPrecision(Section):
 
 class DataTypes(Section):
     grad_accum_dtype: Annotated[Precision | None, BeforeValidator(_spell_out), _IN_16_BITS] = None
-    """The format in which micro-batches' gradients are added up. By default that of the model."""
+    """The dtype in which gradients are accumulated over micro-batches. By default that of the model."""
 
 
 class PrecisionConfig(Section):
     precision: Annotated[Precision | None, BeforeValidator(_spell_out)] = None
-    """The format of the model. With 16 bits the optimizer keeps fp32 copies. By default fp32."""
+    """The dtype of the model. With 16 bits the optimizer keeps fp32 master weights. By default fp32."""
 
     fp16: HalfPrecision = HalfPrecision()
     """fp16 and its loss scaling."""
@@ -70,22 +70,22 @@ class PrecisionConfig(Section):
     """bfloat16. It takes the keys of `fp16`, but needs no loss scaling."""
 
     pure_bf16: bool = False
-    """With bfloat16, keep no fp32 copy: the optimizer's weights and moments are bf16 too."""
+    """With bfloat16, keep no fp32 master weights: the optimizer's weights and moments are bf16 too."""
 
     force_precision: Annotated[bool, _IN_16_BITS] = False
     """Keep 16 bits on a CPU, where they are many times slower than fp32."""
 
     fp32_allreduce: Annotated[bool, _IN_16_BITS] = False
-    """Add up the replicas' gradients in fp32."""
+    """Reduce gradients across the data-parallel ranks in fp32."""
 
     data_types: DataTypes = DataTypes()
     """Passed on to DeepSpeed."""
 
     allow_tf32: bool = False
-    """Let a GPU round the inputs of fp32 matrix products to TF32."""
+    """Let a GPU round the inputs of fp32 matmuls to TF32."""
 
     float8_recipe: Literal["tensorwise", "rowwise", "rowwise_with_gw_hp"] | None = None
-    """Multiply in float8 in the blocks' linear layers, with one scale for each tensor or for each row.
+    """Run the decoder's linear layers in float8, with one scale for each tensor or for each row.
     `rowwise_with_gw_hp` keeps the weights' gradients out of float8. It needs the `float8` extra."""
 
     float8_filter: Annotated[Annotated[tuple[str, ...], Field(min_length=1)] | None, ONE_OR_MANY] = None
@@ -125,4 +125,4 @@ class KernelConfig(Section):
     scan works, a run is refused unless this names an unfused one."""
 
     compile: bool = False
-    """Compile each block with `torch.compile`. On a CPU that needs a C++ compiler."""
+    """Compile each layer with `torch.compile`. On a CPU that needs a C++ compiler."""

@@ -78,20 +78,20 @@ _READS_LENGTH = OnlyIf(
 
 class BatchConfig(Section):
     seq_length: Positive | None = None
-    """Tokens in a sample."""
+    """The sequence length: tokens in a sample."""
 
     train_micro_batch_size_per_gpu: Positive | None = None
-    """Samples in one forward pass of one replica."""
+    """The micro-batch size: samples in one forward pass of one data-parallel rank."""
 
     gradient_accumulation_steps: Positive | None = None
-    """Forward passes per update. By default 1, or what the other two sizes imply. `gas` is another name for it."""
+    """Micro-batches per optimizer step. By default 1, or what the other two sizes imply. `gas` is another name for it."""
 
     train_batch_size: Positive | None = None
-    """Samples per update over all replicas. Set it, and a run means the same on any number of GPUs."""
+    """The global batch size, in samples. Set it, and a run means the same on any number of GPUs."""
 
     eval_micro_batch_size: Annotated[Positive | None, EVALUATES, HOLDS_OUT] = None
     """Samples in one forward pass of a validation or test, which reads the same batches whatever this is. It must
-    divide a replica's share of a batch. By default as in training."""
+    divide each data-parallel rank's part of a batch. By default as in training."""
 
     @property
     def is_given(self) -> bool:
@@ -114,7 +114,7 @@ class BatchConfig(Section):
         if sizes.samples != total:
             raise KeyProblem(
                 f"train_batch_size is {total}, but a micro-batch of {sizes.micro} x {sizes.accumulation} accumulation "
-                f"steps x {replicas} replicas makes {sizes.samples}; change one of them",
+                f"steps x data-parallel size {replicas} makes {sizes.samples}; change one of them",
                 "train_batch_size",
                 "train_micro_batch_size_per_gpu",
                 "gradient_accumulation_steps",
@@ -127,7 +127,7 @@ class BatchConfig(Section):
         micro = min(micro, share)
         if share % micro:
             raise KeyProblem(
-                f"it must divide the {share} samples that a replica has of a batch", "eval_micro_batch_size"
+                f"it must divide the {share} samples of a batch on each data-parallel rank", "eval_micro_batch_size"
             )
         return sizes._replace(micro=micro, accumulation=share // micro)
 

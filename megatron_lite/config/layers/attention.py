@@ -15,13 +15,13 @@ _LLAMA3 = OnlyIf(lambda keys: keys.type == "llama3", "rope_scaling.type is not l
 
 class RopeScaling(Section):
     type: Literal["linear", "llama3"]
-    """`linear` slows every frequency by `factor`. `llama3` slows only the long wavelengths."""
+    """`linear` divides every rotary frequency by `factor`. `llama3` divides only those of long wavelengths."""
 
     factor: AboveZero
-    """How many times slower."""
+    """The divisor of the frequencies."""
 
     low_freq_factor: Annotated[AboveZero, _LLAMA3] = 1.0
-    """`llama3`: wavelengths above the original context over this number are slowed in full."""
+    """`llama3`: wavelengths above the original context over this number are scaled in full."""
 
     high_freq_factor: Annotated[AboveZero, _LLAMA3] = 4.0
     """`llama3`: wavelengths below the original context over this number are left alone."""
@@ -41,7 +41,7 @@ class AttentionConfig(MixerConfig, PositionKey):
     """Channels per head. By default `hidden_size / num_attention_heads`."""
 
     sliding_window_width: Count | None = None
-    """A query sees itself and this many keys before it."""
+    """Sliding-window attention: a query attends to itself and this many keys before it."""
 
     rotary_pct: Annotated[Fraction, _ROTARY] = 1.0
     """The part of each head that is rotated."""
@@ -50,10 +50,10 @@ class AttentionConfig(MixerConfig, PositionKey):
     """The base of the rotary frequencies."""
 
     rotary_pairing: Annotated[Literal["halves", "adjacent"], _ROTARY] = "halves"
-    """Which channels turn together: i with i + half, or 2i with 2i + 1."""
+    """Which channels are rotated as a pair: i with i + half, or 2i with 2i + 1."""
 
     rope_scaling: Annotated[RopeScaling | None, OnlyIf(_ROTARY.holds, "it needs pos_emb: rotary", refuse=True)] = None
-    """Stretches the rotary frequencies for a longer context."""
+    """Scales the rotary frequencies for a longer context."""
 
     use_qk_layernorm: bool = False
     """GPT-NeoX's QK norm: one `norm` of shape [heads, head size], shared by queries and keys."""

@@ -97,12 +97,12 @@ class SharedKeys(Section):
     init_method_std: Annotated[
         AboveZero, SAME_FUNCTION, _for_init("both init methods set their own deviation", *_WITH_STD)
     ] = 0.02
-    """The deviation behind `normal`, `scaled_normal` and `single_residual_scaled_normal`."""
+    """The standard deviation of `normal`, `scaled_normal` and `single_residual_scaled_normal`."""
 
     init_truncation: Annotated[
         AboveZero | None, SAME_FUNCTION, _for_init("neither init method is a normal distribution", *_NORMAL)
     ] = None
-    """Cut every normal initialisation at this many deviations."""
+    """Truncate every normal initialisation at this many standard deviations."""
 
     @property
     def norms(self) -> set[str]:
@@ -129,7 +129,7 @@ class PositionKey(SharedKeys):
         BeforeValidator(_refuse_relative_positions),
         OnlyIf(lambda keys: keys.reads_pos_emb, "no layer has attention"),
     ] = "learned"
-    """How positions enter. `learned` and `sinusoidal` are added to the embedding, so they reach every mixer."""
+    """The position encoding. `learned` and `sinusoidal` are added to the embedding, so they reach every mixer."""
 
     @property
     def reads_pos_emb(self) -> bool:

@@ -24,7 +24,7 @@ class SublayerSpec(Generic[Config]):
     config: Config
     list_key: str
     own_keys: frozenset[str]
-    """Those that its entry in that list sets."""
+    """The keys that this layer's own entry in `list_key` sets."""
 
     @property
     def lora_targets(self) -> tuple[str, ...]:
@@ -47,7 +47,7 @@ class LayerSpec(NamedTuple):
 
     @property
     def name(self) -> str:
-        """For people. It leaves out the FFN that the mixer has by default."""
+        """For display. It leaves out the FFN that the mixer has by default."""
         if self.mixer is None:
             return self.sublayers[0].name
         ffn = NONE if self.ffn is None else self.ffn.name

@@ -21,7 +21,7 @@ class SublayerConfig(SharedKeys):
 
     module_name: ClassVar[str]
     norm_name: ClassVar[str]
-    """These two name it and its norm in the layer, and so in checkpoints."""
+    """The attribute names of the sublayer and of its norm, and so their parameters' names in checkpoints."""
     lora_targets: ClassVar[tuple[str, ...]] = ()
     """The values of `lora.targets` that reach its matrices. By default the type's name."""
     has_residual_dropout: ClassVar[bool] = True
