@@ -14,6 +14,7 @@ VERBS = (
     "batch",
     "plan",
     "verify",
+    "sweep",
     "report",
     "generate",
     "eval",

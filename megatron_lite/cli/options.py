@@ -27,12 +27,20 @@ def add_config_arguments(parser: argparse.ArgumentParser) -> None:
 def config_from(arguments: argparse.Namespace, **flags: Any) -> NeoXArgs:
     """The merged config. `flags` are keys that a verb has options for; those that are not None override the files."""
     load_plugins(arguments.plugins)
-    paths = [os.path.join(arguments.conf_dir or "", name) for name in arguments.configs]
+    overrides = overrides_from(arguments) | {key: value for key, value in flags.items() if value is not None}
+    return load_config(in_conf_dir(arguments, arguments.configs), overrides)
+
+
+def in_conf_dir(arguments: argparse.Namespace, names: list[str]) -> list[str]:
+    return [os.path.join(arguments.conf_dir or "", name) for name in names]
+
+
+def overrides_from(arguments: argparse.Namespace) -> dict[str, Any]:
     overrides: dict[str, Any] = {}
     for key, value in map(parse_override, arguments.overrides):
         overrides.pop(key, None)  # so that it also comes after a block that was set in between
         overrides[key] = value
-    return load_config(paths, overrides | {key: value for key, value in flags.items() if value is not None})
+    return overrides
 
 
 def positive_integer(text: str, limit: Limit | None = None) -> int:

@@ -177,9 +177,10 @@ class NeoXArgs:
         """Where the key was set, such as `model.yml, line 12`."""
         return self._settings[key].origin if self.is_set(key) else None
 
-    def resolved(self) -> dict[str, Any]:
-        """Every key with its value, defaults included, as plain JSON data."""
-        return {key: value for each in self._sections.values() for key, value in each.model_dump(mode="json").items()}
+    def resolved(self, defaults: bool = True) -> dict[str, Any]:
+        """Every key with its value, as plain JSON data. Without `defaults`, only the values that differ from them."""
+        dumps = (each.model_dump(mode="json", exclude_defaults=not defaults) for each in self._sections.values())
+        return {key: value for dump in dumps for key, value in dump.items()}
 
     def with_keys(self, **keys: Any) -> "NeoXArgs":
         changed = {key: Setting(value, "an override") for key, value in keys.items()}

@@ -63,6 +63,7 @@ def _sections(facts: RunFacts) -> dict[str, Any]:
         "dataset": redact_data(facts.dataset),
         "batch": sizes._asdict() | {"samples_per_step": sizes.samples, "tokens_per_step": sizes.tokens},
         "model": {"parameters": facts.parameters, "precision": str(facts.dtype).removeprefix("torch.")}
+        | {"flops_per_token": facts.flops.model}
         | args.model.model_dump(mode="json"),
         "optimizer": args.optimization.model_dump(mode="json") | args.schedule.model_dump(mode="json"),
     }

@@ -102,7 +102,7 @@ def place_in_job(config: LaunchConfig, local_gpus: int) -> Placement:
         "--kill-on-bad-exit=1",
         "--export=ALL",
         *(["--overlap"] if "SLURM_PTY_PORT" in os.environ else []),  # the shell's own step holds the resources
-        *_accounting(config),
+        *accounting_options(config),
         *config.launcher_args,
         *(sys.executable, "-P", "-m", RANK_MODULE),
     ]
@@ -156,12 +156,12 @@ def _select_nodes(config: LaunchConfig, nodes: list[str]) -> list[str]:
     return chosen
 
 
-def _accounting(config: LaunchConfig) -> list[str]:
+def accounting_options(config: LaunchConfig) -> list[str]:
     return [f"--{key}={value}" for key, value in (("account", config.account), ("comment", config.comment)) if value]
 
 
 def refuse_outside_job(config: LaunchConfig) -> UserError:
-    sbatch = ["sbatch", "--nodes=1", *_accounting(config), "--wrap", f"exec {shlex.join(sys.orig_argv)}"]
+    sbatch = ["sbatch", "--nodes=1", *accounting_options(config), "--wrap", f"exec {shlex.join(sys.orig_argv)}"]
     return ConfigError(
         "the config asks for SLURM, but this is not a SLURM job. Submit it, adding your partition, GPUs and time:\n"
         f"  {shlex.join(sbatch)}\n"

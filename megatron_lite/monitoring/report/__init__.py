@@ -1,6 +1,4 @@
-"""One HTML page about one run or several. It has no script and loads nothing, so it can be mailed or archived."""
+"""Compare runs: one HTML page, which has no script and loads nothing, and its figures and data as files.
 
-from megatron_lite.monitoring.report.logs import read_runs
-from megatron_lite.monitoring.report.page import render_page
-
-__all__ = ["read_runs", "render_page"]
+`runs` reads the logs, `groups` merges seeds, `charts` says what to plot, `drawing` plots it, and `page` lays it out.
+"""
