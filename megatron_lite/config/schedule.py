@@ -84,7 +84,7 @@ class BatchConfig(Section):
     """The micro-batch size: samples in one forward pass of one data-parallel rank."""
 
     gradient_accumulation_steps: Positive | None = None
-    """Micro-batches per optimizer step. By default 1, or what the other two sizes imply. `gas` is another name for it."""
+    """Micro-batches per optimizer step. By default 1, or what the other two sizes imply. Also spelled `gas`."""
 
     train_batch_size: Positive | None = None
     """The global batch size, in samples. Set it, and a run means the same on any number of GPUs."""
