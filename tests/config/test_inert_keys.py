@@ -5,7 +5,7 @@ from torch import nn
 
 from megatron_lite.cli import main
 from megatron_lite.config import load_config
-from megatron_lite.config.loading import shipped_configs
+from megatron_lite.config.finding import shipped_configs
 from megatron_lite.model.registry import register_block_type, register_mixer
 from megatron_lite.model.sublayer import Sublayer
 from megatron_lite.utils.errors import ConfigError

@@ -58,9 +58,9 @@ def test_every_sink_gets_the_same_metrics_and_no_key(tmp_path):
 
     assert result.stdout == ""
     labels = "notice:|model|data|batch|layout|kernels|steps|output|step|validation|test|finished|Tokenising"
-    assert [line for line in result.stderr.splitlines() if not re.match(f"({labels}) ", line)] == []
+    assert [line for line in result.stderr.splitlines() if not re.match(f"({labels}| ) ", line)] == []
     assert re.findall(r"^step (\d+)/10", result.stderr, re.M) == ["1", "4", "8", "10"]
-    for words in ("39,200 parameters", "wandb sync", "change nothing here: num_workers"):
+    for words in ("39,200 parameters", "wandb sync", "num_workers: one thread"):
         assert result.stderr.count(words) == 1
 
     first = metric_lines(log_dir)[0]
