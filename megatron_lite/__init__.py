@@ -10,17 +10,21 @@ _NAMES_BY_MODULE = {
     "config": "NeoXArgs load_config",
     "config.layers.shared": "SAME_FUNCTION",
     "config.layers.sublayer": "FFNConfig MixerConfig",
+    "config.optimizers": "AdamParams OptimizerParams",
     "config.registration": "register_config",
     "config.section": "ConfigSection",
-    "model.build": "Build declare",
+    "model.build": "Build",
     "model.context": "Context DecodingCache",
     "model.linear": "ColumnLinear Linear RowLinear",
     "model.norms": "Norm",
+    "model.parameters": "declare declare_buffer",
     "model.registry": "register_block_type register_ffn register_mixer",
     "model.sublayer": "Sublayer",
     "monitoring.callbacks": "Callback register_callback",
     "parallel.tensor": "TensorParallel",
     "plugins.loading": "load_plugin",
+    "training.optim.base": "MatrixOptimizer Optimizer OptimizerStep",
+    "training.optim.optimizers": "register_optimizer",
     "training.optim.schedules": "SchedulePoint register_schedule",
     "utils.errors": "TrainingError UserError",
 }
@@ -38,16 +42,19 @@ if TYPE_CHECKING:  # the same names, for type checkers and editors
     from megatron_lite.config.layers.shared import SAME_FUNCTION as SAME_FUNCTION
     from megatron_lite.config.layers.sublayer import FFNConfig as FFNConfig
     from megatron_lite.config.layers.sublayer import MixerConfig as MixerConfig
+    from megatron_lite.config.optimizers import AdamParams as AdamParams
+    from megatron_lite.config.optimizers import OptimizerParams as OptimizerParams
     from megatron_lite.config.registration import register_config as register_config
     from megatron_lite.config.section import ConfigSection as ConfigSection
     from megatron_lite.model.build import Build as Build
-    from megatron_lite.model.build import declare as declare
     from megatron_lite.model.context import Context as Context
     from megatron_lite.model.context import DecodingCache as DecodingCache
     from megatron_lite.model.linear import ColumnLinear as ColumnLinear
     from megatron_lite.model.linear import Linear as Linear
     from megatron_lite.model.linear import RowLinear as RowLinear
     from megatron_lite.model.norms import Norm as Norm
+    from megatron_lite.model.parameters import declare as declare
+    from megatron_lite.model.parameters import declare_buffer as declare_buffer
     from megatron_lite.model.registry import register_block_type as register_block_type
     from megatron_lite.model.registry import register_ffn as register_ffn
     from megatron_lite.model.registry import register_mixer as register_mixer
@@ -56,6 +63,10 @@ if TYPE_CHECKING:  # the same names, for type checkers and editors
     from megatron_lite.monitoring.callbacks import register_callback as register_callback
     from megatron_lite.parallel.tensor import TensorParallel as TensorParallel
     from megatron_lite.plugins.loading import load_plugin as load_plugin
+    from megatron_lite.training.optim.base import MatrixOptimizer as MatrixOptimizer
+    from megatron_lite.training.optim.base import Optimizer as Optimizer
+    from megatron_lite.training.optim.base import OptimizerStep as OptimizerStep
+    from megatron_lite.training.optim.optimizers import register_optimizer as register_optimizer
     from megatron_lite.training.optim.schedules import SchedulePoint as SchedulePoint
     from megatron_lite.training.optim.schedules import register_schedule as register_schedule
     from megatron_lite.utils.errors import TrainingError as TrainingError

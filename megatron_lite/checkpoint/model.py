@@ -1,7 +1,6 @@
 """The model that a checkpoint holds, whole and in one process, whatever layout saved it."""
 
 from collections.abc import Callable, Mapping
-from functools import partial
 
 import torch
 from torch import Tensor
@@ -17,7 +16,7 @@ from megatron_lite.utils.errors import CheckpointError
 DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bfloat16": torch.bfloat16}
 
 Weights = Callable[[str], Tensor]
-"""Gives the whole tensor of a parameter, by its logical name."""
+"""Gives the whole tensor of a parameter, by its logical name. KeyError for a plain buffer that never changed."""
 
 
 def stored_model(checkpoint: Checkpoint) -> tuple[ModelConfig, Weights]:
@@ -26,7 +25,13 @@ def stored_model(checkpoint: Checkpoint) -> tuple[ModelConfig, Weights]:
     for name, spec in LanguageModel(Build(config)).specs.items():
         if checkpoint.shapes.get(name) != spec.sharding.shape:
             raise CheckpointError(f"{checkpoint.path} holds no {name} of shape {list(spec.sharding.shape)}")
-    return config, partial(merged_weight, checkpoint)
+
+    def weights(name: str) -> Tensor:
+        if name not in checkpoint.shapes:
+            raise KeyError(name)
+        return merged_weight(checkpoint, name)
+
+    return config, weights
 
 
 def plain_model(

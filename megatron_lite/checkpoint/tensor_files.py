@@ -23,6 +23,8 @@ _DTYPE_NAMES = {
     torch.bfloat16: "BF16",
     torch.int64: "I64",
     torch.int32: "I32",
+    torch.int16: "I16",
+    torch.bool: "BOOL",
     torch.int8: "I8",
     torch.uint8: "U8",
 }

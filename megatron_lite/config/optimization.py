@@ -1,16 +1,14 @@
 """What is minimised, by which optimizer, and what guards the updates."""
 
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
 from megatron_lite.config.conditions import OnlyIf
+from megatron_lite.config.optimizers import OptimizerChoice
 from megatron_lite.config.section import ONE_OR_MANY, Count, KeyProblem, NonNegative, PositiveOrOff, Section
 
-Momentum = Annotated[float, Field(ge=0, lt=1)]
-ParameterKind = Literal["embedding", "head", "matrix", "norm", "bias", "state"]
-
-_ADAM_NAMES = ("adam", "adamw", "cpu_adam", "cpu_torch_adam")
+ParameterKind = Literal["embedding", "head", "matrix", "router", "norm", "bias", "state"]
 
 
 _DECAYS = OnlyIf(lambda keys: keys.weight_decay, "weight_decay is 0")
@@ -30,46 +28,6 @@ class LossConfig(Section):
     """Adds this times the squared log-sum-exp of the logits to the objective. It is logged apart, as `train/z_loss`."""
 
 
-class OptimizerParameters(Section):
-    lr: NonNegative = 1e-3
-    """The peak learning rate."""
-
-    betas: tuple[Momentum, Momentum] | None = None
-    """Adam's or Lion's decay rates. By default (0.9, 0.999) and (0.9, 0.99)."""
-
-    eps: Annotated[float, Field(gt=0)] | None = None
-    """Added to Adam's denominator. By default 1e-8."""
-
-    momentum: Momentum | None = None
-    """SGD's momentum. By default none."""
-
-    @model_validator(mode="before")
-    @classmethod
-    def _point_to_weight_decay(cls, given: Any) -> Any:
-        if isinstance(given, dict) and "weight_decay" in given:
-            raise ValueError("weight_decay belongs at the top level of the config; move it there")
-        return given
-
-
-class OptimizerChoice(Section):
-    type: Literal["adam", "adamw", "cpu_adam", "cpu_torch_adam", "lion", "sgd"] = "adam"
-    """The four Adams are all AdamW. Where it runs is set by `zero_optimization.offload_optimizer`."""
-
-    params: OptimizerParameters = OptimizerParameters()
-    """The optimizer's own settings."""
-
-    @property
-    def family(self) -> str:
-        return "adam" if self.type in _ADAM_NAMES else self.type
-
-    @model_validator(mode="after")
-    def _check_parameters_apply(self) -> Self:
-        unread = {"adam": ["momentum"], "lion": ["eps", "momentum"], "sgd": ["betas", "eps"]}[self.family]
-        if given := [name for name in unread if getattr(self.params, name) is not None]:
-            raise ValueError(f"{self.type} has no params.{given[0]}; remove it")
-        return self
-
-
 class OptimizerConfig(Section):
     optimizer: OptimizerChoice | None = None
     """The optimizer. Needed for training."""
@@ -78,8 +36,8 @@ class OptimizerConfig(Section):
     """Decoupled weight decay: a step multiplies a weight by 1 - learning rate x this."""
 
     no_weight_decay: Annotated[tuple[ParameterKind, ...], ONE_OR_MANY, _DECAYS] = ("norm", "bias", "state")
-    """The kinds of parameter that do not decay. `state` is Mamba's `A_log` and `D`; a tied head counts as
-    `embedding`. `[]` decays everything."""
+    """The roles of parameter that do not decay. `state` is Mamba's `A_log` and `D`; a tied head counts as
+    `embedding`, and a convolution as `matrix`. `[]` decays everything."""
 
     gradient_clipping: NonNegative = 1.0
     """Scale the gradient down to this global norm. 0 turns clipping off."""

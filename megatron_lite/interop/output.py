@@ -4,7 +4,7 @@ import os
 import shutil
 import uuid
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -65,7 +65,12 @@ def write_base_model(
     """
 
     def shards() -> Iterator[NamedShard]:
-        for name, spec in LanguageModel(Build(config)).specs.items():
+        model = LanguageModel(Build(config))
+        for name in model.plain_buffers():
+            with suppress(KeyError):
+                values = weights(name)
+                yield NamedShard(name, WEIGHT, tuple(values.shape), Shard((0,) * values.dim(), values))
+        for name, spec in model.specs.items():
             shape = spec.sharding.shape
             yield NamedShard(name, WEIGHT, shape, Shard((0,) * len(shape), weights(name)))
 

@@ -57,12 +57,13 @@ def selectively_checkpointed(run: Callable[..., Tensor]) -> Callable[..., Tensor
     """For the compiler to trace. From outside compiled code, a checkpoint cannot keep the results of its matmuls."""
 
     def forward(x: Tensor, context: Context) -> Tensor:
-        def without_side_effects(x: Tensor) -> tuple[Tensor, dict[str, Term]]:
-            own = replace(context, terms={})
-            return run(x, own), own.terms
+        def without_side_effects(x: Tensor) -> tuple[Tensor, dict[str, Term], dict[str, Tensor]]:
+            own = replace(context, terms={}, statistics={})
+            return run(x, own), own.terms, own.statistics
 
-        y, terms = checkpoint(without_side_effects, x, use_reentrant=False, context_fn=_selective)
+        y, terms, statistics = checkpoint(without_side_effects, x, use_reentrant=False, context_fn=_selective)
         context.terms.update(terms)
+        context.statistics.update(statistics)
         return y
 
     return forward

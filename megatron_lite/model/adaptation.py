@@ -1,6 +1,7 @@
 """Choose what is trained: freeze a model, and give it adapters."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from torch import nn
 
@@ -21,6 +22,7 @@ def adapt(model: LanguageModel, config: AdaptationConfig) -> LanguageModel:
     if config.freezes:
         for name, weight in model.weights.items():
             weight.requires_grad = name in EMBEDDINGS and config.trains_embeddings
+        model.specs = {name: replace(spec, update=None) for name, spec in model.specs.items()}  # buffers freeze too
     if config.lora is not None:
         for layer in model.layers:
             attach_adapters(layer, list(_targets_in(layer, config.lora)), config.lora)

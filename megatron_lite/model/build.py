@@ -1,4 +1,4 @@
-"""What a layer is built from, and how it declares its parameters."""
+"""What a layer is built from."""
 
 from dataclasses import dataclass, field, replace
 from typing import Any, Generic, TypeVar
@@ -8,28 +8,14 @@ from torch import Tensor, nn
 
 from megatron_lite.config.layers.shared import SharedKeys
 from megatron_lite.config.layout import LayoutConfig
-from megatron_lite.config.optimization import ParameterKind
 from megatron_lite.config.precision import KernelConfig
 from megatron_lite.kernels import KernelSelector
 from megatron_lite.model.initialization import Initializer, initializer
-from megatron_lite.parallel.sharding import Shape, Sharding
+from megatron_lite.model.parameters import declare as declare  # its released home
 from megatron_lite.parallel.tensor import TensorParallel
 
 Config = TypeVar("Config", bound=SharedKeys, covariant=True)
 Other = TypeVar("Other", bound=SharedKeys)
-
-
-@dataclass(frozen=True)
-class ParameterSpec:
-    """All that initialisation, checkpoints, weight decay and the gradient norm need to know of a parameter."""
-
-    sharding: Sharding
-    init: Initializer
-    kind: ParameterKind
-    fp32: bool = False
-    """Stays in fp32 when the model is in 16 bits."""
-    seeded_as: str | None = None
-    """Stands for its name in the seed of its initial values, so that several parameters can be drawn together."""
 
 
 @dataclass(frozen=True)
@@ -63,21 +49,6 @@ class Build(Generic[Config]):
     @property
     def output_init(self) -> Initializer:
         return initializer(self.config.output_layer_init_method, self.config, self.depth)
-
-
-def declare(
-    shape: Shape,
-    init: Initializer,
-    kind: ParameterKind,
-    *,
-    axis: int | None = None,
-    parts: Shape | None = None,
-    fp32: bool = False,
-) -> nn.Parameter:
-    """A parameter of this logical shape, split along `axis`. It has no storage until `LanguageModel.allocate`."""
-    parameter = nn.Parameter(torch.empty(0))
-    vars(parameter)["spec"] = ParameterSpec(Sharding(shape, axis, parts), init, kind, fp32)
-    return parameter
 
 
 class Constant(nn.Module):

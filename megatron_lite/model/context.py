@@ -80,6 +80,8 @@ class Context:
     """Takes the layers' own losses and metrics. Without it they are dropped."""
     terms: dict[str, Term] = field(default_factory=dict)
     """Those of the layer that is running."""
+    statistics: dict[str, Tensor] = field(default_factory=dict)
+    """For the updates of saved buffers: the running layer's, or outside a layer all of this micro-batch's."""
 
     def add_loss(self, name: str, values: Tensor, sharded: bool = False) -> None:
         """Add the mean of `values` over the global batch to the objective, and log it as `train/NAME`.
@@ -93,6 +95,13 @@ class Context:
         """Log the mean of `values`, over the global batch and over the layers that give them, as `train/NAME`."""
         self._add(name, Term(values.detach().float().mean(), is_loss=False, is_sharded=False))
 
+    def add_statistics(self, buffer: str, values: Tensor) -> None:
+        """Count `values` towards the next update of the layer's saved buffer of that name.
+
+        Give a sum over the tokens of the layer's input. For a buffer that is sharded, give one over all tokens.
+        """
+        self.statistics[buffer] = values.detach().double() + self.statistics.get(buffer, 0)
+
     def _add(self, name: str, term: Term) -> None:
         if name in self.terms:
             raise ValueError(f"this layer has added '{name}' already. Add it once, or use two names")
@@ -101,7 +110,7 @@ class Context:
     def for_layer(self, index: int, cache: DecodingCache | None = None) -> "Context":
         seed = None if self.seed is None else torch.tensor(derived_seed(int(self.seed), index))
         state = None if cache is None else cache.states[index]
-        return replace(self, seed=seed, objective=None, state=state, auxiliary=None, terms={})
+        return replace(self, seed=seed, objective=None, state=state, auxiliary=None, terms={}, statistics={})
 
     def positions(self, device: torch.device) -> Tensor:
         """[length]: the new tokens' indices in their rows."""

@@ -124,7 +124,9 @@ def _linear_layers(whole: LanguageModel, ranks: int) -> Iterator[tuple[str, str 
     for name, layer in whole.named_modules():
         if isinstance(layer, Linear):
             rows, columns = whole.specs[f"{name}.weight"].sharding.local_shape(ranks)
-            if layer in fused:
+            if layer.role != "matrix":  # rounding would change which experts a router chooses
+                yield name, f"it is a {layer.role}"
+            elif layer in fused:
                 yield name, f"{fused[layer]} computes it"
             elif rows % ALIGNMENT or columns % ALIGNMENT:
                 yield name, f"a rank has {rows} x {columns} of it, and both must be multiples of {ALIGNMENT}"

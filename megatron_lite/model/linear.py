@@ -8,8 +8,9 @@ from torch import Tensor, nn
 
 from megatron_lite.config.layers.shared import SharedKeys
 from megatron_lite.kernels.matmul import linear
-from megatron_lite.model.build import Build, declare
+from megatron_lite.model.build import Build
 from megatron_lite.model.initialization import Initializer, zeros
+from megatron_lite.model.parameters import ParameterRole, declare
 from megatron_lite.parallel.tensor import TensorParallel
 
 
@@ -73,13 +74,17 @@ class Linear(nn.Module):
         bias: bool,
         init: Initializer | None = None,
         axis: int | None = None,
+        role: ParameterRole = "matrix",
+        lr_multiplier: float = 1.0,
     ) -> None:
         super().__init__()
         self.tp = build.tp
         self.matmuls = Matmuls()
         self.matmul_flops = 2 * inputs * sum(outputs)
         parts = outputs if axis == 0 else None
-        self.weight = declare((sum(outputs), inputs), init or build.input_init, "matrix", axis=axis, parts=parts)
+        shape, init = (sum(outputs), inputs), init or build.input_init
+        self.role = role
+        self.weight = declare(shape, init, role, axis=axis, parts=parts, lr_multiplier=lr_multiplier)
         self.bias = declare((sum(outputs),), zeros, "bias", axis=0 if parts else None, parts=parts) if bias else None
 
     def forward(self, x: Tensor) -> Tensor:
@@ -90,9 +95,15 @@ class ColumnLinear(Linear):
     """Column-parallel: each rank has a shard of the outputs. Several `outputs` are fused, each sharded separately."""
 
     def __init__(
-        self, build: Build[SharedKeys], inputs: int, *outputs: int, bias: bool, init: Initializer | None = None
+        self,
+        build: Build[SharedKeys],
+        inputs: int,
+        *outputs: int,
+        bias: bool,
+        init: Initializer | None = None,
+        **spec: Any,
     ) -> None:
-        super().__init__(build, inputs, *outputs, bias=bias, init=init, axis=0)
+        super().__init__(build, inputs, *outputs, bias=bias, init=init, axis=0, **spec)
         self.local_parts = [part // build.tp.size for part in outputs]
 
     def forward(self, x: Tensor, stream: Tensor | None = None) -> Tensor:
@@ -111,9 +122,15 @@ class RowLinear(Linear):
     """Row-parallel: each rank has a shard of the inputs, and the outputs are reduced into the residual stream."""
 
     def __init__(
-        self, build: Build[SharedKeys], inputs: int, outputs: int, bias: bool, init: Initializer | None = None
+        self,
+        build: Build[SharedKeys],
+        inputs: int,
+        outputs: int,
+        bias: bool,
+        init: Initializer | None = None,
+        **spec: Any,
     ) -> None:
-        super().__init__(build, inputs, outputs, bias=bias, init=init or build.output_init, axis=1)
+        super().__init__(build, inputs, outputs, bias=bias, init=init or build.output_init, axis=1, **spec)
 
     def forward(self, x: Tensor) -> Tensor:
         """[..., inputs / ranks] to [tokens, outputs]."""

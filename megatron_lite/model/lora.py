@@ -11,13 +11,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from megatron_lite.config.adaptation import LoraConfig
-from megatron_lite.model.build import declare
 from megatron_lite.model.context import Context
 from megatron_lite.model.dropout import dropout_mask
 from megatron_lite.model.initialization import uniform, zeros
 from megatron_lite.model.linear import ColumnLinear, InnerRowLinear, Linear, RowLinear
+from megatron_lite.model.parameters import ParameterSpec, declare
 from megatron_lite.model.vocabulary import Head
-from megatron_lite.parallel.sharding import Sharding
 
 
 class Adapter(nn.Module):
@@ -25,14 +24,15 @@ class Adapter(nn.Module):
 
     def __init__(self, owner: Linear | Head, path: str, part: int | None, config: LoraConfig) -> None:
         super().__init__()
-        sharding: Sharding = vars(owner.weight)["spec"].sharding
-        tp, (outputs, inputs) = owner.tp, sharding.shape
+        spec: ParameterSpec = vars(owner.weight)["spec"]
+        tp, sharding, (outputs, inputs) = owner.tp, spec.sharding, spec.shape
         sizes = sharding.parts or (outputs,)
         before, own = ((), sizes) if part is None else (sizes[:part], (sizes[part],))
         self.first_row, self.first_local_row = sum(before), sum(before) // tp.size
 
         self.tp, self.scale, self.dropout = tp, config.scale, config.dropout
-        self.A = declare((config.rank, inputs), uniform(inputs**-0.5), "matrix", axis=1 if sharding.axis == 1 else None)
+        init = uniform(spec.fan_in**-0.5)
+        self.A = declare((config.rank, inputs), init, "matrix", axis=1 if sharding.axis == 1 else None)
         split: dict[str, Any] = {"axis": 0, "parts": own} if sharding.axis == 0 else {}
         self.B = declare((sum(own), config.rank), zeros, "matrix", **split)
 

@@ -7,8 +7,9 @@ from torch import Tensor, nn
 from megatron_lite.config.layers.shared import SharedKeys
 from megatron_lite.kernels.gated_norm.reference import Average
 from megatron_lite.kernels.tensors import widened
-from megatron_lite.model.build import Build, declare
+from megatron_lite.model.build import Build
 from megatron_lite.model.initialization import ones, zeros
+from megatron_lite.model.parameters import declare
 
 
 class Norm(nn.Module):

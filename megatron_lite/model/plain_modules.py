@@ -6,11 +6,10 @@ from typing import Any
 import torch
 from torch import Generator, Tensor, nn
 
-from megatron_lite.config.optimization import ParameterKind
-from megatron_lite.model.build import Build, ParameterSpec
+from megatron_lite.model.build import Build
 from megatron_lite.model.initialization import Initializer
 from megatron_lite.model.linear import matmul_flops
-from megatron_lite.parallel.sharding import Sharding
+from megatron_lite.model.parameters import ParameterRole, ParameterSpec
 from megatron_lite.utils.errors import ConfigError
 
 Constructor = Callable[[Build[Any]], nn.Module]
@@ -26,11 +25,10 @@ def with_declared_parameters(name: str, constructor: Constructor) -> Constructor
         source = _InitialValues(constructor, build, list(plain))
         for path, weight in plain.items():
             _check(name, path, weight, build)
-            kind: ParameterKind = "matrix" if weight.dim() > 1 else "bias" if path.endswith("bias") else "norm"
-            sharding, seeded_as = Sharding(tuple(weight.shape)), f"{name} {build.depth}"
-            vars(weight)["spec"] = ParameterSpec(sharding, source.initializer(path), kind, seeded_as=seeded_as)
+            owner, init = module.get_submodule(path.rpartition(".")[0]), source.initializer(path)
+            role, seeded_as = _role(owner, path, weight), f"{name} {build.depth}"
+            vars(weight)["spec"] = ParameterSpec(tuple(weight.shape), {}, init, role, seeded_as=seeded_as)
             if weight.dim() > 1:
-                owner = module.get_submodule(path.rpartition(".")[0])
                 vars(owner)["matmul_flops"] = vars(owner).get("matmul_flops", 0) + 2 * weight.numel()
             weight.data = torch.empty(0)
         if not hasattr(module, "flops_per_token"):
@@ -38,6 +36,12 @@ def with_declared_parameters(name: str, constructor: Constructor) -> Constructor
         return module
 
     return construct
+
+
+def _role(owner: nn.Module, path: str, weight: nn.Parameter) -> ParameterRole:
+    if weight.dim() == 1:
+        return "bias" if path.endswith("bias") else "norm"
+    return "convolution" if isinstance(owner, nn.Conv1d | nn.Conv2d | nn.ConvTranspose1d) else "matrix"
 
 
 def _check(name: str, path: str, weight: nn.Parameter, build: Build[Any]) -> None:

@@ -1,6 +1,7 @@
 """The whole model, or one pipeline stage of it: the embedding, the blocks and the head."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -12,11 +13,13 @@ from megatron_lite.config.layers.spec import LayerSpec
 from megatron_lite.config.model import ModelConfig
 from megatron_lite.kernels.attention.packing import PackedSequences
 from megatron_lite.model.activation_checkpointing import checkpointed
-from megatron_lite.model.build import Build, ParameterSpec
+from megatron_lite.model.build import Build
 from megatron_lite.model.context import Context, DecodingCache
 from megatron_lite.model.initialization import derived_seed, initial_values
 from megatron_lite.model.layer import build_layer
+from megatron_lite.model.parameters import ParameterSpec
 from megatron_lite.model.vocabulary import Embedding, Head
+from megatron_lite.utils.errors import ConfigError
 from megatron_lite.utils.notices import notice
 
 TIED_WEIGHT = "embedding.weight"
@@ -59,7 +62,7 @@ class LanguageModel(nn.Module):
 
     @property
     def parameter_count(self) -> int:
-        return sum(spec.sharding.numel for spec in self.specs.values())
+        return sum(spec.sharding.numel for spec in self.specs.values() if not spec.is_buffer)
 
     def forward(self, tokens: Tensor, documents: Tensor | None = None, cache: DecodingCache | None = None) -> Tensor:
         """Token ids [batch, length] to logits [batch, length, vocabulary].
@@ -99,7 +102,34 @@ class LanguageModel(nn.Module):
             x = layer(x, own) if cache is None or spec.mixer is None else decode(layer, spec.name, x, own)
             if context.auxiliary is not None:
                 x = context.auxiliary.collect(x, own.terms, int(depth), self.tp)
+            if self.training:  # a recomputation writes the same keys, so nothing is counted twice
+                context.statistics.update(self.statistics_by_buffer(f"blocks.{depth}", own))
         return x
+
+    def statistics_by_buffer(self, layer: str, context: Context) -> dict[str, Tensor]:
+        """What the layer of that name has added to its context, under its buffers' logical names."""
+        named = {}
+        for buffer, values in context.statistics.items():
+            own = [name for name, spec in self.specs.items() if spec.is_buffer and name.startswith(f"{layer}.")]
+            if len(matches := [name for name in own if name.endswith(f".{buffer}")]) != 1:
+                raise ConfigError(
+                    f"add_statistics('{buffer}') must name one buffer of {layer} from declare_buffer, "
+                    f"by the end of its path. That layer has: {', '.join(own) or 'none'}"
+                )
+            named[matches[0]] = values
+        return named
+
+    @torch.no_grad()
+    def update_buffers(self, statistics: dict[str, Tensor]) -> None:
+        """Once for each optimizer step, with the sums over its global batch."""
+        for name, spec in self.specs.items():
+            if spec.update is not None:
+                spec.update(self.weights[name], statistics[name].float())
+
+    def plain_buffers(self) -> dict[str, Tensor]:
+        """The persistent ones that a user's layer has made with `register_buffer`."""
+        buffers = dict(self.named_buffers())
+        return {name: buffers[name] for name in self.state_dict(keep_vars=True) if name in buffers}
 
     def _seed_global_generator(self, seed: int, spec: LayerSpec, device: torch.device) -> None:
         """Attention kernels draw their dropout from it, and a user's layer may draw anything.
@@ -120,15 +150,18 @@ class LanguageModel(nn.Module):
 
     def allocate_parameter(self, weight: nn.Parameter, device: torch.device, dtype: torch.dtype) -> None:
         if (spec := vars(weight).pop("spec", None)) is not None:
-            shape = spec.sharding.local_shape(self.tp.size)
+            shape = spec.local_shape({"tp": self.tp.group})
             weight.data = torch.zeros(shape, dtype=torch.float32 if spec.fp32 else dtype, device=device)
 
     @torch.no_grad()
     def fill(self, logical_tensor: Callable[[str], Tensor]) -> None:
-        """Set every parameter from its whole, unsplit value."""
+        """Set every parameter from its whole, unsplit value, and each plain buffer for which there is no KeyError."""
+        for name, buffer in self.plain_buffers().items():
+            with suppress(KeyError):
+                buffer.copy_(logical_tensor(name).view(buffer.shape))
         for name, weight in self.weights.items():
             values = logical_tensor(name)
-            for shard in self.specs[name].sharding.shards(weight.view(-1), self.tp.rank, self.tp.size):
+            for shard in self.specs[name].shards(weight.view(-1), {"tp": self.tp.group}):
                 shard.data.copy_(values[shard.slices])
 
     def initial_values(self, name: str, seed: int) -> Tensor:

@@ -32,7 +32,9 @@ class Sublayer(nn.Module):
         return matmul_flops(self)
 
     def adapter_sites(self) -> Iterator[AdapterSite]:
-        return (AdapterSite(path) for path, module in self.named_modules() if isinstance(module, Linear))
+        """By default its hidden matrices, and so no router."""
+        linears = ((path, module) for path, module in self.named_modules() if isinstance(module, Linear))
+        return (AdapterSite(path) for path, linear in linears if linear.role == "matrix")
 
     def fused_linears(self) -> dict[nn.Module, str]:
         """The linear layers whose weights a fused kernel takes without calling them, each with the key behind that."""

@@ -7,10 +7,11 @@ from torch import Tensor, nn
 from megatron_lite.config.model import ModelConfig
 from megatron_lite.kernels import LossResult, VocabularyShard
 from megatron_lite.kernels.matmul import linear
-from megatron_lite.model.build import Build, Constant, declare
+from megatron_lite.model.build import Build, Constant
 from megatron_lite.model.context import Context
 from megatron_lite.model.dropout import ResidualDropout
 from megatron_lite.model.norms import Norm
+from megatron_lite.model.parameters import declare
 from megatron_lite.model.positions import absolute_positions, geometric_frequencies
 from megatron_lite.parallel.tensor import all_gather
 

@@ -1,4 +1,4 @@
-"""How a logical tensor is split among tensor-parallel ranks, and where a rank's elements lie in it."""
+"""How a logical tensor is split among the ranks of one mesh axis, and where a rank's elements lie in it."""
 
 import math
 from collections.abc import Iterator
@@ -47,13 +47,14 @@ class Sharding:
 
     def shards(self, values: Tensor, rank: int, ranks: int, start: int = 0) -> Iterator[Shard]:
         """Locate `values`, a flat run of `rank`'s local tensor that begins at its element `start`."""
-        for local in _rectangles(self.local_shape(ranks), start, values):
-            if self.axis is None:
-                yield local
-            else:
-                yield from self._place(local, self.axis, rank, ranks)
+        for local in rectangles(self.local_shape(ranks), start, values):
+            yield from self.place(local, rank, ranks)
 
-    def _place(self, local: Shard, axis: int, rank: int, ranks: int) -> Iterator[Shard]:
+    def place(self, local: Shard, rank: int, ranks: int) -> Iterator[Shard]:
+        """From a rectangle of `rank`'s local tensor to those of the logical one."""
+        if (axis := self.axis) is None:
+            yield local
+            return
         local_first, local_end = local.offset[axis], local.offset[axis] + local.data.shape[axis]
         slice_first = part_first = 0
         for part in self.parts or (self.shape[axis],):
@@ -67,7 +68,7 @@ class Sharding:
             part_first += part
 
 
-def _rectangles(shape: Shape, start: int, values: Tensor) -> Iterator[Shard]:
+def rectangles(shape: Shape, start: int, values: Tensor) -> Iterator[Shard]:
     """Cut a flat run of a tensor into rectangles: a partial first row, whole rows, and a partial last row."""
     row_size = math.prod(shape[1:])
     while remaining := values.numel():
@@ -77,7 +78,7 @@ def _rectangles(shape: Shape, start: int, values: Tensor) -> Iterator[Shard]:
             yield Shard((row, *[0] * len(shape[1:])), values[:taken].view(-1, *shape[1:]))
         else:
             taken = min(remaining, row_size - within_row)
-            for inner in _rectangles(shape[1:], within_row, values[:taken]):
+            for inner in rectangles(shape[1:], within_row, values[:taken]):
                 yield Shard((row, *inner.offset), inner.data.unsqueeze(0))
         start, values = start + taken, values[taken:]
 

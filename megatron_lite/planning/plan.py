@@ -126,7 +126,7 @@ def _checkpoint_bytes(statistics: ModelStatistics) -> int:
     states = 0 if statistics.args.checkpoint.no_save_optim else statistics.state_count
     specs, weights = statistics.whole.specs, statistics.whole.weights
     return sum(
-        spec.sharding.numel * (4 if spec.fp32 else statistics.master_bytes) * (1 + states)
+        round(spec.sharding.numel * (4 if spec.fp32 else statistics.master_bytes) * (1 + states))
         if weights[name].requires_grad
         else spec.sharding.numel * statistics.dtype.itemsize
         for name, spec in specs.items()

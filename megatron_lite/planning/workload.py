@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
@@ -17,7 +18,7 @@ from megatron_lite.model.stages import balance_stages
 from megatron_lite.planning.tracing import BlockCost, trace_block
 from megatron_lite.training.assembly import DTYPES
 from megatron_lite.training.engine.deepspeed_config import engine_config
-from megatron_lite.training.optim.optimizers import build_optimizer
+from megatron_lite.training.optim.assignment import Optimizers
 
 
 class PipelineStage(NamedTuple):
@@ -49,11 +50,14 @@ class ModelStatistics:
     def master_bytes(self) -> int:
         return 2 if self.dtype == torch.bfloat16 and self.args.precision.pure_bf16 else 4
 
-    @property
-    def state_count(self) -> int:
-        """The optimizer's tensors for each trained one. Adam's if the config names no optimizer."""
-        config = self.args.optimization
-        return len(build_optimizer([{"params": []}], config).state_kinds) if config.optimizer else 2
+    @cached_property
+    def state_count(self) -> float:
+        """The optimizer's numbers for each trained one, on average. Adam's if the config names no optimizer."""
+        if self.args.optimization.optimizer is None:
+            return 2
+        optimizers, whole = Optimizers(self.args.optimization), self.whole
+        trained = [spec for name, spec in whole.specs.items() if whole.weights[name].requires_grad]
+        return sum(map(optimizers.state_size, trained)) / max(1, sum(spec.sharding.numel for spec in trained))
 
     def block_cost(self, depth: int, layout: LayoutConfig) -> BlockCost:
         key = (self.args.model.first_like(depth), layout.tensor_size, layout.sequence_parallel)

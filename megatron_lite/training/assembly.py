@@ -40,7 +40,8 @@ def assemble(args: NeoXArgs, sizes: BatchSizes, device: torch.device, timers: Ti
         device, dtype, args.loss.document_masking, args.kernels.kernel_backends, args.kernels.compile
     )
     tp = TensorParallel(mesh.tp, layout.sequence_parallel and mesh.tp.size > 1)
-    stages = balance_stages(LanguageModel(Build(args.model)), sizes.seq_length, mesh.pp.size)
+    whole = LanguageModel(Build(args.model))
+    stages = balance_stages(whole, sizes.seq_length, mesh.pp.size)
 
     build = Build(args.model, kernels, args.kernels, layout, tp)
     model = LanguageModel(build, stages[mesh.pp.rank])
@@ -49,6 +50,11 @@ def assemble(args: NeoXArgs, sizes: BatchSizes, device: torch.device, timers: Ti
         _switch_to_float8(model, args, sizes, device, dtype)
     if device.type == "cpu":
         recompute_activations(model, args.kernels)
+    if mesh.dp.size * mesh.tp.size > 1 and (plain := whole.plain_buffers()):
+        notice(
+            f"if training changes a buffer from register_buffer, such as {next(iter(plain))}, each rank changes its "
+            "own, and only the first one's is saved. One from declare_buffer is the same in every layout"
+        )
     if args.kernels.compile:
         compile_blocks(model)
     if layout.zero_optimization.overlap_comm and (why := obstacle_to_overlap(args, dtype, sizes.replicas, device)):

@@ -43,7 +43,10 @@ def point_out_training_keys(args: NeoXArgs, checkpoint: Checkpoint) -> None:
         config | {f"optimizer.params.{name}": value for name, value in config["optimizer"]["params"].items()}
         for config in (checkpoint.config, args.resolved())
     )
-    keys = (*_TRAINING_KEYS, *(f"optimizer.params.{name}" for name in ("betas", "eps", "momentum")))
+    keys = (
+        *_TRAINING_KEYS,
+        *(f"optimizer.params.{name}" for name in args.resolved()["optimizer"]["params"] if name != "lr"),
+    )
     if changes := differences(before, now, (key for key in keys if key in before)):
         notice(f"the run goes on with other settings than {checkpoint.path} had: {changes}")
 

@@ -50,7 +50,7 @@ class Probes:
             metrics |= _named("gradient_norms/", gradients, _norm)
         if config.log_grad_pct_zeros:
             metrics |= _named("pct_grad_zeros/", gradients, lambda each: 100 * each["zeros"] / each["count"])
-        for kind in self._engine.state_kinds if config.log_optimizer_states else ():
+        for kind in self._engine.optimizers.state_names if config.log_optimizer_states else ():
             metrics |= _named(f"optimizer_state_norms/{kind}_", self._measure(kind), _norm)
         return metrics
 
@@ -59,14 +59,17 @@ class Probes:
         return list(adapt(LanguageModel(Build(self._args.model)), self._args.adaptation).specs)
 
     def _measure(self, kind: str, in_detail: bool = False, divisor: float = 1.0) -> Statistics:
-        engine, tp = self._engine, self._engine.mesh.tp
+        engine = self._engine
         statistics = TensorStatistics(self._names, engine.device, in_detail)
         for name, zero_shard in engine.zero_shards.items():
             values = zero_shard.gradient() if kind == GRADIENT and zero_shard.gradient else zero_shard.tensors.get(kind)
             if values is not None and engine.owns(name):
                 # As logical shards, which leave out the padding of a vocabulary that does not divide.
-                for shard in engine.model.specs[name].sharding.shards(values, tp.rank, tp.size, zero_shard.start):
+                for shard in engine.model.specs[name].shards(values, engine.mesh.axes, zero_shard.start):
                     statistics.add(name, shard.data, divisor)
+        for name, state in engine.matrix_states():
+            if state.kind == kind:
+                statistics.add(name, state.data)
         return statistics.results()
 
     def _watch_activations(self, batch: list[MicroBatch]) -> Statistics:

@@ -167,8 +167,15 @@ def state_source(args: NeoXArgs, model: LanguageModel, start: Start | None, stat
     def fill(name: str, kind: str, shards: list[Shard]) -> None:
         stored = start.checkpoint if start and kind in start.checkpoint.kinds_of(name) else None
         if kind != WEIGHT:
-            stored = stored if state.optimizer_updates else None
-        elif start and start.weights_only and (is_adapter(name) or _is_drawn_anew(name, args.model)):
+            _fill_optimizer_state(start.checkpoint if start and state.optimizer_updates else None, name, kind, shards)
+            return
+        if name not in model.specs:  # a plain buffer, which is stored only if it has changed
+            if stored and stored.shapes[name] != shards[0].data.shape:
+                notice(f"the buffer {name} has another shape in {stored.path}, so it starts anew")
+            elif stored and not (start and start.weights_only and _is_drawn_anew(name, args.model)):
+                stored.read_into(name, kind, shards[0])
+            return
+        if start and start.weights_only and (is_adapter(name) or _is_drawn_anew(name, args.model)):
             stored = None
         elif start and not stored:
             raise CheckpointError(f"{start.checkpoint.path} holds no {name}. To draw it anew, see `reinitialize`.")
@@ -179,9 +186,6 @@ def state_source(args: NeoXArgs, model: LanguageModel, start: Start | None, stat
         if stored and not merges and stored.shapes[name] == model.specs[name].sharding.shape:
             for shard in shards:
                 stored.read_into(name, kind, shard)
-        elif kind != WEIGHT:
-            for shard in shards:
-                shard.data.zero_()
         else:
             values = model.initial_values(name, seed)
             if stored:
@@ -190,6 +194,17 @@ def state_source(args: NeoXArgs, model: LanguageModel, start: Start | None, stat
                 shard.data.copy_(values[shard.slices])
 
     return fill
+
+
+def _fill_optimizer_state(checkpoint: Checkpoint | None, name: str, kind: str, shards: list[Shard]) -> None:
+    if checkpoint and kind not in checkpoint.kinds_of(name):
+        notice(f"{checkpoint.path} lacks some of the optimizer's {kind}, which starts at zero")
+        checkpoint = None
+    for shard in shards:
+        if checkpoint:
+            checkpoint.read_into(name, kind, shard)
+        else:
+            shard.data.zero_()
 
 
 def _is_drawn_anew(name: str, config: ModelConfig) -> bool:

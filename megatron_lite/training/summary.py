@@ -1,6 +1,7 @@
 """Describe a run as it starts."""
 
-from collections import Counter
+import re
+from collections import Counter, defaultdict
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ from megatron_lite.monitoring.throughput import flops_per_token
 from megatron_lite.training.engine.deepspeed_config import zero_stage
 from megatron_lite.training.engine.engine import Engine
 from megatron_lite.training.job import Job
+from megatron_lite.training.optim.assignment import Optimizers
 from megatron_lite.training.run_identity import RunIdentity
 
 
@@ -47,6 +49,7 @@ def describe_run(job: Job, engine: Engine, kernels: KernelSelector, start: Start
         "model": f"{whole.parameter_count:,} parameters: {blocks} blocks, width {args.model.hidden_size:,}, "
         f"vocabulary {args.model.vocab_size:,}",
         **({"trained": trained} if args.adaptation.freezes else {}),
+        "optimizer": _describe_optimizers(engine.optimizers, adapted),
         "data": job.train.describe(),
         "batch": f"{sizes.tokens:,} tokens per step ({sizes.micro} samples x {sizes.accumulation} accumulated x "
         f"{sizes.replicas} data parallel x {sizes.seq_length:,} tokens)",
@@ -70,6 +73,22 @@ def describe_run(job: Job, engine: Engine, kernels: KernelSelector, start: Start
         dataset=job.corpus.describe(),
         summary=summary,
     )
+
+
+def _describe_optimizers(optimizers: Optimizers, whole: LanguageModel) -> str:
+    names = defaultdict(list)
+    for name, spec in whole.specs.items():
+        if whole.weights[name].requires_grad:
+            names[optimizers.name_for(spec)].append(name)
+    if optimizers.matrix is None:
+        return ", ".join(names)
+
+    def listed(own: list[str]) -> str:
+        count = sum(whole.specs[name].sharding.numel for name in own)
+        short = (re.sub(r"^blocks\.\d+\.", "", name) for name in own)
+        return f"{count:,} parameters ({', '.join(dict.fromkeys(short))})"
+
+    return "; ".join(f"{optimizer} for {listed(own)}" for optimizer, own in names.items())
 
 
 def _describe_zero(args: NeoXArgs, engine: Engine) -> str:

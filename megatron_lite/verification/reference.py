@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -20,6 +20,10 @@ from megatron_lite.kernels.operations import OPERATIONS
 from megatron_lite.model import Build, Context, LanguageModel
 from megatron_lite.model.adaptation import adapt
 from megatron_lite.model.float8 import use_float8
+from megatron_lite.model.parameters import ParameterSpec
+from megatron_lite.plugins.registry import registered
+from megatron_lite.training.optim.assignment import Optimizers
+from megatron_lite.training.optim.base import OptimizerStep, State
 
 OUTPUT, INPUT_GRADIENT, GRADIENT = "output", "input_gradient", "gradient"
 
@@ -29,6 +33,8 @@ class Result:
     loss: float = 0.0
     tensors: dict[tuple[str, str], Tensor] = field(default_factory=dict)
     """By kind and name: each parameter's gradient, and some tokens of each layer's output and input gradient."""
+    statistics: dict[str, Tensor] = field(default_factory=dict)
+    """For the update of each saved buffer."""
 
     @property
     def gradient_norm(self) -> float:
@@ -84,7 +90,7 @@ class Reference:
             part = [each[first : first + self._rows].to(self._device) for each in (tokens, targets, documents)]
             own = watched_part(watched, first * length, part[0].numel())[1]
             with _matmul_precision(self._uses_tf32):
-                loss, streams = self._pass(*part, token_weight=token_weight, kept=own)
+                loss, streams = self._pass(*part, token_weight=token_weight, kept=own, statistics=result.statistics)
             result.loss += loss / count
             for (kind, name), values in streams.items():
                 kept[kind, name].append(values if kind == OUTPUT else values / (token_weight * count))
@@ -97,8 +103,21 @@ class Reference:
         result.tensors |= {key: torch.cat(parts) for key, parts in kept.items()}
         return result
 
+    def update_buffers(self, statistics: dict[str, Tensor]) -> dict[str, float]:
+        """Returns the summed size of each one's changes."""
+        before = {name: self.model.weights[name].clone() for name in statistics}
+        self.model.update_buffers(statistics)
+        return {name: float((self.model.weights[name] - old).abs().sum()) for name, old in before.items()}
+
     def _pass(
-        self, tokens: Tensor, targets: Tensor, documents: Tensor, *, token_weight: float, kept: slice
+        self,
+        tokens: Tensor,
+        targets: Tensor,
+        documents: Tensor,
+        *,
+        token_weight: float,
+        kept: slice,
+        statistics: dict[str, Tensor],
     ) -> tuple[float, dict[tuple[str, str], Tensor]]:
         """Back through one layer at a time, since a reference kernel keeps every state and score."""
         context = Context((len(tokens), tokens.shape[1]), documents if self._args.loss.document_masking else None)
@@ -106,7 +125,10 @@ class Reference:
         inputs, streams = [tokens], {}
         with torch.no_grad():
             for name, layer in body:
-                inputs.append(layer(inputs[-1], context))
+                own = replace(context, terms={}, statistics={})
+                inputs.append(layer(inputs[-1], own))
+                for buffer, values in self.model.statistics_by_buffer(name, own).items():
+                    statistics[buffer] = values + statistics.get(buffer, 0)
                 streams[OUTPUT, name] = inputs[-1][kept].to(torch.float32, copy=True)
 
         loss, gradient = 0.0, None
@@ -134,11 +156,13 @@ def watched_part(watched: range, first: int, count: int) -> tuple[int, slice]:
 
 
 class ReferenceOptimizer:
-    """The textbook formulas. `state_dtype` is the format to which the run rounds its moments."""
+    """The textbook formulas, or a plugin's own on whole tensors. The run rounds its moments to `state_dtype`."""
 
     def __init__(self, config: OptimizerConfig, state_dtype: torch.dtype) -> None:
         self._config, self._state_dtype, self.updates = config, state_dtype, 0
         self._moments: dict[tuple[str, int], Tensor] = {}
+        self._optimizers = Optimizers(config)
+        self._states: dict[str, list[State]] = {}
 
     def step(self, model: LanguageModel, gradients: dict[str, Tensor], rate: float) -> dict[str, float]:
         """Update the weights in place. Returns the summed size of each one's changes."""
@@ -148,20 +172,42 @@ class ReferenceOptimizer:
         self.updates += 1
         for name, gradient in gradients.items():
             weight, spec = model.weights[name].data, model.specs[name]
-            decay = 0.0 if spec.kind in config.no_weight_decay else config.weight_decay
+            decay = 0.0 if spec.role.replace("convolution", "matrix") in config.no_weight_decay else config.weight_decay
+            step = OptimizerStep(rate * spec.lr_multiplier, decay, self.updates)
+            if self._optimizers.name_for(spec) in registered("optimizer"):
+                before = weight.clone()
+                self._plugin_update(name, spec, weight, gradient * clip, step)
+                sizes[name] = float(before.sub_(weight).abs_().sum())
+                continue
             old = [self._moments.get((name, index), gradient.new_zeros(())).float() for index in range(2)]
             direction, new = self._direction(gradient * clip, *old)
             for index, moment in enumerate(new):
                 self._moments[name, index] = moment if spec.fp32 else moment.to(self._state_dtype)
-            change = direction.add(weight, alpha=decay).mul_(rate)
+            change = direction.add(weight, alpha=decay).mul_(step.lr)
             weight.sub_(change)
             sizes[name] = float(change.abs_().sum())
         return sizes
 
+    def _plugin_update(
+        self, name: str, spec: ParameterSpec, weight: Tensor, gradient: Tensor, step: OptimizerStep
+    ) -> None:
+        optimizers = self._optimizers
+        if optimizers.takes_whole(spec):
+            states = self._states.get(name) or optimizers.new_matrix_states(spec, weight.device)
+            optimizers.update_matrices(spec, weight, gradient, states, step)
+        else:
+            kinds = optimizers.elementwise.state_names
+            states = self._states.get(name) or [{kind: torch.zeros_like(weight) for kind in kinds}]
+            weight.grad = gradient
+            optimizers.elementwise.update_all([weight], states, 1.0, step)
+            for values in () if spec.fp32 else states[0].values():
+                values.copy_(values.to(self._state_dtype))
+        self._states[name] = states
+
     def _direction(self, gradient: Tensor, mean: Tensor, square: Tensor) -> tuple[Tensor, list[Tensor]]:
         """The direction of the step, and the new moments."""
         settings = self._config.choice.params
-        match self._config.choice.family:
+        match "adam" if self._optimizers.matrix else self._config.choice.family:
             case "adam":
                 first, second = settings.betas or (0.9, 0.999)
                 mean, square = first * mean + (1 - first) * gradient, second * square + (1 - second) * gradient**2

@@ -178,6 +178,8 @@ class StepCheck:
         if results:
             rate = trainer.job.state.schedule.rate(self._optimizer.updates)
             self._update_sizes = self._optimizer.step(self._references[0].model, gradients, rate)
+            for reference, result in reversed(list(zip(self._references, results, strict=True))):
+                self._update_sizes |= reference.update_buffers(result.statistics)
             torch.cuda.empty_cache()  # NCCL and Triton cannot take memory from PyTorch's cache
         enter_phase(f"the update of step {self._step}")
 
@@ -217,7 +219,12 @@ class StepCheck:
             if self._references and self._step:
                 expected, size = self._references[0].model.weights[name], self._update_sizes.get(name, 0.0)
                 dtype = torch.float32 if spec.fp32 else self._master_dtype
-                self._note("update", name, _excess(whole.to(self._device), expected, dtype), size)
+                error = _excess(whole.to(self._device), expected, dtype)
+                if spec.update is None:
+                    self._note("update", name, error, size)
+                else:  # each reference has summed its own statistics
+                    rounding = _excess(self._references[-1].model.weights[name], expected, dtype)
+                    self._note("buffer", name, error, size, rounding)
                 self._note("copies", name, 0.0, size)
             for reference in self._references:
                 reference.model.weights[name].copy_(whole)

@@ -32,6 +32,7 @@ CHECKS = {
     "input_gradient": Check("layer input gradients", (1e-3, 1e-2, 1e-2, 5e-2, 2e-1)),
     "gradient": Check("parameter gradients", (1e-3, 2e-2, 2e-2, 5e-2, 2e-1)),
     "update": Check("optimizer updates", (5e-4, 5e-4, 5e-4, 5e-4, 5e-4)),
+    "buffer": Check("updates of saved buffers", (1e-3, 2e-2, 2e-2, 5e-2, 2e-1)),
     "copies": Check("copies of the weights", (1e-3, 2e-2, 2e-2, 2e-2, 2e-2)),
     "resumed_state": Check("resumed state", (0, 0, 0, 0, 0)),
     "resumed_loss": Check("resumed loss", (1e-5, 1e-4, 1e-4, 1e-4, 1e-3)),

@@ -46,7 +46,7 @@ def test_each_matrix_takes_its_own_method_and_the_cut():
     keys = {"attention_config": ["mamba", "global"], "hidden_size": 128, "no_weight_tying": True, "pos_emb": "learned"}
     model = declared(**keys, init_method="small_init", output_layer_init_method="normal", init_truncation=2)
     for name, spec in model.specs.items():
-        if spec.kind in ("matrix", "embedding", "head") and "conv" not in name and "dt_proj" not in name:
+        if spec.role in ("matrix", "embedding", "head") and "conv" not in name and "dt_proj" not in name:
             deviation = 0.2 if name.split(".")[-2] in ("out", "down", "out_proj") else math.sqrt(2 / 640)
             values = model.initial_values(name, seed=1) / deviation
             assert values.std().item() == pytest.approx(0.8796, rel=0.04), name  # of a normal cut at 2

@@ -22,7 +22,9 @@ from megatron_lite.model.activation_checkpointing import SAVED_OPERATORS, recomp
 from megatron_lite.model.ffn.mlp import MLP
 from megatron_lite.parallel.mesh import GROUP_TIMEOUT
 from megatron_lite.parallel.tensor import TensorParallel
-from megatron_lite.training.optim.optimizers import Update, build_optimizer
+from megatron_lite.training.engine.param_groups import ShardOptimizer
+from megatron_lite.training.optim.assignment import Optimizers
+from megatron_lite.training.optim.optimizers import Update
 from megatron_lite.training.startup import open_trainer
 from megatron_lite.training.trainer import Trainer
 from megatron_lite.utils.notices import notices_so_far
@@ -112,7 +114,7 @@ def test_kahan_follows_fp32_where_plain_bf16_stalls(tmp_path):
     def after_small_updates(dtype, kahan):
         weight = torch.ones(64, dtype=dtype)
         config = OptimizerConfig(optimizer={"type": "adam", "params": {"betas": [0.9, 0.95]}}, kahan_summation=kahan)
-        optimizer = build_optimizer([{"params": [weight], "weight_decay": 1.0}], config)
+        optimizer = ShardOptimizer([{"params": [weight], "weight_decay": 1.0}], Optimizers(config).elementwise)
         for done in range(500):  # each step and its decay take 2e-4, where bf16's spacing is 4e-3
             weight.grad, optimizer.update = torch.ones_like(weight), Update(1e-4, 1.0, done)
             optimizer.step()

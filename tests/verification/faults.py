@@ -94,8 +94,12 @@ def adapter_gradient(patch):
 
 
 def weight_decay_left_out(patch):
-    apply = optimizers.AdamW.apply
-    patch.setattr(optimizers.AdamW, "apply", lambda self, weights, decay, update: apply(self, weights, 0.0, update))
+    update_all = optimizers.AdamW.update_all
+
+    def spoiled(self, weights, states, divisor, step):
+        update_all(self, weights, states, divisor, step._replace(weight_decay=0.0))
+
+    patch.setattr(optimizers.AdamW, "update_all", spoiled)
 
 
 def working_weights_stale(patch):

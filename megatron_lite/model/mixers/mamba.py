@@ -7,11 +7,12 @@ import torch
 from torch import Generator, Tensor, nn
 
 from megatron_lite.config.layers.mamba import MambaConfig
-from megatron_lite.model.build import Build, declare
+from megatron_lite.model.build import Build
 from megatron_lite.model.context import Context
 from megatron_lite.model.initialization import ones, uniform
 from megatron_lite.model.linear import ColumnLinear, InnerRowLinear, RowLinear, matmul_flops
 from megatron_lite.model.mixers.recurrent import CausalConv, initial_dt_bias, scan_state
+from megatron_lite.model.parameters import declare
 from megatron_lite.model.sublayer import Sublayer
 
 

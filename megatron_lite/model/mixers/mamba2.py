@@ -4,12 +4,13 @@ import torch
 from torch import Generator, Tensor
 
 from megatron_lite.config.layers.mamba import Mamba2Config
-from megatron_lite.model.build import Build, declare
+from megatron_lite.model.build import Build
 from megatron_lite.model.context import Context
 from megatron_lite.model.initialization import ones
 from megatron_lite.model.linear import ColumnLinear, RowLinear, matmul_flops
 from megatron_lite.model.mixers.recurrent import CausalConv, initial_dt_bias, scan_state
 from megatron_lite.model.norms import SplitNorm
+from megatron_lite.model.parameters import declare
 from megatron_lite.model.sublayer import Sublayer
 
 

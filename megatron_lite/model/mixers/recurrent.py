@@ -6,9 +6,10 @@ import torch
 from torch import Generator, Tensor, nn
 
 from megatron_lite.config.layers.shared import SharedKeys
-from megatron_lite.model.build import Build, declare
+from megatron_lite.model.build import Build
 from megatron_lite.model.context import Context
 from megatron_lite.model.initialization import uniform
+from megatron_lite.model.parameters import declare
 
 
 class CausalConv(nn.Module):
@@ -19,7 +20,7 @@ class CausalConv(nn.Module):
         init = uniform(width**-0.5)
         self.history = width - 1
         self.flops_per_token = 2 * width * sum(parts)
-        self.weight = declare((sum(parts), width), init, "matrix", axis=0, parts=parts)
+        self.weight = declare((sum(parts), width), init, "convolution", axis=0, parts=parts)
         self.bias = declare((sum(parts),), init, "bias", axis=0, parts=parts) if bias else None
         self.kernel = build.kernels.select("causal_conv", fused, width=width, bias=bias)
 

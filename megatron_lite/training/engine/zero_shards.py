@@ -7,7 +7,9 @@ from typing import Any
 from torch import Tensor, nn
 
 from megatron_lite.checkpoint import WEIGHT
-from megatron_lite.training.optim.optimizers import Optimizer
+from megatron_lite.model.parameters import ParameterSpec
+from megatron_lite.parallel.mesh import Mesh
+from megatron_lite.training.engine.param_groups import ShardOptimizer
 from megatron_lite.utils.errors import TrainingError
 
 
@@ -16,15 +18,21 @@ class ZeroShard:
     """The flat run of one parameter's elements for which this rank keeps the master weights and optimizer state."""
 
     start: int
-    """Where the run begins in this tensor rank's part of the parameter."""
+    """Where the run begins in this tensor-parallel rank's part of the parameter."""
     tensors: dict[str, Tensor]
     """Views of the weights, and of each kind of optimizer state."""
     gradient: Callable[[], Tensor] | None
     """Valid between the last backward pass and the step. None if the parameter is frozen."""
     is_replicated: bool
+    """Whether every data-parallel rank has the same run."""
+
+    def is_first_copy(self, spec: ParameterSpec, mesh: Mesh) -> bool:
+        """Of the ranks in this pipeline stage that hold these elements, whether this is the first."""
+        copies = {axis: spec.is_replicated_over(axis) for axis in mesh.axes} | {"dp": self.is_replicated, "pp": False}
+        return all(mesh.axes[axis].rank == 0 for axis, has_copies in copies.items() if has_copies)
 
 
-def unsharded(parameter: nn.Parameter, optimizer: Optimizer | None) -> ZeroShard:
+def unsharded(parameter: nn.Parameter, optimizer: ShardOptimizer | None) -> ZeroShard:
     """For a parameter that is its own master."""
 
     def gradient() -> Tensor:
@@ -32,12 +40,12 @@ def unsharded(parameter: nn.Parameter, optimizer: Optimizer | None) -> ZeroShard
             parameter.grad = parameter.new_zeros(parameter.shape)
         return parameter.grad.view(-1)
 
-    state = optimizer.state_of(parameter) if optimizer and parameter.requires_grad else {}
+    state = optimizer.state_beside(parameter, parameter) if optimizer else {}
     tensors = {kind: tensor.detach().view(-1) for kind, tensor in {WEIGHT: parameter, **state}.items()}
     return ZeroShard(0, tensors, gradient if parameter.requires_grad else None, is_replicated=True)
 
 
-def find_zero_shard(parameter: Any, zero: Any, optimizer: Optimizer, dp_rank: int) -> ZeroShard | None:
+def find_zero_shard(parameter: Any, zero: Any, optimizer: ShardOptimizer, dp_rank: int) -> ZeroShard | None:
     """`zero` is the engine's optimizer: DeepSpeed's wrapper, or at stage 0 `optimizer` itself."""
     if hasattr(parameter, "ds_id"):
         return _stage_3_shard(parameter, zero, optimizer, dp_rank)
@@ -56,11 +64,11 @@ def find_zero_shard(parameter: Any, zero: Any, optimizer: Optimizer, dp_rank: in
             return master.grad.narrow(0, place.start, place.numel)
         return mapping.get_lp_grad_fragment(parameter._index_in_param_group).view(-1)
 
-    views = _views(master, optimizer, place.start, place.numel)
+    views = _views(parameter, master, optimizer, place.start, place.numel)
     return ZeroShard(mapping.lp_fragment_address.start, views, gradient, is_replicated=False)
 
 
-def _stage_3_shard(parameter: Any, zero: Any, optimizer: Optimizer, dp_rank: int) -> ZeroShard | None:
+def _stage_3_shard(parameter: Any, zero: Any, optimizer: ShardOptimizer, dp_rank: int) -> ZeroShard | None:
     size = parameter.ds_tensor.ds_numel
     length = min(size, parameter.ds_numel - dp_rank * size)  # the last shards are padded
     if length <= 0:
@@ -68,7 +76,7 @@ def _stage_3_shard(parameter: Any, zero: Any, optimizer: Optimizer, dp_rank: int
     if not parameter.requires_grad:
         return ZeroShard(dp_rank * size, {WEIGHT: parameter.ds_tensor.data[:length]}, None, is_replicated=False)
     group, offset, _ = zero.grad_position[zero.get_param_id(parameter)]
-    views = _views(zero.fp32_partitioned_groups_flat[group], optimizer, offset, length)
+    views = _views(parameter, zero.fp32_partitioned_groups_flat[group], optimizer, offset, length)
 
     def gradient() -> Tensor:
         return zero._get_fp32_grad_state_partition(parameter, release_swap_buffers=True)[0].view(-1)[:length]
@@ -76,12 +84,12 @@ def _stage_3_shard(parameter: Any, zero: Any, optimizer: Optimizer, dp_rank: int
     return ZeroShard(dp_rank * size, views, gradient, is_replicated=False)
 
 
-def _views(master: Tensor, optimizer: Optimizer, start: int, length: int) -> dict[str, Tensor]:
-    tensors = {WEIGHT: master, **optimizer.state_of(master)}
+def _views(parameter: Tensor, master: Tensor, optimizer: ShardOptimizer, start: int, length: int) -> dict[str, Tensor]:
+    tensors = {WEIGHT: master, **optimizer.state_beside(parameter, master)}
     return {kind: tensor.detach().narrow(0, start, length) for kind, tensor in tensors.items()}
 
 
-def refresh_working_weights(zero: Any, optimizer: Optimizer) -> None:
+def refresh_working_weights(zero: Any, optimizer: ShardOptimizer) -> None:
     """Collective: bring the model's weights up to date with the masters."""
     from deepspeed.runtime.bf16_optimizer import BF16_Optimizer
     from deepspeed.runtime.zero.stage3 import DeepSpeedZeroOptimizer_Stage3

@@ -1,123 +1,107 @@
-"""Optimizers. They treat every element alike, so it does not matter how ZeRO flattens and divides the parameters."""
+"""The built-in optimizers, and the registry that `optimizer.type` chooses from."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.optim.adam import adam
 
-from megatron_lite.config.optimization import OptimizerConfig
-
-_CHUNK = 1 << 22  # elements; bounds the fp32 temporaries of a bf16 update
+from megatron_lite.config.optimizers import AdamParams, OptimizerParams, add_optimizer_type
+from megatron_lite.plugins.registry import require_subclass
+from megatron_lite.training.optim.base import MatrixOptimizer, Optimizer, OptimizerStep, State
 
 
 class Update(NamedTuple):
+    """What the trainer has decided for a step."""
+
     learning_rate: float
     divisor: float
     """Divides the gradient: it undoes the loss scale, and clips."""
     earlier_updates: int
 
-
-class Optimizer(torch.optim.Optimizer):
-    """`step` applies `self.update`, or nothing if that is None: DeepSpeed calls it, but the trainer decides."""
-
-    state_kinds: tuple[str, ...]
-
-    def __init__(self, groups: list[dict[str, Any]], config: OptimizerConfig) -> None:
-        super().__init__(groups, {"lr": 0.0})
-        self.settings = config.choice.params
-        self.update: Update | None = None
-
-    def state_of(self, weights: Tensor) -> dict[str, Tensor]:
-        if not self.state[weights]:
-            self.state[weights].update({kind: torch.zeros_like(weights) for kind in self.state_kinds})
-        return self.state[weights]
-
-    @torch.no_grad()
-    def step(self, closure: Any = None) -> Any:
-        if self.update is None:
-            return
-        for group in self.param_groups:
-            if weights := [each for each in group["params"] if each.grad is not None]:
-                self.apply(weights, group["weight_decay"], self.update)
-
-    def apply(self, weights: list[Tensor], decay: float, update: Update) -> None:
-        """Work through each tensor in fp32 chunks."""
-        for tensor in weights:
-            assert tensor.grad is not None
-            flat = (each.view(-1).split(_CHUNK) for each in (tensor, tensor.grad, *self.state_of(tensor).values()))
-            for weight, gradient, *state in zip(*flat, strict=True):
-                self.apply_to_chunk(weight, gradient.float() / update.divisor, state, decay, update)
-
-    def apply_to_chunk(self, weight: Tensor, grad: Tensor, state: list[Tensor], decay: float, update: Update) -> None:
-        raise NotImplementedError
+    def for_parameters(self, weight_decay: float, lr_multiplier: float) -> OptimizerStep:
+        return OptimizerStep(self.learning_rate * lr_multiplier, weight_decay, self.earlier_updates + 1)
 
 
 class AdamW(Optimizer):
-    state_kinds: tuple[str, ...] = ("exp_avg", "exp_avg_sq")
+    state_names = ("exp_avg", "exp_avg_sq")
 
-    @property
-    def constants(self) -> tuple[float, float, float]:
-        return *(self.settings.betas or (0.9, 0.999)), self.settings.eps or 1e-8
-
-    def apply(self, weights: list[Tensor], decay: float, update: Update) -> None:
-        device, (beta1, beta2, eps) = weights[0].device, self.constants
+    def update_all(self, weights: list[Tensor], states: list[State], divisor: float, step: OptimizerStep) -> None:
+        device, (beta1, beta2, eps) = weights[0].device, _adam_constants(self.params)
         adam(
             weights,
             [each.grad for each in weights if each.grad is not None],
-            [self.state_of(each)["exp_avg"] for each in weights],
-            [self.state_of(each)["exp_avg_sq"] for each in weights],
+            [state["exp_avg"] for state in states],
+            [state["exp_avg_sq"] for state in states],
             max_exp_avg_sqs=[],
-            state_steps=list(torch.full((len(weights),), float(update.earlier_updates), device=device)),
+            state_steps=list(torch.full((len(weights),), step.number - 1.0, device=device)),
             fused=True,
-            grad_scale=torch.full((), update.divisor, device=device),
+            grad_scale=torch.full((), divisor, device=device),
             decoupled_weight_decay=True,
             amsgrad=False,
             beta1=beta1,
             beta2=beta2,
-            lr=update.learning_rate,
-            weight_decay=decay,
+            lr=step.lr,
+            weight_decay=step.weight_decay,
             eps=eps,
             maximize=False,
         )
 
 
-class KahanAdamW(AdamW):
+class KahanAdamW(Optimizer):
     """For bf16 weights: what rounding takes from a change, decay included, is carried into the next one."""
 
-    state_kinds = ("exp_avg", "exp_avg_sq", "compensation")
-    apply = Optimizer.apply
+    state_names = ("exp_avg", "exp_avg_sq", "compensation")
+    upcasts = False
 
-    def apply_to_chunk(self, weight: Tensor, grad: Tensor, state: list[Tensor], decay: float, update: Update) -> None:
-        (beta1, beta2, eps), count = self.constants, update.earlier_updates + 1
-        mean, square, compensation = state[0].float().lerp(grad, 1 - beta1), state[1].float(), state[2]
-        square = square.lerp(grad.square(), 1 - beta2)
-        direction = mean / (1 - beta1**count) / ((square / (1 - beta2**count)).sqrt() + eps)
+    def update(self, weight: Tensor, gradient: Tensor, state: State, step: OptimizerStep) -> None:
+        beta1, beta2, eps = _adam_constants(self.params)
+        mean = state["exp_avg"].float().lerp(gradient, 1 - beta1)
+        square = state["exp_avg_sq"].float().lerp(gradient.square(), 1 - beta2)
+        direction = mean / (1 - beta1**step.number) / ((square / (1 - beta2**step.number)).sqrt() + eps)
         before = weight.float().clone()
-        change = compensation - update.learning_rate * (direction + decay * before)
+        change = state["compensation"] - step.lr * (direction + step.weight_decay * before)
         weight.copy_(before + change)
-        compensation.copy_(change - (weight - before))
-        state[0].copy_(mean)
-        state[1].copy_(square)
+        state["compensation"].copy_(change - (weight - before))
+        state["exp_avg"].copy_(mean)
+        state["exp_avg_sq"].copy_(square)
 
 
 class Lion(Optimizer):
-    state_kinds = ("exp_avg",)
+    state_names = ("exp_avg",)
+    upcasts = False
 
-    def apply_to_chunk(self, weight: Tensor, grad: Tensor, state: list[Tensor], decay: float, update: Update) -> None:
-        (beta1, beta2), mean = self.settings.betas or (0.9, 0.99), state[0].float()
-        weight.sub_(mean.lerp(grad, 1 - beta1).sign() + decay * weight, alpha=update.learning_rate)
-        state[0].copy_(mean.lerp(grad, 1 - beta2))
+    def update(self, weight: Tensor, gradient: Tensor, state: State, step: OptimizerStep) -> None:
+        (beta1, beta2), mean = self.params.betas or (0.9, 0.99), state["exp_avg"].float()
+        weight.sub_(mean.lerp(gradient, 1 - beta1).sign() + step.weight_decay * weight, alpha=step.lr)
+        state["exp_avg"].copy_(mean.lerp(gradient, 1 - beta2))
 
 
 class SGD(Optimizer):
-    state_kinds = ("momentum",)
+    state_names = ("momentum",)
+    upcasts = False
 
-    def apply_to_chunk(self, weight: Tensor, grad: Tensor, state: list[Tensor], decay: float, update: Update) -> None:
-        state[0].mul_(self.settings.momentum or 0.0).add_(grad)
-        weight.sub_(state[0] + decay * weight, alpha=update.learning_rate)
+    def update(self, weight: Tensor, gradient: Tensor, state: State, step: OptimizerStep) -> None:
+        momentum = state["momentum"].mul_(self.params.momentum or 0.0).add_(gradient)
+        weight.sub_(momentum + step.weight_decay * weight, alpha=step.lr)
 
 
-def build_optimizer(groups: list[dict[str, Any]], config: OptimizerConfig) -> Optimizer:
-    families = {"adam": KahanAdamW if config.kahan_summation else AdamW, "lion": Lion, "sgd": SGD}
-    return families[config.choice.family](groups, config)
+def _adam_constants(params: AdamParams) -> tuple[float, float, float]:
+    return *(params.betas or (0.9, 0.999)), params.eps or 1e-8
+
+
+OPTIMIZERS: dict[str, type[Optimizer]] = {"adam": AdamW, "lion": Lion, "sgd": SGD}
+
+
+def register_optimizer(name: str, optimizer: type[Optimizer], params: type[OptimizerParams] | None = None) -> None:
+    """Let `optimizer.type` name an optimizer of your own. The fields of `params` are the keys of `optimizer.params`."""
+    require_subclass(optimizer, Optimizer, name)
+    # A matrix optimizer's keys also set the AdamW that takes the other parameters.
+    base = AdamParams if issubclass(optimizer, MatrixOptimizer) else OptimizerParams
+    params = params or base
+    require_subclass(params, base, name)
+    names = optimizer.state_names
+    if isinstance(names, str) or not all(each.isidentifier() and each not in ("weight", "gradient") for each in names):
+        raise ValueError(f"the state_names of '{name}' must be a tuple of identifiers other than weight and gradient")
+    add_optimizer_type(name, params)
+    OPTIMIZERS[name] = optimizer
