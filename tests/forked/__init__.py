@@ -26,8 +26,10 @@ _ENVIRONMENT = os.environ | {"PYTHONPATH": str(ROOT)}  # before any test has cha
 @functools.cache
 def executable():
     """The stand-in's path. The first call starts the server, which ends with this process."""
-    if sys.platform != "linux" or any(map(os.path.exists, ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg"))):
-        return sys.executable  # the server imports DeepSpeed for the CPU, and forking is unsafe on macOS
+    can_fork = sys.platform == "linux" and _ENVIRONMENT.get("OMP_NUM_THREADS") == "1"
+    has_gpu = any(map(os.path.exists, ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")))
+    if has_gpu or not can_fork:  # the server sets DeepSpeed up for the CPU
+        return sys.executable
     folder = Path(tempfile.mkdtemp(prefix="forked-"))
     stand_in, address = folder / "python", str(folder / "socket")
     client = [sys.executable, "-I", "-S", str(Path(__file__).with_name("client.py"))]

@@ -16,21 +16,26 @@ import traceback
 from contextlib import suppress
 
 PRELOADED = (
-    *("torch._dynamo", "deepspeed.runtime.engine", "deepspeed.runtime.pipe.engine", "deepspeed.runtime.zero.stage3"),
-    *("megatron_lite.training", "megatron_lite.kernels.simd.launch", "pytest"),
+    *("deepspeed.runtime.engine", "deepspeed.runtime.pipe.engine", "deepspeed.runtime.zero.stage3"),
+    *("megatron_lite.training", "pytest"),
 )
 
 
 def preload():
     gc.disable()
-    from numba.core.registry import cpu_target
+    import torch
 
+    from megatron_lite import build_model, load_config
     from megatron_lite.training.engine.deepspeed_patches import import_deepspeed
+    from megatron_lite.utils.notices import forget_notices
+    from tests.support import write_config
 
     import_deepspeed("cpu")
     for name in PRELOADED:
         importlib.import_module(name)
-    cpu_target.target_context.refresh()  # Numba's own late imports
+    # A first pass imports Dynamo and Numba, and loads the kernels that most tests need.
+    build_model(load_config(write_config(os.getcwd())))(torch.zeros(2, 16, dtype=torch.long)).sum().backward()
+    forget_notices()
     gc.freeze()
     gc.enable()
     assert len(os.listdir("/proc/self/task")) == 1, "a process with threads cannot be forked safely"
