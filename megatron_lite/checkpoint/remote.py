@@ -180,5 +180,5 @@ class Remote:
             yield
         except UserError:
             raise
-        except Exception as error:  # each back end has its own errors
+        except Exception as error:  # each backend has its own errors
             raise RemoteFailure(f"{self.url}: {type(error).__name__}: {error}") from None

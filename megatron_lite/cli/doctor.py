@@ -67,7 +67,7 @@ def run(arguments: argparse.Namespace) -> int:
         if chosen is None:
             print("    None is fused, so a run that needs it is refused unless kernel_backends names one.")
         broken += [f"{operation}/{result.backend}" for result in results if result.broken]
-    print("\n`mamba` blocks, unlike `mamba2`, use the reference unless their mamba_*_fusion keys are set.")
+    print("\n`mamba` layers, unlike `mamba2`, use the reference unless their mamba_*_fusion keys are set.")
     if broken:
         problem = device.type == "cuda" and triton_problem()
         remedy = problem or "Reinstall the package, or name another backend in kernel_backends"

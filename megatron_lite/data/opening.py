@@ -192,15 +192,15 @@ def _checked(
     name: str, file: TokenFile, cache: Cache, data: DataConfig, vocab_size: int, labels: bool = False, key: Any = ()
 ) -> Source:
     paths = [each.path for each in file.files]
-    survey = FileSummary(
-        *cache.about_files(paths, lambda: list(file.survey()), f"Checking {name}", FileSummary._fields, key)
+    summary = FileSummary(
+        *cache.about_files(paths, lambda: list(file.summarize()), f"Checking {name}", FileSummary._fields, key)
     )
-    file.expect(survey)
-    check_ids(name, 0 if labels else survey.lowest_id, survey.highest_id, vocab_size)
+    file.expect(summary)
+    check_ids(name, 0 if labels else summary.lowest_id, summary.highest_id, vocab_size)
     if data.mmap_warmup:
         with long_phase(f"Reading {name} into the page cache"):
             file.warm_up()
-    return Source(name, file, survey.fingerprint, cache)
+    return Source(name, file, summary.fingerprint, cache)
 
 
 def _inert_keys(met: set[str], data: DataConfig) -> dict[str, str]:

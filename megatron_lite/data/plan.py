@@ -9,7 +9,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, ValidationIn
 from megatron_lite.config.data import PackImpl
 from megatron_lite.config.section import Count, Positive
 from megatron_lite.data.index_size import samples_to_plan
-from megatron_lite.data.samples import Packing, Reading
+from megatron_lite.data.samples import EarlierPacking, Packing
 from megatron_lite.data.source import Source
 from megatron_lite.utils.errors import CheckpointError, DataError
 from megatron_lite.utils.notices import notice
@@ -32,7 +32,7 @@ class Member(_Record):
     weight: float
     planned: Positive | None  # the samples that its first order was built for; None for one pass
     served: Count  # its samples that were read, under this packing, before this mix began
-    earlier: list[Reading] = []  # what was read under other packings, oldest first
+    earlier: list[EarlierPacking] = []  # what was read under other packings, oldest first
 
 
 class Plan(_Record):
@@ -172,7 +172,7 @@ def _before_new_packing(member: Member, stored: Plan) -> Member:
     if not member.served:
         return member
     packing = stored.model_dump(include={"seq_length", "pack_impl", "allow_chopped"})
-    reading = Reading(**packing, planned=member.planned, served=member.served)
+    reading = EarlierPacking(**packing, planned=member.planned, served=member.served)
     return member.model_copy(update={"served": 0, "earlier": [*member.earlier, reading]})
 
 

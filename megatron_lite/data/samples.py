@@ -39,7 +39,7 @@ class Packing:
     eod_id: int
 
 
-class Reading(BaseModel, frozen=True, extra="forbid"):
+class EarlierPacking(BaseModel, frozen=True, extra="forbid"):
     """How much of a dataset was read under a packing that the run has left behind."""
 
     seq_length: Positive
@@ -56,7 +56,7 @@ class Samples:
     """
 
     def __init__(
-        self, source: Source, packing: Packing, seed: int, planned: int | None, earlier: Sequence[Reading] = ()
+        self, source: Source, packing: Packing, seed: int, planned: int | None, earlier: Sequence[EarlierPacking] = ()
     ) -> None:
         """The first order holds at least `planned` samples, or one pass if that is None.
 

@@ -27,8 +27,8 @@ _LENGTH, _OFFSET = np.dtype("<i4"), np.dtype("<i8")
 _BLOCK = 1 << 20  # entries handled at a time, so that memory does not grow with the file
 
 # A .bin of more blocks than this is sampled for its fingerprint. Stored data positions depend on these numbers.
-_SURVEY_BLOCKS, _SURVEY_BLOCK_BYTES = 256, 1 << 20
-_FEWEST_SURVEY_BLOCKS = 8  # of each shard, where several share the blocks
+_SAMPLED_BLOCKS, _SAMPLED_BLOCK_BYTES = 256, 1 << 20
+_FEWEST_SAMPLED_BLOCKS = 8  # of each shard, where several share the blocks
 
 NOT_LEARNED = -100  # as a label
 
@@ -66,7 +66,7 @@ class TokenArray:
         return ids if self.mask is None else np.where(self.mask.ids(start, count), ids.astype(np.int32), NOT_LEARNED)
 
     def sample(self, blocks: int) -> Iterator[np.ndarray]:
-        for block in self.file.sample(blocks, _SURVEY_BLOCK_BYTES, self.header):
+        for block in self.file.sample(blocks, _SAMPLED_BLOCK_BYTES, self.header):
             yield np.frombuffer(block, self.dtype)
 
 
@@ -85,7 +85,7 @@ class TokenFile:
 
     @classmethod
     def open(cls, prefix: Path) -> Self:
-        """Map a pair, with the checks that take no time. `survey` makes the others."""
+        """Map a pair, with the checks that take no time. `summarize` makes the others."""
         bin_path, idx_path = bin_and_idx(prefix)
         try:
             index = MappedFile(idx_path)
@@ -179,21 +179,21 @@ class TokenFile:
             yield lengths
             position = int(ends[-1])
 
-    def survey(self) -> FileSummary:
+    def summarize(self) -> FileSummary:
         """Check the index, and fingerprint the lengths and the tokens."""
         digest, lowest, highest = xxhash.xxh3_128(), 0, 0
         for lengths in self.checked_lengths():
             digest.update(lengths.data)
         for array in self._arrays:
-            for ids in array.sample(self._survey_blocks):
+            for ids in array.sample(self._sampled_blocks):
                 lowest, highest = min(lowest, int(ids.min())), max(highest, int(ids.max()))
                 digest.update(ids.data)
-        file_digests = [file.digest(self._survey_blocks, _SURVEY_BLOCK_BYTES) for file in self.files]
+        file_digests = [file.digest(self._sampled_blocks, _SAMPLED_BLOCK_BYTES) for file in self.files]
         return FileSummary(digest.hexdigest(), lowest, highest, file_digests)
 
-    def expect(self, survey: FileSummary) -> None:
-        for file, digest in zip(self.files, survey.file_digests, strict=True):
-            file.expect(digest, self._survey_blocks, _SURVEY_BLOCK_BYTES)
+    def expect(self, summary: FileSummary) -> None:
+        for file, digest in zip(self.files, summary.file_digests, strict=True):
+            file.expect(digest, self._sampled_blocks, _SAMPLED_BLOCK_BYTES)
 
     def warm_up(self) -> None:
         for array in self._arrays:
@@ -206,8 +206,8 @@ class TokenFile:
         return [*self.shards, *(shard.mask for shard in self.shards if shard.mask is not None)]
 
     @property
-    def _survey_blocks(self) -> int:
-        return min(_SURVEY_BLOCKS, max(_SURVEY_BLOCKS // len(self.shards), _FEWEST_SURVEY_BLOCKS))
+    def _sampled_blocks(self) -> int:
+        return min(_SAMPLED_BLOCKS, max(_SAMPLED_BLOCKS // len(self.shards), _FEWEST_SAMPLED_BLOCKS))
 
 
 def _read_header(path: Path) -> tuple[np.dtype, int]:

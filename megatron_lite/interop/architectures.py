@@ -7,7 +7,7 @@ from megatron_lite.config.model import ModelConfig
 from megatron_lite.interop.layers import Inexpressible, uniform_keys
 from megatron_lite.interop.names import ALWAYS_ZERO, Stored, Table
 from megatron_lite.interop.settings import (
-    Activation,
+    ActivationSetting,
     Fixed,
     Heads,
     Keys,
@@ -58,7 +58,7 @@ _LLAMA = (
     RmsEpsilon("rms_norm_eps"),
     Heads(free=True),
     RotarySetting(partial=False),
-    Activation(
+    ActivationSetting(
         silu="swiglu", swish="swiglu", gelu="geglu", gelu_python="geglu", relu="reglu", sigmoid="glu", linear="bilinear"
     ),
 )
@@ -118,7 +118,7 @@ GPT_NEOX = Architecture(
         Same("hidden_dropout", "hidden_dropout"),
         Heads(free=False),
         RotarySetting(partial=True),
-        Activation(gelu="gelu", gelu_pytorch_tanh="gelu_tanh", gelu_new="gelu_tanh", gelu_fast="gelu_tanh",
+        ActivationSetting(gelu="gelu", gelu_pytorch_tanh="gelu_tanh", gelu_new="gelu_tanh", gelu_fast="gelu_tanh",
                    gelu_python="gelu", gelu_python_tanh="gelu_tanh", gelu_accurate="gelu_tanh",
                    relu="relu", silu="silu", swish="swish", mish="mish"),
     ),

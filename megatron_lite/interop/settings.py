@@ -77,7 +77,7 @@ class Tying:
         return {"tie_word_embeddings": not config.no_weight_tying}
 
 
-class Activation:
+class ActivationSetting:
     """From their name to ours. `gelu_tanh` is our `gelu` with `bias_gelu_fusion`."""
 
     def __init__(self, **names: str) -> None:

@@ -108,7 +108,7 @@ def test_a_cached_order_is_reused_rebuilt_if_damaged_and_never_stale(corpus, wri
     assert len(cached("fresh")) == 6
 
 
-def test_a_remembered_survey_is_dropped_when_the_file_is_touched(corpus, write_pair, monkeypatch):
+def test_a_remembered_summary_is_dropped_when_the_file_is_touched(corpus, write_pair, monkeypatch):
     monkeypatch.setattr(cache, "_WORTH_REMEMBERING", 0)
     write_pair("a", [[1, 2]])
     os.utime("a.bin", (1, 1))

@@ -17,7 +17,7 @@ DOCUMENTS = st.lists(st.lists(st.integers(0, 255), max_size=6), max_size=8)
 
 def read_checked(prefix):
     file = TokenFile.open(Path(prefix))
-    file.survey()
+    file.summarize()
     return [file[n].tolist() for n in range(len(file))]
 
 
@@ -122,9 +122,9 @@ def test_an_id_outside_the_vocabulary_is_found_before_training(corpus, write_pai
         corpus(data_path="a", vocab_size=100)
 
 
-def test_an_id_that_the_survey_of_a_large_file_misses_is_found_when_read(corpus, write_pair, monkeypatch):
-    monkeypatch.setattr(token_file, "_SURVEY_BLOCKS", 2)
-    monkeypatch.setattr(token_file, "_SURVEY_BLOCK_BYTES", 4)
+def test_an_id_that_the_summary_of_a_large_file_misses_is_found_when_read(corpus, write_pair, monkeypatch):
+    monkeypatch.setattr(token_file, "_SAMPLED_BLOCKS", 2)
+    monkeypatch.setattr(token_file, "_SAMPLED_BLOCK_BYTES", 4)
     write_pair("a", [[1, 1, 1, 1, 100, 1, 1, 1, 1]])
     stream = corpus(train_data_paths="a", vocab_size=100).stream("train", 1)
     with pytest.raises(DataError, match="a holds the token id 100"):

@@ -21,7 +21,7 @@ _DEEPEST = 3  # archives within archives
 _Member = tuple[str, Record | BadRecord | None]  # None for one that is not data
 
 
-class Shard(NamedTuple):
+class TarShard(NamedTuple):
     path: str
     rows: int  # as the manifest promises
 
@@ -49,7 +49,7 @@ def read_tar(path: str, reading: Reading) -> Iterator[Item]:
     return _data(_members_with_retries(path, reading), reading)
 
 
-def list_shards(manifest: str) -> list[Shard]:
+def list_shards(manifest: str) -> list[TarShard]:
     base, query = split_query(manifest)
     folder = "".join(base.rpartition("/")[:2])
     shards = []
@@ -64,7 +64,7 @@ def list_shards(manifest: str) -> list[Shard]:
                 raise BadRecord(f"the shard {name!r} is not within the manifest's folder")
         except BadRecord as problem:
             raise DataError(f"{shown(manifest)}, line {number}: {problem}.") from problem
-        shards.append(Shard(f"{folder}{name.removesuffix('.tar')}.tar{query}", rows))
+        shards.append(TarShard(f"{folder}{name.removesuffix('.tar')}.tar{query}", rows))
     return shards
 
 

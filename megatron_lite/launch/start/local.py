@@ -21,8 +21,8 @@ def count_gpus(config: LaunchConfig) -> int:
     """Only torch knows what it can use. It is asked in a child, and only where a driver makes that worth the time."""
     if config.device == "cpu" or not any(Path(name).exists() for name in _GPU_DRIVER_FILES):
         return 0
-    question = [sys.executable, "-P", "-c", "import torch; print(torch.cuda.device_count())"]
-    answer = subprocess.run(question, env=os.environ | config.env, stdout=subprocess.PIPE, text=True, check=True)
+    command = [sys.executable, "-P", "-c", "import torch; print(torch.cuda.device_count())"]
+    answer = subprocess.run(command, env=os.environ | config.env, stdout=subprocess.PIPE, text=True, check=True)
     return int(answer.stdout.split()[-1])
 
 

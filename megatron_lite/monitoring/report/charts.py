@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from megatron_lite.monitoring.record_format import Event
-from megatron_lite.monitoring.report.groups import Group, as_text
+from megatron_lite.monitoring.report.groups import RunGroup, as_text
 from megatron_lite.monitoring.report.progress import X_AXES, progress_at
 from megatron_lite.monitoring.report.runs import Run, Series
 from megatron_lite.monitoring.report.styles import Style
@@ -69,7 +69,7 @@ class Chart:
         ]
 
 
-def metric_charts(groups: list[Group], metrics: list[str], axis: str) -> list[Chart]:
+def metric_charts(groups: list[RunGroup], metrics: list[str], axis: str) -> list[Chart]:
     """One for each metric, except that the same parameter of every layer shares one."""
     by_pattern: dict[str, list[str]] = defaultdict(list)
     for metric in metrics:
@@ -93,7 +93,7 @@ def particulars(event: Event) -> str:
     return ", ".join(f"{key}: {as_text(each)}" for key, each in (event.model_extra or {}).items() if each is not None)
 
 
-def _curve(group: Group, metric: str, axis: str, most_points: int) -> Line | None:
+def _curve(group: RunGroup, metric: str, axis: str, most_points: int) -> Line | None:
     """Long runs become means over equal spans of steps.
 
     The band holds the seeds. For a single run it holds each span's steps, so that no spike is lost.
@@ -134,7 +134,7 @@ def _x(run: Run, axis: str, steps: np.ndarray) -> np.ndarray:
     return x
 
 
-def _marks(groups: list[Group], axis: str) -> list[Mark]:
+def _marks(groups: list[RunGroup], axis: str) -> list[Mark]:
     hidden = _ROUTINE_EVENTS if len(groups) > FEW_GROUPS else ()
     marks = []
     for group in groups:

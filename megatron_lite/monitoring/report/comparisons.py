@@ -7,20 +7,20 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from megatron_lite.monitoring.report.charts import TITLES, Chart, Line
-from megatron_lite.monitoring.report.groups import VARIANT, Group, as_text, describe, differing_keys
+from megatron_lite.monitoring.report.groups import VARIANT, RunGroup, as_text, describe, differing_keys
 from megatron_lite.monitoring.report.progress import total
 from megatron_lite.monitoring.report.scaling import fit_scaling_law
 from megatron_lite.monitoring.report.styles import styles_for
 
 
 class _Result(NamedTuple):
-    group: Group
+    group: RunGroup
     mean: float
     low: float
     high: float
 
 
-def comparison_charts(groups: list[Group], metric: str) -> list[Chart]:
+def comparison_charts(groups: list[RunGroup], metric: str) -> list[Chart]:
     results = [
         _Result(group, finals.mean(), finals.min(), finals.max())
         for group in groups

@@ -19,7 +19,7 @@ VARIANT = "variant"
 
 
 @dataclass(eq=False)
-class Group:
+class RunGroup:
     label: str
     runs: list[Run]
     settings: dict[str, Any]
@@ -36,7 +36,7 @@ class Group:
         return None if None in values else np.array(values)
 
 
-def group_seeds(runs: list[Run]) -> list[Group]:
+def group_seeds(runs: list[Run]) -> list[RunGroup]:
     members: dict[str, list[Run]] = defaultdict(list)
     for position, run in enumerate(runs):
         # A seed that is behind stands alone: it would cut the mean short, or make it jump.
@@ -49,7 +49,7 @@ def group_seeds(runs: list[Run]) -> list[Group]:
     if not any(settings):
         settings = _independent_differences([training_config(first) for first, *_ in groups])
     return [
-        Group(label if labels.count(label) == 1 else _told_apart(label, group), group, swept, style)
+        RunGroup(label if labels.count(label) == 1 else _told_apart(label, group), group, swept, style)
         for label, group, swept, style in zip(labels, groups, settings, styles_for(settings), strict=True)
     ]
 

@@ -10,7 +10,7 @@ from typing import Any
 from megatron_lite.monitoring.record_format import Energy
 from megatron_lite.monitoring.report.charts import Chart, particulars
 from megatron_lite.monitoring.report.drawing import inline_svg
-from megatron_lite.monitoring.report.groups import Group, as_text, differing_keys, dotted, training_config
+from megatron_lite.monitoring.report.groups import RunGroup, as_text, differing_keys, dotted, training_config
 from megatron_lite.monitoring.report.markup import Markup, table, tag
 from megatron_lite.monitoring.report.results import NONE, ranked, summary
 from megatron_lite.monitoring.report.runs import Run
@@ -24,7 +24,7 @@ _HEAD = (
 )
 
 
-def render_page(groups: list[Group], losses: list[str], headline: list[Chart], others: list[Chart]) -> str:
+def render_page(groups: list[RunGroup], losses: list[str], headline: list[Chart], others: list[Chart]) -> str:
     runs = [run for group in groups for run in group.runs]
     title = ", ".join(run.name for run in runs) if len(runs) <= 4 else f"{len(runs)} runs"
     style = Markup(files(__package__).joinpath("style.css").read_text(encoding="utf-8"))
@@ -44,7 +44,7 @@ def render_page(groups: list[Group], losses: list[str], headline: list[Chart], o
     return f"<!doctype html>\n{tag('html', head, body, lang='en')}\n"
 
 
-def _label(group: Group) -> Markup:
+def _label(group: RunGroup) -> Markup:
     """With a sample of its line."""
     colour, dashes = group.style
     ends = accumulate(2 * length for length in dashes or (1, 0))
@@ -52,7 +52,7 @@ def _label(group: Group) -> Markup:
     return tag("span", tag("i", style=f"background: repeating-linear-gradient(90deg, {stops})"), group.label)
 
 
-def _ranking(groups: list[Group], losses: list[str]) -> Iterator[Markup]:
+def _ranking(groups: list[RunGroup], losses: list[str]) -> Iterator[Markup]:
     rows = [(_label(group), summary(group, losses)) for group in ranked(groups, next(iter(losses), None))]
     yield table(["Config", *rows[0][1]], ([label, *row.values()] for label, row in rows))
     if any(len(group.runs) > 1 for group in groups):
@@ -78,7 +78,7 @@ def _other_charts(charts: list[Chart]) -> Iterator[Markup]:
         yield _figures(members)
 
 
-def _differences(groups: list[Group]) -> Iterator[Markup]:
+def _differences(groups: list[RunGroup]) -> Iterator[Markup]:
     groups = [group for group in groups if group.runs[0].record]
     if len(groups) < 2:
         return

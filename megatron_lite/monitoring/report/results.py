@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from megatron_lite.monitoring.report.groups import Group, as_text
+from megatron_lite.monitoring.report.groups import RunGroup, as_text
 from megatron_lite.monitoring.report.progress import total
 from megatron_lite.monitoring.report.runs import Run
 
@@ -59,17 +59,17 @@ def to_csv(rows: list[dict[str, Any]]) -> str:
     return text.getvalue()
 
 
-def ranked(groups: list[Group], metric: str | None) -> list[Group]:
+def ranked(groups: list[RunGroup], metric: str | None) -> list[RunGroup]:
     """The lowest first. Unfinished runs come last, since their values are from earlier steps."""
 
-    def rank(group: Group) -> tuple[bool, float]:
+    def rank(group: RunGroup) -> tuple[bool, float]:
         finals = group.finals(metric or "")
         return not group.is_finished, math.inf if finals is None else float(finals.mean())
 
     return sorted(groups, key=rank)
 
 
-def summary(group: Group, losses: list[str]) -> Mapping[str, str]:
+def summary(group: RunGroup, losses: list[str]) -> Mapping[str, str]:
     """A row of the ranking, after its label. Losses are the seeds' mean and sample standard deviation."""
     first = group.runs[0]
     tokens, flops = total(first, "tokens"), total(first, "flops")
