@@ -18,6 +18,7 @@ _NAMES_BY_MODULE = {
     "model.linear": "ColumnLinear Linear RowLinear",
     "model.norms": "Norm",
     "model.parameters": "declare declare_buffer",
+    "model.output": "ModelOutput",
     "model.registry": "register_block_type register_ffn register_mixer",
     "model.sublayer": "Sublayer",
     "monitoring.callbacks": "Callback register_callback",
@@ -25,6 +26,7 @@ _NAMES_BY_MODULE = {
     "plugins.loading": "load_plugin",
     "training.optim.base": "MatrixOptimizer Optimizer OptimizerStep",
     "training.optim.optimizers": "register_optimizer",
+    "training.objectives": "Batch Objective register_objective",
     "training.optim.schedules": "SchedulePoint register_schedule",
     "utils.errors": "TrainingError UserError",
 }
@@ -53,6 +55,7 @@ if TYPE_CHECKING:  # the same names, for type checkers and editors
     from megatron_lite.model.linear import Linear as Linear
     from megatron_lite.model.linear import RowLinear as RowLinear
     from megatron_lite.model.norms import Norm as Norm
+    from megatron_lite.model.output import ModelOutput as ModelOutput
     from megatron_lite.model.parameters import declare as declare
     from megatron_lite.model.parameters import declare_buffer as declare_buffer
     from megatron_lite.model.registry import register_block_type as register_block_type
@@ -63,6 +66,9 @@ if TYPE_CHECKING:  # the same names, for type checkers and editors
     from megatron_lite.monitoring.callbacks import register_callback as register_callback
     from megatron_lite.parallel.tensor import TensorParallel as TensorParallel
     from megatron_lite.plugins.loading import load_plugin as load_plugin
+    from megatron_lite.training.objectives import Batch as Batch
+    from megatron_lite.training.objectives import Objective as Objective
+    from megatron_lite.training.objectives import register_objective as register_objective
     from megatron_lite.training.optim.base import MatrixOptimizer as MatrixOptimizer
     from megatron_lite.training.optim.base import Optimizer as Optimizer
     from megatron_lite.training.optim.base import OptimizerStep as OptimizerStep

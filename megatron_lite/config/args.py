@@ -19,7 +19,15 @@ from megatron_lite.config.layout_check import check_layout
 from megatron_lite.config.limits import check_job_size, check_keys
 from megatron_lite.config.logging import LoggingConfig
 from megatron_lite.config.model import ModelConfig
-from megatron_lite.config.neox_keys import HINTS, MIRRORS, UNSUPPORTED, unsupported_feature
+from megatron_lite.config.neox_keys import (
+    HINTS,
+    MIRRORS,
+    POST_TRAINING,
+    POST_TRAINING_OBJECTIVES,
+    UNSUPPORTED,
+    unsupported_feature,
+)
+from megatron_lite.config.objectives import LANGUAGE_MODEL, objective_names, score_size
 from megatron_lite.config.older_keys import DEEPSPEED_KEYS, OLDER, in_current_spelling
 from megatron_lite.config.optimization import GuardConfig, LossConfig, OptimizerConfig
 from megatron_lite.config.precision import KernelConfig, PrecisionConfig
@@ -105,6 +113,11 @@ class NeoXArgs:
         problems = _key_problems(settings)
         if "seq_length" in given:
             given.setdefault("max_position_embeddings", given["seq_length"])
+        objective = str(given.get("train_impl", LANGUAGE_MODEL)).lower()
+        if score_size(objective):
+            given.setdefault("score_head_size", score_size(objective))
+        elif _is_unsupported_objective(objective):
+            del given["train_impl"]  # refused already, with its other keys
         checked = {}
         for name, section in sections().items():
             try:
@@ -248,6 +261,8 @@ class NeoXArgs:
             for sublayer in self.model.sublayers:
                 check_keys([sublayer.config])
             self.adaptation.check_fits(self.model)
+            if (wanted := score_size(self.loss.train_impl)) not in (0, self.model.score_head_size):
+                raise KeyProblem(f"that objective's head has {wanted} outputs", "score_head_size", "train_impl")
             if self.model.reinitialize and not self.checkpoint.finetune:
                 raise KeyProblem("it concerns a base model, so it needs finetune: true", "reinitialize")
             if (self.batch.seq_length or 0) > self.model.max_position_embeddings:
@@ -286,12 +301,18 @@ def _explaining(settings: Mapping[str, Setting]) -> Iterator[None]:
         raise ConfigError(messages.about_keys(problem.keys, str(problem), settings)) from None
 
 
+def _is_unsupported_objective(name: str) -> bool:
+    return name in POST_TRAINING_OBJECTIVES and name not in objective_names()
+
+
 def _key_problems(settings: Mapping[str, Setting]) -> list[str]:
     """An unsupported feature is refused once, by all of its keys."""
     ours = setting_keys()
     unknown: list[str] = []
     refused: dict[str, list[str]] = {}
     for key, setting in settings.items():
+        if key == "train_impl" and _is_unsupported_objective(str(setting.value).lower()):
+            refused.setdefault(str(POST_TRAINING.refusal(setting.value)), []).append(key)
         if key in ours or key in HINTS or key in MIRRORS:
             continue
         if (unsupported := unsupported_feature(key)) is None:

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, model_validator
 
 from megatron_lite.config.conditions import EVALUATES, HOLDS_OUT, OnlyIf
+from megatron_lite.config.objectives import FOR_A_LANGUAGE_MODEL
 from megatron_lite.config.section import (
     ONE_OR_MANY,
     Count,
@@ -103,7 +104,7 @@ class EvaluationConfig(Section):
     inference_batch_tokens: Annotated[Positive, _HAS_TASKS] = 4096
     """The tokens in a batch, padding included, when generating or scoring. A longer text goes alone."""
 
-    char_level_ppl: Annotated[bool, EVALUATES, HOLDS_OUT] = False
+    char_level_ppl: Annotated[bool, EVALUATES, HOLDS_OUT, FOR_A_LANGUAGE_MODEL] = False
     """With the validation and test loss, also report perplexity per character and bits per byte."""
 
     @model_validator(mode="after")

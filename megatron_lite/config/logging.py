@@ -6,6 +6,7 @@ from typing import Annotated, Any, Self
 from pydantic import Field, field_validator, model_validator
 
 from megatron_lite.config.conditions import OnlyIf
+from megatron_lite.config.objectives import FOR_A_LANGUAGE_MODEL
 from megatron_lite.config.section import Count, FilePath, KeyProblem, NonNegative, Positive, PositiveOrOff, Section
 from megatron_lite.utils.redaction import holds_credential
 
@@ -48,7 +49,7 @@ class LoggingConfig(Section):
     peak_theoretical_tflops: Annotated[float, Field(gt=0)] | None = None
     """One device's peak, for MFU and HFU. Common GPUs are known by name."""
 
-    log_logit_mean: bool = False
+    log_logit_mean: Annotated[bool, FOR_A_LANGUAGE_MODEL] = False
     """Log the mean logit as `train/logit_mean`."""
 
     log_param_norm: bool = False

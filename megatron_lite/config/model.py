@@ -12,7 +12,7 @@ from megatron_lite.config.layers.patterns import Entry, entry_list, keys_of
 from megatron_lite.config.layers.shared import SAME_FUNCTION, PositionKey
 from megatron_lite.config.layers.spec import LayerSpec, SublayerSpec, layer_spec
 from megatron_lite.config.layers.sublayer import MixerConfig, SublayerConfig
-from megatron_lite.config.section import ONE_OR_MANY, KeyProblem, Positive
+from megatron_lite.config.section import ONE_OR_MANY, Count, KeyProblem, Positive
 
 _WITH_BOTH_HALVES = OnlyIf(
     lambda keys: any(layer.mixer and layer.ffn for layer in keys.layer_kinds), "no layer has both a mixer and an FFN"
@@ -54,6 +54,9 @@ class ModelConfig(PositionKey):
 
     no_weight_tying: bool = False
     """Untie the output projection (the head) from the input embedding."""
+
+    score_head_size: Count = 0
+    """The outputs of a linear head beside the vocabulary's, `head.score`. By default what `train_impl` needs."""
 
     reinitialize: Annotated[tuple[str, ...], ONE_OR_MANY, SAME_FUNCTION] = ()
     """With `finetune`: patterns, such as `*.mlp.*`, of the parameters to reinitialise instead of loading them."""

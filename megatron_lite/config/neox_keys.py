@@ -130,7 +130,8 @@ _TRANSFORMER_ENGINE = Unsupported(
 )
 _EXPERTS = Unsupported("mixtures of experts", OTHER_MODEL, 1)
 _MUP = Unsupported("muP", OTHER_MODEL)
-_POST_TRAINING = Unsupported(
+POST_TRAINING_OBJECTIVES = ("dpo", "kto", "rm", "reinforce")
+POST_TRAINING = Unsupported(
     "DPO, KTO, REINFORCE and reward models", "Without its keys, a run trains on the next token instead"
 )
 
@@ -140,7 +141,7 @@ UNSUPPORTED = {
     "compression_training": Unsupported("DeepSpeed's compression", OTHER_MODEL),
     "curriculum_learning": Unsupported("curriculum learning", OTHER_TRAINING),
     "data_efficiency": Unsupported("DeepSpeed's data sampling and token dropping", OTHER_TRAINING),
-    "dataset_impl": _POST_TRAINING._replace(off="gpt2"),
+    "dataset_impl": POST_TRAINING._replace(off="gpt2"),
     "deepspeed": Unsupported("training without DeepSpeed", SAME_RESULT, True),
     "elasticity": Unsupported("elastic batch sizes", "Set `train_batch_size` in its place, which fixes the batch"),
     "flops_profiler": Unsupported("DeepSpeed's FLOPs profiler", f"{SAME_RESULT}; see `profile`"),
@@ -154,7 +155,6 @@ UNSUPPORTED = {
     "scheduler": Unsupported("DeepSpeed's schedulers", "Write the same schedule with `lr_decay_style` and `warmup`"),
     "serve_model_weights": Unsupported("serving weights to a sampler", SAME_RESULT),
     "soft_prompt_tuning": Unsupported("soft prompts", "Removing the key trains all weights instead; see `lora`"),
-    "train_impl": _POST_TRAINING._replace(off="normal"),
     "use_bnb_optimizer": Unsupported("bitsandbytes optimizers", "Removing the key keeps the optimizer's state in fp32"),
     "use_comet": Unsupported("Comet", SAME_RESULT),
     "zero_optimization.offload_optimizer.ratio": Unsupported("offloading a part of the optimizer", SAME_RESULT, 1),
@@ -169,7 +169,7 @@ UNSUPPORTED = {
         ("te_columnparallel", "te_fp8_mha", "te_layernorm_mlp", "te_mha", "te_rowparallel"), _TRANSFORMER_ENGINE
     ),
     **{
-        name.format(split): _POST_TRAINING
+        name.format(split): POST_TRAINING
         for name in (
             *("pos_{}_data_paths", "pos_{}_label_data_paths", "neg_{}_data_paths", "neg_{}_label_data_paths"),
             "{}_reward_data_paths",
@@ -181,8 +181,8 @@ UNSUPPORTED = {
 
 UNSUPPORTED_FAMILIES = {
     "comet_": UNSUPPORTED["use_comet"],
-    "dpo_": _POST_TRAINING,
-    "kto_": _POST_TRAINING,
+    "dpo_": POST_TRAINING,
+    "kto_": POST_TRAINING,
     "moe_": _EXPERTS._replace(off=False),
     "mup_": _MUP,
     "rpe_": Unsupported("T5's relative positions", OTHER_MODEL),

@@ -2,9 +2,10 @@
 
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, field_validator, model_validator
 
 from megatron_lite.config.conditions import OnlyIf
+from megatron_lite.config.objectives import FOR_A_LANGUAGE_MODEL, LANGUAGE_MODEL, objective_names
 from megatron_lite.config.optimizers import OptimizerChoice
 from megatron_lite.config.section import ONE_OR_MANY, Count, KeyProblem, NonNegative, PositiveOrOff, Section
 
@@ -15,6 +16,9 @@ _DECAYS = OnlyIf(lambda keys: keys.weight_decay, "weight_decay is 0")
 
 
 class LossConfig(Section):
+    train_impl: str = LANGUAGE_MODEL
+    """The objective: `normal` is next-token prediction. A plugin can add others."""
+
     eod_mask_loss: bool = False
     """Leave out of the loss the positions whose input is the end-of-document token."""
 
@@ -24,8 +28,15 @@ class LossConfig(Section):
     document_masking: bool = False
     """Keep the documents of a packed row apart: attention does not cross a boundary, and Mamba starts afresh there."""
 
-    z_loss: NonNegative = 0.0
+    z_loss: Annotated[NonNegative, FOR_A_LANGUAGE_MODEL] = 0.0
     """Adds this times the squared log-sum-exp of the logits to the objective. It is logged apart, as `train/z_loss`."""
+
+    @field_validator("train_impl")
+    @classmethod
+    def _check_objective(cls, name: str) -> str:
+        if name.lower() not in (names := objective_names()):
+            raise ValueError(f"there is no such objective. Use {' or '.join(names)}, or load it with --plugin")
+        return name.lower()
 
 
 class OptimizerConfig(Section):

@@ -9,7 +9,7 @@ from megatron_lite.config.adaptation import AdaptationConfig, LoraConfig
 from megatron_lite.model.layer import DecoderLayer
 from megatron_lite.model.linear import Linear
 from megatron_lite.model.lora import attach_adapters
-from megatron_lite.model.stack import LanguageModel
+from megatron_lite.model.stack import SCORE_WEIGHT, LanguageModel
 from megatron_lite.model.vocabulary import Head
 from megatron_lite.utils.errors import ConfigError
 from megatron_lite.utils.notices import notice
@@ -21,7 +21,7 @@ def adapt(model: LanguageModel, config: AdaptationConfig) -> LanguageModel:
     """Changes a model that has no storage yet."""
     if config.freezes:
         for name, weight in model.weights.items():
-            weight.requires_grad = name in EMBEDDINGS and config.trains_embeddings
+            weight.requires_grad = name == SCORE_WEIGHT or (name in EMBEDDINGS and config.trains_embeddings)
         model.specs = {name: replace(spec, update=None) for name, spec in model.specs.items()}  # buffers freeze too
     if config.lora is not None:
         for layer in model.layers:

@@ -26,12 +26,12 @@ class Auxiliary:
     gradient: Tensor | None = None
     """Of the step's scaled objective with respect to each of its losses. None when evaluating."""
     values: dict[tuple[int, str, bool], Tensor] = field(default_factory=dict)
-    """This rank's part of each term, by depth, name and whether it is a loss. A recomputation writes them again."""
+    """This rank's mean of each term, by depth, name and whether it is a loss. A recomputation writes them again."""
 
     def collect(self, x: Tensor, terms: dict[str, Term], depth: int, tp: TensorParallel) -> Tensor:
         """Record a layer's terms, and return its output `x` with the losses attached."""
         for name, term in terms.items():
-            self.values[depth, name, term.is_loss] = term.mean.detach() / tp.size
+            self.values[depth, name, term.is_loss] = term.mean.detach()
             if term.is_loss and self.gradient is not None and term.mean.requires_grad:
                 # The ranks' gradients are summed only where each has other tokens or channels.
                 ranks = tp.size if term.is_sharded or tp.sequence_parallel else 1

@@ -1,6 +1,7 @@
 """What a forward pass carries beside the residual stream."""
 
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor
 from megatron_lite.kernels.attention.packing import PackedSequences
 from megatron_lite.model.auxiliary import Auxiliary, Term
 from megatron_lite.model.initialization import derived_seed
+from megatron_lite.model.output import ModelOutput
 
 DecodingState = dict[str, Tensor]
 
@@ -47,23 +49,14 @@ class StaticCache(DecodingCache):
 
 
 @dataclass(frozen=True)
-class Objective:
-    """Asks the head for a loss instead of logits."""
-
-    targets: Tensor
-    """[batch, length], negative where nothing is to be predicted."""
-    weight: float = 1.0
-    """The factor on the summed loss."""
-    z_loss: float = 0.0
-
-
-@dataclass(frozen=True)
 class Context:
     shape: tuple[int, int]
     """Batch and length. The residual stream is [batch x length, hidden]."""
     documents: Tensor | None = None
     """int32 [batch, past + length]. Nothing passes between tokens whose numbers differ."""
-    objective: Objective | None = None
+    loss: Callable[[ModelOutput], Tensor] | None = None
+    """Asks the head for this loss instead of logits."""
+    loss_weight: float = 1.0
     seed: Tensor | None = None
     """Fixes every dropout mask. A tensor on the CPU, so that a compiled block is not tied to one value."""
     past: int = 0
@@ -110,7 +103,7 @@ class Context:
     def for_layer(self, index: int, cache: DecodingCache | None = None) -> "Context":
         seed = None if self.seed is None else torch.tensor(derived_seed(int(self.seed), index))
         state = None if cache is None else cache.states[index]
-        return replace(self, seed=seed, objective=None, state=state, auxiliary=None, terms={}, statistics={})
+        return replace(self, seed=seed, loss=None, state=state, auxiliary=None, terms={}, statistics={})
 
     def positions(self, device: torch.device) -> Tensor:
         """[length]: the new tokens' indices in their rows."""

@@ -23,6 +23,7 @@ from megatron_lite.utils.errors import ConfigError
 from megatron_lite.utils.notices import notice
 
 TIED_WEIGHT = "embedding.weight"
+SCORE_WEIGHT = "head.score.weight"
 _INPUTS = "layer inputs"
 
 

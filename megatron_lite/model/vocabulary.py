@@ -1,16 +1,20 @@
 """The two ends of the model. Tensor parallelism splits both by vocabulary."""
 
+from functools import partial
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from megatron_lite.config.model import ModelConfig
-from megatron_lite.kernels import LossResult, VocabularyShard
+from megatron_lite.kernels import VocabularyShard
 from megatron_lite.kernels.matmul import linear
 from megatron_lite.model.build import Build, Constant
 from megatron_lite.model.context import Context
 from megatron_lite.model.dropout import ResidualDropout
+from megatron_lite.model.linear import Linear
 from megatron_lite.model.norms import Norm
+from megatron_lite.model.output import ModelOutput
 from megatron_lite.model.parameters import declare
 from megatron_lite.model.positions import absolute_positions, geometric_frequencies
 from megatron_lite.parallel.tensor import all_gather
@@ -76,24 +80,26 @@ class Head(nn.Module):
         self.matmul_flops = 2 * config.vocab_size * config.hidden_size
         self.norm = Norm(build, config.hidden_size)
         self.weight = declare(self.shape, build.input_init, "head" if config.no_weight_tying else "embedding", axis=0)
+        outputs = config.score_head_size
+        self.score = Linear(build, config.hidden_size, outputs, bias=False) if outputs else None
         self.lora: nn.Module | None = None
         self.linear_cross_entropy = build.kernels.select("linear_cross_entropy", split=self.shard is not None)
 
-    def forward(self, x: Tensor, context: Context) -> Tensor | LossResult:
-        """The loss if the context has an objective, without ever holding all logits. Else [tokens, vocabulary]."""
-        x = self.tp.copy_to_region(self.norm(x))
-        x, weight = (x, self.weight) if self.lora is None else self.lora(x, self.weight)
-        if (objective := context.objective) is not None:
-            return self.linear_cross_entropy(
-                x,
-                weight,
-                objective.targets.flatten(),
-                loss_weight=objective.weight,
-                z_loss=objective.z_loss,
-                vocabulary=self.shard,
-            )
-        logits = linear(x, weight)
+    def forward(self, x: Tensor, context: Context) -> Tensor:
+        """The weighted loss if the context asks for one. Else the logits, [tokens, vocabulary]."""
+        x = self.norm(x)
+        if context.loss is not None:
+            kernel = partial(self.linear_cross_entropy, vocabulary=self.shard)
+            output = ModelOutput(x, context.shape, self.tp, self._operands, kernel, self.score, context.loss_weight)
+            loss = context.loss(output).double() * context.loss_weight
+            return loss.to(torch.promote_types(x.dtype, torch.float32))
+        logits = linear(*self._operands(x))
         return logits if self.shard is None else all_gather(logits.detach().T, self.tp.group)[: self.shape[0]].T
 
     def flops_per_token(self, seq_length: int) -> float:
         return self.matmul_flops
+
+    def _operands(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """Of the matmul that gives this rank's logits."""
+        x = self.tp.copy_to_region(x)
+        return (x, self.weight) if self.lora is None else self.lora(x, self.weight)

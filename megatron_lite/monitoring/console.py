@@ -15,7 +15,7 @@ QUIET_SECONDS = 60  # the longest that a log file goes without a line
 class Console:
     def __init__(self, facts: RunFacts) -> None:
         say("\n".join(f"{label:<8} {text}" for label, text in facts.summary.items()))
-        self._facts = facts
+        self._facts, self._loss = facts, f"train/{facts.main_metric}"
         self._step, self._fraction, self._step_began = facts.step, 0.0, time.monotonic()
         self._interval: list[dict[str, float]] = []
         self._last_line = time.monotonic()
@@ -55,7 +55,7 @@ class Console:
         self._step, self._fraction, self._step_began = step, 0.0, time.monotonic()
         seconds = metrics["runtime/iteration_time"]
         self._step_seconds = 0.8 * (self._step_seconds or seconds) + 0.2 * seconds
-        self._figures = f"loss {metrics['train/lm_loss']:.3f}, {metrics['runtime/tokens_per_sec']:,.0f} tokens/s"
+        self._figures = f"loss {metrics[self._loss]:.3f}, {metrics['runtime/tokens_per_sec']:,.0f} tokens/s"
         self._interval.append(metrics)
         facts = self._facts
         is_due = step % facts.args.logging.log_interval == 0 or step in (facts.step + 1, facts.total_steps)
@@ -74,7 +74,7 @@ class Console:
         last, seconds = self._interval[-1], mean("runtime/iteration_time")
         fields = [
             f"step {self._step:,}/{self._facts.total_steps:,}",
-            f"loss {mean('train/lm_loss'):.4f}",
+            f"loss {mean(self._loss):.4f}",
             f"lr {last['train/learning_rate']:.2e}",
             f"grad norm {mean('train/grad_norm'):.3f}",
             f"{self._facts.sizes.tokens / seconds:,.0f} tokens/s",

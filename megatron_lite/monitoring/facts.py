@@ -28,6 +28,8 @@ class RunFacts:
     dtype: torch.dtype
     parameters: int
     flops: Flops
+    main_metric: str
+    """The objective's, such as `lm_loss`."""
     dataset: dict[str, Any]
     summary: dict[str, str]
     """The lines of the start-up summary, by their labels."""

@@ -114,11 +114,11 @@ class Monitor:
             self.record_event("schedule_phase", step=step, phase=schedule_phase)
         self._update_record()
 
-    def record_evaluation(self, name: str, step: int, loss: float, more: dict[str, float]) -> None:
-        perplexity = math.exp(loss) if loss < 700 else math.inf
-        metrics = {f"{name}/lm_loss": loss, f"{name}/lm_loss_ppl": perplexity} | more
-        self.record_metrics(step, self.callbacks.with_their_metrics("on_evaluation", step, metrics))
-        say(f"{name} at step {step:,} | loss {loss:.4f} | perplexity {perplexity:,.2f}")
+    def record_evaluation(self, name: str, step: int, metrics: dict[str, float]) -> None:
+        named = {f"{name}/{key}": value for key, value in metrics.items()}
+        self.record_metrics(step, self.callbacks.with_their_metrics("on_evaluation", step, named))
+        perplexity = f" | perplexity {metrics['lm_loss_ppl']:,.2f}" if "lm_loss_ppl" in metrics else ""
+        say(f"{name} at step {step:,} | loss {metrics[self._facts.main_metric]:.4f}{perplexity}")
 
     def record_metrics(self, step: int, metrics: dict[str, float]) -> None:
         if self._out:

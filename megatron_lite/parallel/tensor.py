@@ -41,6 +41,10 @@ def reduce_scatter(x: Tensor, group: Group) -> Tensor:
     return shard
 
 
+def own_chunk(x: Tensor, group: Group) -> Tensor:
+    return x.chunk(group.size)[group.rank]
+
+
 def start_sum(x: Tensor, group: Group, scatter: bool) -> Callable[[], Tensor]:
     """Start an all-reduce or a reduce-scatter, which may overwrite `x`. The function returned waits for the result."""
     assert group.handle is not None
@@ -118,6 +122,10 @@ class TensorParallel:
     def all_reduce_grad(self, x: Tensor) -> Tensor:
         """Mark a tensor that is equal on all ranks and that each uses in its own way: its gradient is their sum."""
         return x if self.sequence_parallel else self._exchange(x, unchanged, all_reduce)
+
+    def gather_sequence(self, x: Tensor) -> Tensor:
+        """All tokens of a tensor that is laid out as the residual stream is, for every rank to use in the same way."""
+        return self._exchange(x, all_gather, own_chunk) if self.sequence_parallel else x
 
     def local_tokens(self, x: Tensor) -> Tensor:
         """The part of [tokens, ...] that this rank's residual stream holds."""

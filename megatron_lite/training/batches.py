@@ -1,6 +1,7 @@
-"""Deal a step's samples to this rank. Step k covers the same samples in every layout."""
+"""Load this rank's part of a global batch. Step k covers the same samples in every layout."""
 
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -11,29 +12,27 @@ from megatron_lite.config.optimization import LossConfig
 from megatron_lite.config.schedule import BatchSizes
 from megatron_lite.data import IGNORED, SampleStream
 from megatron_lite.kernels.attention.packing import PackedSequences
-from megatron_lite.model import Context, Objective
+from megatron_lite.model import Context
 from megatron_lite.model.initialization import derived_seed
+from megatron_lite.training.objectives import Batch, Objective
 
 
 class MicroBatch(NamedTuple):
-    tokens: Tensor
+    data: Batch
     context: Context
 
 
 class LocalBatch(NamedTuple):
-    """One replica's part of a global batch. The tensors are [micro-batches, rows, length], on the host."""
+    """One data-parallel rank's micro-batches, on the host."""
 
-    first_sample: int
-    tokens: Tensor
-    targets: Tensor
-    documents: Tensor
-    target_count: int
-    packings: tuple[PackedSequences, ...] = ()
-    """With document masking, one for each micro-batch."""
+    micro_batches: list[Batch]
+    packings: list[PackedSequences | None]
+    divisor: float
+    """Its part of the objective's."""
 
     def document_count(self) -> int:
         """Of those that have a target."""
-        rows = zip(self.documents.flatten(0, 1), self.targets.flatten(0, 1), strict=True)
+        rows = (row for each in self.micro_batches for row in zip(each.documents, each.targets, strict=True))
         return sum(len(documents[targets >= 0].unique()) for documents, targets in rows)
 
 
@@ -45,47 +44,57 @@ def mask_targets(inputs: np.ndarray, targets: np.ndarray, loss: LossConfig, eod_
 
 class BatchLoader:
     def __init__(
-        self, stream: SampleStream, sizes: BatchSizes, loss: LossConfig, eod_id: int, replica: int, device: torch.device
+        self,
+        stream: SampleStream,
+        sizes: BatchSizes,
+        objective: Objective,
+        eod_id: int,
+        dp_rank: int,
+        device: torch.device,
     ) -> None:
-        self._stream, self._sizes, self._loss = stream, sizes, loss
-        self._eod_id, self._replica, self._device = eod_id, replica, device
+        self._stream, self._sizes, self._objective, self._loss = stream, sizes, objective, objective.config.loss
+        self._eod_id, self._dp_rank, self._device = eod_id, dp_rank, device
         self._reader = ThreadPoolExecutor(1, thread_name_prefix="batch-reader")
         self._ahead: tuple[int, Future[LocalBatch]] | None = None
 
-    def share(self, first_sample: int, upcoming: int | None = None) -> LocalBatch:
+    def load(self, first_sample: int, upcoming: int | None = None) -> LocalBatch:
         """The batch that begins at `first_sample`. The one at `upcoming` is read meanwhile."""
         ahead, self._ahead = self._ahead, None
-        share = ahead[1].result() if ahead and ahead[0] == first_sample else self._read(first_sample)
+        batch = ahead[1].result() if ahead and ahead[0] == first_sample else self._read(first_sample)
         if upcoming is not None:
             self._ahead = (upcoming, self._reader.submit(self._read, upcoming))
-        return share
-
-    def micro_batches(self, share: LocalBatch, loss_weight: float = 1.0, seed: int | None = None) -> list[MicroBatch]:
-        tokens, targets, documents = (each.to(self._device, non_blocking=True) for each in share[1:4])
-        batch = []
-        for index in range(len(tokens)):
-            own_seed = derived_seed(seed, share.first_sample, index, self._replica)
-            context = Context(
-                shape=(self._sizes.micro, self._sizes.seq_length),
-                documents=documents[index] if self._loss.document_masking else None,
-                objective=Objective(targets[index], loss_weight, self._loss.z_loss),
-                seed=None if seed is None else torch.tensor(own_seed),
-                packing=share.packings[index].to(self._device) if share.packings else None,
-            )
-            batch.append(MicroBatch(tokens[index], context))
         return batch
 
+    def to_device(self, batch: LocalBatch, seed: int | None = None) -> list[MicroBatch]:
+        """`seed` is the run's, from which each micro-batch gets its dropout masks."""
+        step_begins = batch.micro_batches[0].first_sample - self._dp_rank * self._sizes.micro
+        moved = []
+        for index, (on_host, packing) in enumerate(zip(batch.micro_batches, batch.packings, strict=True)):
+            data = on_host.map(lambda tensor: tensor.to(self._device, non_blocking=True))
+            context = Context(
+                shape=(self._sizes.micro, self._sizes.seq_length),
+                documents=data.documents if self._loss.document_masking else None,
+                seed=None if seed is None else torch.tensor(derived_seed(seed, step_begins, index, self._dp_rank)),
+                packing=None if packing is None else packing.to(self._device),
+            )
+            moved.append(MicroBatch(data, context))
+        return moved
+
     def _read(self, first_sample: int) -> LocalBatch:
-        micro, accumulation, replicas, _ = self._sizes
-        starts = (first_sample + (index * replicas + self._replica) * micro for index in range(accumulation))
-        rows = [self._stream.rows(start, micro) for start in starts]
-        tokens, targets, documents = (np.stack(each) for each in zip(*rows, strict=True))
-        tokens = np.ascontiguousarray(tokens[..., :-1])
-        mask_targets(tokens, targets, self._loss, self._eod_id)
-        tensors = [torch.from_numpy(each) for each in (tokens, targets, documents)]
-        packings = tuple(map(PackedSequences.of, tensors[2])) if self._loss.document_masking else ()
+        micro, accumulation, dp_size, _ = self._sizes
+        starts = (first_sample + (index * dp_size + self._dp_rank) * micro for index in range(accumulation))
+        batches = [self._micro_batch(start) for start in starts]
+        packings = [PackedSequences.of(each.documents) if self._loss.document_masking else None for each in batches]
+        divisor = sum(self._objective.count(each) for each in batches)
         if self._device.type == "cuda":
             with torch.cuda.device(self._device):  # this thread would otherwise open a context on the first GPU
-                tensors = [each.pin_memory() for each in tensors]
-                packings = tuple(PackedSequences(offsets.pin_memory(), extent) for offsets, extent in packings)
-        return LocalBatch(first_sample, tensors[0], tensors[1], tensors[2], int((targets >= 0).sum()), packings)
+                batches = [each.map(Tensor.pin_memory) for each in batches]
+                packings = [each and PackedSequences(each.offsets.pin_memory(), each.extent) for each in packings]
+        return LocalBatch(batches, packings, divisor)
+
+    def _micro_batch(self, first_sample: int) -> Batch:
+        tokens, targets, documents = self._stream.rows(first_sample, self._sizes.micro)
+        tokens = np.ascontiguousarray(tokens[:, :-1])
+        mask_targets(tokens, targets, self._loss, self._eod_id)
+        batch = Batch(first_sample, torch.from_numpy(tokens), torch.from_numpy(targets), torch.from_numpy(documents))
+        return replace(batch, fields=self._objective.fields(batch))

@@ -16,8 +16,8 @@ def first_bad_layer(engine: Engine, batch: list[MicroBatch], squared_norms: dict
     """Collective. Runs the batch forward once more, watching every layer's output."""
     model, bad_outputs = engine.model, set()
 
-    def watch(name: str, output: Any) -> None:
-        if not (output if isinstance(output, Tensor) else output.loss).isfinite().all():
+    def watch(name: str, output: Tensor) -> None:
+        if not output.isfinite().all():
             bad_outputs.add(name)
 
     watched_forward(engine, batch, model.layers, watch)

@@ -16,6 +16,7 @@ from megatron_lite.data import Corpus, SampleStream, Tokenizer, load_tokenizer, 
 from megatron_lite.model import Build, LanguageModel
 from megatron_lite.training.batches import mask_targets
 from megatron_lite.training.changes import point_out_held_out_data
+from megatron_lite.training.objectives import Objective, build_objective
 from megatron_lite.training.optim.schedules import schedule_for
 from megatron_lite.training.progress import BatchHistory, Budget, Interval
 from megatron_lite.training.resume import check_same_model, resumed_state
@@ -33,6 +34,7 @@ class Job:
     args: NeoXArgs
     """With `padded_vocab_size` filled in."""
     tokenizer: Tokenizer
+    objective: Objective
     corpus: Corpus
     sizes: BatchSizes
     budget: Budget
@@ -96,7 +98,7 @@ def open_job(args: NeoXArgs, world_size: int, start: Start | None) -> Job:
     validated = (validations.samples_before(budget.steps + 1) + sizes.samples) * run.eval_iters
     valid = corpus.stream("valid", validated) if run.eval_iters else None
     test = corpus.stream("test", run.eval_iters * sizes.samples) if run.eval_iters else None
-    return Job(args, tokenizer, corpus, sizes, budget, validations, state, train, valid, test)
+    return Job(args, tokenizer, build_objective(args), corpus, sizes, budget, validations, state, train, valid, test)
 
 
 def prepare(args: NeoXArgs, world_size: int) -> None:

@@ -14,6 +14,7 @@ from megatron_lite.config.model import ModelConfig
 from megatron_lite.config.schedule import ENDLESS_STYLES, BatchSizes, ScheduleConfig
 from megatron_lite.data.tokenizers import Tokenizer, continue_tokenizer
 from megatron_lite.model import LanguageModel
+from megatron_lite.model.stack import SCORE_WEIGHT
 from megatron_lite.parallel.sharding import Shard
 from megatron_lite.training.changes import (
     differences,
@@ -29,7 +30,8 @@ from megatron_lite.utils.errors import CheckpointError, ConfigError
 from megatron_lite.utils.notices import notice
 
 _FREE_WHEN_FINETUNING = {
-    *("rotary_emb_base", "rope_scaling", "sliding_window_width", "padded_vocab_size", "rms_norm_epsilon_placement")
+    *("rotary_emb_base", "rope_scaling", "sliding_window_width", "padded_vocab_size", "rms_norm_epsilon_placement"),
+    "score_head_size",
 }
 _SCHEDULE_FIELDS = ("style", "peak", "floor", "warmup", "length", "anneal", "cooldown", "plateau", "options")
 _SCHEDULE_KEYS = {*ScheduleConfig.model_fields, "train_iters", "train_tokens", "train_epochs", "chinchilla_multiple"}
@@ -177,6 +179,8 @@ def state_source(args: NeoXArgs, model: LanguageModel, start: Start | None, stat
             return
         if start and start.weights_only and (is_adapter(name) or _is_drawn_anew(name, args.model)):
             stored = None
+        elif start and name == SCORE_WEIGHT and start.checkpoint.shapes.get(name) != model.specs[name].sharding.shape:
+            stored = None  # a fine-tune has added it
         elif start and not stored:
             raise CheckpointError(f"{start.checkpoint.path} holds no {name}. To draw it anew, see `reinitialize`.")
 

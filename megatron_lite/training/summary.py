@@ -70,6 +70,7 @@ def describe_run(job: Job, engine: Engine, kernels: KernelSelector, start: Start
         dtype=engine.dtype,
         parameters=whole.parameter_count,
         flops=flops_per_token(adapted, sizes.seq_length, args.layout),
+        main_metric=job.objective.main_metric,
         dataset=job.corpus.describe(),
         summary=summary,
     )

@@ -1,7 +1,9 @@
 """Add up the ranks' figures for a batch. This is the one point of a step at which the host waits for the device."""
 
 import math
+from collections import defaultdict
 from collections.abc import Iterable
+from enum import IntEnum
 from typing import Any, NamedTuple
 
 import torch
@@ -10,51 +12,87 @@ from torch import Tensor
 
 from megatron_lite.monitoring.memory import peak_memory_bytes
 from megatron_lite.parallel.mesh import Mesh
+from megatron_lite.utils.errors import ConfigError
 
 LARGEST_NORM = 1e18  # its square is still finite in fp32, so DeepSpeed agrees on what has overflowed
 
 
+class Kind(IntEnum):
+    """How a sum over all ranks becomes a metric."""
+
+    OBJECTIVE = 0
+    """Divided by the objective's divisor."""
+    LAYER_LOSS = 1
+    """As it is."""
+    LAYER_METRIC = 2
+    """Divided by the number of its terms."""
+
+
 class Totals(NamedTuple):
-    cross_entropy: float
-    objective: float
-    logits: float
+    metrics: dict[str, float]
     squared_norm: float
-    targets: float
+    divisor: float
+    """The objective's: for a language model, the unmasked targets."""
     documents: float
     stop_requests: float
     peak_memory_bytes: float
-    """The largest rank's. All the others are sums."""
-
-    def per_target(self, total: float) -> float:
-        return total / max(1.0, self.targets)
-
-    @property
-    def loss(self) -> float:
-        return self.per_target(self.cross_entropy)
+    """The largest rank's."""
 
     @property
     def gradient_norm(self) -> float:
         return math.sqrt(self.squared_norm) if self.squared_norm < LARGEST_NORM**2 else math.inf
 
 
-def add_up(
-    mesh: Mesh,
-    loss_sums: Tensor,
-    targets: int,
-    *,
-    squared_norms: Iterable[Tensor] = (),
-    documents: int = 0,
-    wants_to_stop: bool = False,
-) -> Totals:
-    """Collective. `targets` and `documents` are the replica's counts, which each of its ranks knows."""
-    speaks_for_replica = mesh.tp.rank == mesh.pp.rank == 0
-    counts = [targets * speaks_for_replica, documents * speaks_for_replica, wants_to_stop]
-    from_host = torch.tensor([*counts, peak_memory_bytes(loss_sums.device)], dtype=torch.float64)
-    squared_norm = torch.stack([loss_sums.new_zeros(()), *squared_norms]).sum(0, keepdim=True)
-    figures = torch.cat([loss_sums, squared_norm, from_host.to(loss_sums.device)])
-    dist.all_reduce(figures[:-1])
-    dist.all_reduce(figures[-1:], dist.ReduceOp.MAX)
-    return Totals(*figures.tolist())
+class Sums:
+    """Named sums, of which each rank may have any. Ranks exchange the names only when a new one appears."""
+
+    def __init__(self, mesh: Mesh, device: torch.device) -> None:
+        self._mesh, self._device = mesh, device
+        self._agreed: list[tuple[Kind, str]] = []
+        self._terms: dict[tuple[Kind, str], list[Tensor]] = defaultdict(list)
+
+    def add(self, kind: Kind, name: str, value: Tensor) -> None:
+        self._terms[kind, name].append(value.double())
+
+    def all_reduce(
+        self, divisor: float, *, squared_norms: Iterable[Tensor] = (), documents: int = 0, wants_to_stop: bool = False
+    ) -> Totals:
+        """Collective, and empties the sums. `divisor` and `documents` are those of this data-parallel rank."""
+        counts_once = self._mesh.tp.rank == self._mesh.pp.rank == 0
+        host = [divisor * counts_once, documents * counts_once, wants_to_stop]
+        norms = list(squared_norms)
+        figures = self._exchange(host, norms)
+        if figures[-2]:
+            self._agree_on_names()
+            figures = self._exchange(host, norms)
+        self._terms.clear()
+
+        names = len(self._agreed)
+        squared_norm, (divisor, all_documents, stop_requests, _, peak) = figures[names], figures[-5:]
+        metrics = {
+            name: total / {Kind.OBJECTIVE: divisor or 1, Kind.LAYER_LOSS: 1, Kind.LAYER_METRIC: terms}[kind]
+            for (kind, name), total, terms in zip(self._agreed, figures, figures[names + 1 :], strict=False)
+            if terms
+        }
+        return Totals(metrics, squared_norm, divisor, all_documents, stop_requests, peak)
+
+    def _exchange(self, host: list[float], squared_norms: list[Tensor]) -> list[float]:
+        """The named sums and the squared norm; each sum's number of terms; `host`; any new names; the peak memory."""
+        zero = torch.zeros((), dtype=torch.float64, device=self._device)
+        terms = [self._terms.get(key, []) for key in self._agreed]
+        on_device = torch.stack([torch.stack([zero, *each]).sum() for each in (*terms, squared_norms)])
+        has_new_names = not self._terms.keys() <= set(self._agreed)
+        counts = [*map(len, terms), *host, has_new_names, peak_memory_bytes(self._device)]
+        figures = torch.cat([on_device, torch.tensor(counts, dtype=torch.float64).to(self._device)])
+        dist.all_reduce(figures[:-1])
+        dist.all_reduce(figures[-1:], dist.ReduceOp.MAX)
+        return figures.tolist()
+
+    def _agree_on_names(self) -> None:
+        self._agreed = sorted({*self._agreed, *(key for keys in from_all_ranks(list(self._terms)) for key in keys)})
+        names = [name for _, name in self._agreed]
+        if twice := next((name for name in names if names.count(name) > 1), None):
+            raise ConfigError(f"two kinds of loss or metric are both called '{twice}'. Rename one")
 
 
 def from_all_ranks(value: Any) -> list[Any]:

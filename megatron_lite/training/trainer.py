@@ -25,15 +25,17 @@ from megatron_lite.training.guards import MAX_NOT_FINITE_AT_THE_END
 from megatron_lite.training.job import Job
 from megatron_lite.training.optim.loss_scale import starting_scale
 from megatron_lite.training.optim.optimizers import Update
+from megatron_lite.training.passes import Pass
 from megatron_lite.training.probes import Probes
 from megatron_lite.training.resume import state_source, stored_state
 from megatron_lite.training.state import TrainState
-from megatron_lite.training.totals import Totals, add_up, from_all_ranks
-from megatron_lite.utils.errors import DataError, TrainingError
+from megatron_lite.training.totals import Sums, Totals, from_all_ranks
+from megatron_lite.utils.errors import ConfigError, DataError, TrainingError
 from megatron_lite.utils.notices import is_first_rank, notice
 from megatron_lite.utils.phases import enter_phase
 
 _ROLLED_BACK = ("step", "schedule_updates", "optimizer_updates", "loss_scale", "spikes", "before_spike")
+_OWN_METRICS = {"learning_rate", "grad_norm", "tokens", "loss_scale"}
 
 
 class Trainer:
@@ -52,8 +54,9 @@ class Trainer:
     ) -> None:
         self.job, self.args, self.engine = job, job.args, engine
         self._start, self._store, self._monitor, self._stop_requested = start, store, monitor, stop_requested
-        args, replica = job.args, engine.mesh.dp.rank
-        self._dealer = BatchLoader(job.train, job.sizes, args.loss, job.tokenizer.eod_id, replica, engine.device)
+        args, dp_rank = job.args, engine.mesh.dp.rank
+        self._loader = BatchLoader(job.train, job.sizes, job.objective, job.tokenizer.eod_id, dp_rank, engine.device)
+        self._sums = Sums(engine.mesh, engine.device)
         self._probes = Probes(args, engine, monitor)
         self.tasks = TaskEvaluation(job, engine, monitor, stop_requested)
         self.stopped_by: str | None = None
@@ -66,25 +69,25 @@ class Trainer:
         self._monitor.begin_step(step)
         with self._monitor.timers("batch generator"):
             upcoming = state.order.first_sample(step + 1) if step < self.job.total_steps else None
-            share = self._dealer.share(state.order.first_sample(step), upcoming)
-        # DeepSpeed averages over micro-batches and replicas. Masked targets are made up for in the divisor.
+            local = self._loader.load(state.order.first_sample(step), upcoming)
         scale = state.loss_scale.scale if state.loss_scale else 1.0
-        batch = self._dealer.micro_batches(share, scale / (sizes.micro * sizes.seq_length), self.args.run.seed)
+        forward = Pass(self.engine, self.job.objective, self._loader.to_device(local, self.args.run.seed))
+        forward.weigh_for_training(sizes, scale, local.divisor)
+        batch = forward.micro_batches
 
         self._probes.before_step(step, batch)
-        loss_sums = self.engine.forward_backward(batch)
+        self.engine.forward_backward(batch)
+        forward.add_to(self._sums)
         squares = self.engine.squared_gradient_norms()
         wants_to_stop = self._stop_requested() is not None
-        totals = add_up(
-            self.engine.mesh, loss_sums, share.target_count, squared_norms=squares.values(), wants_to_stop=wants_to_stop
-        )
-        if not totals.targets:
+        totals = self._sums.all_reduce(local.divisor, squared_norms=squares.values(), wants_to_stop=wants_to_stop)
+        if not totals.divisor:
             notice("a batch has every target masked. Such a step learns nothing, and its loss is logged as 0")
-        divisor = scale * max(1.0, totals.targets) / sizes.tokens
+        divisor = scale * (totals.divisor or 1.0) / sizes.tokens
         norm = totals.gradient_norm / divisor
         probed = self._probes.before_update(step, divisor)
 
-        if self._accepts(step, totals.loss, norm, batch, squares):
+        if self._accepts(step, totals.metrics[self.job.objective.main_metric], norm, batch, squares):
             if limit := self.args.optimization.gradient_clipping:
                 divisor *= max(1.0, (norm + 1e-6) / limit)
             self.engine.step(Update(state.schedule.rate(state.schedule_updates), divisor, state.optimizer_updates))
@@ -233,7 +236,6 @@ class Trainer:
     def _metrics(self, totals: Totals, norm: float) -> dict[str, float]:
         state = self.state
         metrics = {
-            "train/lm_loss": totals.loss,
             "train/learning_rate": state.schedule.rate(state.schedule_updates),
             "train/grad_norm": norm,
             "train/tokens": int(self.job.budget.batches.amount(state.step, "tokens")),
@@ -241,8 +243,6 @@ class Trainer:
         }
         if state.loss_scale:
             metrics["train/loss_scale"] = state.loss_scale.scale
-        if self.args.loss.z_loss:
-            metrics["train/z_loss"] = totals.per_target(totals.objective - totals.cross_entropy)
-        if self.args.logging.log_logit_mean:
-            metrics["train/logit_mean"] = totals.per_target(totals.logits)
-        return metrics
+        if taken := _OWN_METRICS.intersection(totals.metrics):
+            raise ConfigError(f"a layer or the objective logs '{min(taken)}', which the trainer does too. Rename it")
+        return {f"train/{name}": value for name, value in totals.metrics.items()} | metrics

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,16 +13,19 @@ from torch import Tensor
 
 from megatron_lite.config import NeoXArgs
 from megatron_lite.config.model import ModelConfig
+from megatron_lite.config.objectives import LANGUAGE_MODEL
 from megatron_lite.config.optimization import OptimizerConfig
-from megatron_lite.data.samples import Rows
 from megatron_lite.kernels import KernelSelector
 from megatron_lite.kernels.matmul import set_tf32
 from megatron_lite.kernels.operations import OPERATIONS
 from megatron_lite.model import Build, Context, LanguageModel
 from megatron_lite.model.adaptation import adapt
 from megatron_lite.model.float8 import use_float8
+from megatron_lite.model.output import ModelOutput
 from megatron_lite.model.parameters import ParameterSpec
 from megatron_lite.plugins.registry import registered
+from megatron_lite.training.job import Job
+from megatron_lite.training.objectives import Batch, build_objective
 from megatron_lite.training.optim.assignment import Optimizers
 from megatron_lite.training.optim.base import OptimizerStep, State
 
@@ -57,20 +61,25 @@ def named_layers(model: LanguageModel) -> dict[str, Any]:
     return {names[layer]: layer for layer in model.layers}
 
 
-def targets_of(rows: Rows, args: NeoXArgs, eod_id: int) -> Tensor:
-    """-1 where nothing is to be predicted."""
-    targets = torch.tensor(rows.targets)
-    masked = (targets < 0) | torch.isin(targets, torch.tensor(args.loss.masked_target_ids, dtype=targets.dtype))
-    if args.loss.eod_mask_loss:
-        masked |= torch.tensor(rows.tokens[:, :-1]) == eod_id
-    return targets.masked_fill(masked, -1)
+def reference_batches(job: Job, first_sample: int, rows_each: int) -> list[Batch]:
+    """A global batch in parts, masked without the trainer's help."""
+    loss, batches, end = job.args.loss, [], first_sample + job.sizes.samples
+    for first in range(first_sample, end, rows_each):
+        tokens, targets, documents = map(torch.tensor, job.train.rows(first, min(rows_each, end - first)))
+        masked = (targets < 0) | torch.isin(targets, torch.tensor(loss.masked_target_ids, dtype=targets.dtype))
+        if loss.eod_mask_loss:
+            masked |= tokens[:, :-1] == job.tokenizer.eod_id
+        batch = Batch(first, tokens[:, :-1].contiguous(), targets.masked_fill(masked, -1), documents)
+        batches.append(replace(batch, fields=job.objective.fields(batch)))
+    return batches
 
 
 class Reference:
     """In fp32. With `rounds_to`, it works in the run's own precision instead, which shows what rounding alone does."""
 
-    def __init__(self, args: NeoXArgs, device: torch.device, rows: int, rounds_to: torch.dtype | None = None) -> None:
-        self._args, self._device, self._rows, self._uses_tf32 = args, device, rows, rounds_to == torch.float32
+    def __init__(self, args: NeoXArgs, device: torch.device, rounds_to: torch.dtype | None = None) -> None:
+        self._args, self._device, self._uses_tf32 = args, device, rounds_to == torch.float32
+        self._objective = build_objective(args)
         dtype = rounds_to or torch.float32
         self.model = adapt(LanguageModel(reference_build(args, device, dtype)), args.adaptation)
         if rounds_to and args.precision.float8_recipe:
@@ -78,19 +87,23 @@ class Reference:
             use_float8(self.model, as_run, args.precision.model_copy(update={"float8_emulate": True}))
         self.model.allocate(device, dtype)
 
-    def forward_backward(self, rows: Rows, targets: Tensor, watched: range, token_weight: float) -> Result:
+    def forward_backward(self, batches: list[Batch], watched: range, token_weight: float) -> Result:
         """The mean loss of a global batch, and its gradients. `watched` are the tokens whose activations are kept.
 
         Each token's loss is multiplied by `token_weight` for the backward pass, which matters only to fp16's range.
         """
-        count, length = max(1, int((targets >= 0).sum())), targets.shape[1]
-        tokens, documents = torch.tensor(rows.tokens[:, :-1]), torch.tensor(rows.documents)
+        count, rows = sum(map(self._objective.count, batches)), sum(len(each.tokens) for each in batches)
+        batches = [each.map(lambda tensor: tensor.to(self._device)) for each in batches]
+        totals = self._prepass(batches) if self._objective.has_prepass else {}
         result, kept = Result(), defaultdict(list)
-        for first in range(0, len(tokens), self._rows):
-            part = [each[first : first + self._rows].to(self._device) for each in (tokens, targets, documents)]
-            own = watched_part(watched, first * length, part[0].numel())[1]
+        for batch in batches:
+            first_token = (batch.first_sample - batches[0].first_sample) * batch.tokens.shape[1]
+            own = watched_part(watched, first_token, batch.tokens.numel())[1]
+            mean_weight = token_weight * count * len(batch.tokens) / rows
             with _matmul_precision(self._uses_tf32):
-                loss, streams = self._pass(*part, token_weight=token_weight, kept=own, statistics=result.statistics)
+                loss, streams = self._pass(
+                    replace(batch, totals=totals), token_weight, mean_weight, own, result.statistics
+                )
             result.loss += loss / count
             for (kind, name), values in streams.items():
                 kept[kind, name].append(values if kind == OUTPUT else values / (token_weight * count))
@@ -110,43 +123,77 @@ class Reference:
         return {name: float((self.model.weights[name] - old).abs().sum()) for name, old in before.items()}
 
     def _pass(
-        self,
-        tokens: Tensor,
-        targets: Tensor,
-        documents: Tensor,
-        *,
-        token_weight: float,
-        kept: slice,
-        statistics: dict[str, Tensor],
+        self, batch: Batch, token_weight: float, mean_weight: float, kept: slice, statistics: dict[str, Tensor]
     ) -> tuple[float, dict[tuple[str, str], Tensor]]:
-        """Back through one layer at a time, since a reference kernel keeps every state and score."""
-        context = Context((len(tokens), tokens.shape[1]), documents if self._args.loss.document_masking else None)
+        """Back through one layer at a time, since a reference kernel keeps every state and score.
+
+        `mean_weight` is the factor on the layers' own losses, which are means over this batch.
+        """
         *body, (_, head) = layers = list(named_layers(self.model).items())
-        inputs, streams = [tokens], {}
+        inputs, streams = [batch.tokens], {}
         with torch.no_grad():
             for name, layer in body:
-                own = replace(context, terms={}, statistics={})
-                inputs.append(layer(inputs[-1], own))
-                for buffer, values in self.model.statistics_by_buffer(name, own).items():
+                context = self._context(batch)
+                inputs.append(layer(inputs[-1], context))
+                for buffer, values in self.model.statistics_by_buffer(name, context).items():
                     statistics[buffer] = values + statistics.get(buffer, 0)
                 streams[OUTPUT, name] = inputs[-1][kept].to(torch.float32, copy=True)
 
         loss, gradient = 0.0, None
         for name, layer in reversed(layers):
-            x = inputs.pop()
-            y = layer(x.requires_grad_(x.is_floating_point()), context)
+            x, context = inputs.pop(), self._context(batch)
+            x.requires_grad_(x.is_floating_point())
             if layer is head:
-                logits, counted = y.float(), targets.flatten() >= 0
-                y = F.cross_entropy(logits, targets.flatten(), ignore_index=-1, reduction="sum")
-                loss = float(y.detach())
-                if self._args.loss.z_loss:
-                    y = y + self._args.loss.z_loss * (logits.logsumexp(-1).square() * counted).sum()
-                y = y * token_weight
-            if y.requires_grad:
-                y.backward(gradient)
+                loss, y = self._loss(x, batch, token_weight)
+            else:
+                y = layer(x, context)
+            ends = [
+                (y, gradient),
+                *((term.mean * mean_weight, None) for term in context.terms.values() if term.is_loss),
+            ]
+            if ends := [end for end in ends if end[0].requires_grad]:
+                torch.autograd.backward([values for values, _ in ends], [each for _, each in ends])
             if (gradient := x.grad) is not None:
                 streams[INPUT_GRADIENT, name] = gradient[kept].to(torch.float32, copy=True)
         return loss, streams
+
+    def _loss(self, x: Tensor, batch: Batch, token_weight: float) -> tuple[float, Tensor]:
+        """The summed main metric, and the weighted objective. The language model's is written out anew."""
+        assert self.model.head is not None
+        if self._args.loss.train_impl == LANGUAGE_MODEL:
+            logits, targets = self.model.head(x, self._context(batch)).float(), batch.targets.flatten()
+            loss = F.cross_entropy(logits, targets, ignore_index=-1, reduction="sum")
+            z_loss = (
+                self._args.loss.z_loss and self._args.loss.z_loss * logits.logsumexp(-1)[targets >= 0].square().sum()
+            )
+            return float(loss.detach()), (loss + z_loss) * token_weight
+        metrics: dict[str, Tensor] = {}
+
+        def objective(output: ModelOutput) -> Tensor:
+            loss = self._objective.loss(output, batch)
+            metrics.update(output.metrics, loss=loss.detach())
+            return loss
+
+        weighted = self.model.head(x, replace(self._context(batch), loss=objective, loss_weight=token_weight))
+        return float(metrics[self._objective.main_metric]), weighted
+
+    @torch.no_grad()
+    def _prepass(self, batches: list[Batch]) -> dict[str, Tensor]:
+        found: list[dict[str, Tensor]] = []
+
+        def keep(batch: Batch, output: ModelOutput) -> Tensor:
+            found.append(self._objective.prepass(output, batch))
+            return batch.tokens.new_zeros(())
+
+        assert self.model.head is not None
+        for batch in batches:
+            context = replace(self._context(batch), loss=partial(keep, batch))
+            self.model.head(self.model.transform(batch.tokens, context), context)
+        return {name: torch.stack([each[name].float() for each in found]).sum(0) for name in found[0]}
+
+    def _context(self, batch: Batch) -> Context:
+        rows, length = batch.tokens.shape
+        return Context((rows, length), batch.documents if self._args.loss.document_masking else None)
 
 
 def watched_part(watched: range, first: int, count: int) -> tuple[int, slice]:

@@ -31,7 +31,7 @@ def go_on(trainer: Trainer) -> ResumedStep:
     before = _own_weights(trainer)
     train_until_update(trainer)
     after = _own_weights(trainer)
-    loss = logged(trainer, "train/lm_loss") if dist.get_rank() == 0 else 0.0
+    loss = logged(trainer, f"train/{trainer.job.objective.main_metric}") if dist.get_rank() == 0 else 0.0
     return ResumedStep(state, trainer.state.optimizer_updates, loss, after, _distance(before, after))
 
 

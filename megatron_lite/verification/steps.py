@@ -34,7 +34,7 @@ from megatron_lite.verification.reference import (
     Result,
     named_layers,
     norm,
-    targets_of,
+    reference_batches,
     watched_part,
 )
 from megatron_lite.verification.sizing import Sizing
@@ -69,11 +69,12 @@ class StepCheck:
         self._step, self._scale = 0, 1.0
 
         self._device = self._engine.device if sizing.reference_device == "cuda" else torch.device("cpu")
+        self._reference_rows = sizing.reference_rows
         self._references: list[Reference] = []
         if dist.get_rank() == 0:
             is_exact = precision_of(args, self._engine.dtype, self._engine.device) == "fp32"
             for rounds_to in [None] if is_exact else [None, self._engine.dtype]:
-                self._references.append(Reference(args, self._device, sizing.reference_rows, rounds_to))
+                self._references.append(Reference(args, self._device, rounds_to))
         has_bf16_moments = args.precision.pure_bf16 and self._engine.dtype == torch.bfloat16
         self._master_dtype = torch.bfloat16 if has_bf16_moments else torch.float32
         self._optimizer = ReferenceOptimizer(args.optimization, self._master_dtype)
@@ -94,7 +95,8 @@ class StepCheck:
                 self._compare_backward_pass()  # the gradients are still there, and show where it began
                 return self._found, str(error)
             if self._references:
-                loss, total = (logged(self._trainer, f"train/{name}") for name in ("lm_loss", "grad_norm"))
+                names = self._trainer.job.objective.main_metric, "grad_norm"
+                loss, total = (logged(self._trainer, f"train/{name}") for name in names)
                 expected = self._reference_loss
                 self._note("loss", "", abs(loss - expected), 1.0, abs(self._rounded_loss - expected))
                 expected = self._reference_norm
@@ -106,11 +108,11 @@ class StepCheck:
     def _comparing_before_each_update(self) -> Iterator[None]:
         engine, forward_backward, step = self._engine, self._engine.forward_backward, self._engine.step
 
-        def watched_forward_backward(batch: Any) -> Tensor:
+        def watched_forward_backward(batch: Any) -> None:
             scaling = self._trainer.state.loss_scale
             self._scale = scaling.scale if scaling else 1.0
             with self._recording_streams():
-                return forward_backward(batch)
+                forward_backward(batch)
 
         def compared_step(update: Update | None) -> None:
             if update is not None:
@@ -146,14 +148,13 @@ class StepCheck:
     def _compare_backward_pass(self) -> None:
         trainer, engine, sizes = self._trainer, self._engine, self._trainer.job.sizes
         enter_phase(f"the reference's step {self._step}", bounded=False)
-        rows = trainer.job.train.rows(trainer.state.step * sizes.samples, sizes.samples)
-        targets = targets_of(rows, trainer.args, trainer.job.tokenizer.eod_id)
-        if not (count := int((targets >= 0).sum())):
+        batches = reference_batches(trainer.job, trainer.state.step * sizes.samples, self._reference_rows)
+        if not (count := sum(map(trainer.job.objective.count, batches))):
             raise UserError(
                 f"a batch of {sizes.samples} x {sizes.seq_length} tokens has no target, so there is nothing to check"
             )
         token_weight = self._scale * sizes.replicas / sizes.tokens  # as the trainer weighs a token's loss
-        results = [each.forward_backward(rows, targets, self._watched, token_weight) for each in self._references]
+        results = [each.forward_backward(batches, self._watched, token_weight) for each in self._references]
         if results:
             self._reference_loss, self._reference_norm = results[0].loss, results[0].gradient_norm
             self._rounded_loss, self._rounded_norm = results[-1].loss, results[-1].gradient_norm

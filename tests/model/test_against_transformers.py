@@ -3,7 +3,7 @@
 import pytest
 import torch.nn.functional as F
 
-from megatron_lite.model import Context, Objective
+from megatron_lite.model import Context
 from tests.model.building import build, load, relative_error, tokens, twin_in_transformers
 
 MAMBA = {"attention_config": ["mamba"] * 2, "norm": "rmsnorm"}
@@ -52,8 +52,8 @@ def test_logits_and_gradients(case):
 
     expected_loss = F.cross_entropy(expected.flatten(0, 1), targets.flatten())
     expected_loss.backward()
-    context = Context(tuple(inputs.shape), objective=Objective(targets, 1 / targets.numel()))
-    loss = model.head(model.transform(inputs, context), context).loss
+    context = Context(tuple(inputs.shape), loss=lambda output: output.cross_entropy(targets).loss / targets.numel())
+    loss = model.head(model.transform(inputs, context), context)
     loss.backward()
     assert loss.item() == pytest.approx(expected_loss.item(), rel=1e-5)
     gradients = translate({name: weight.grad for name, weight in model.weights.items()})

@@ -15,6 +15,7 @@ from megatron_lite.kernels import KernelSelector
 from megatron_lite.kernels.attention import sdpa
 from megatron_lite.model import Build, LanguageModel
 from megatron_lite.training.batches import BatchLoader
+from megatron_lite.training.objectives import Objective
 from tests.kernels.cases import backend_named, example, request_for
 from tests.model.building import SMALL, build, relative_error
 
@@ -29,9 +30,9 @@ def micro_batches(device):
         documents = [np.arange(len(row), dtype=np.int32).repeat(row) for row in LENGTHS[start // count]]
         return tokens, tokens[:, 1:].copy(), np.stack(documents)
 
-    loss = LossConfig(document_masking=True)
-    dealer = BatchLoader(SimpleNamespace(rows=rows), BatchSizes(2, 3, 1, 96), loss, 0, 0, torch.device(device))
-    return dealer.micro_batches(dealer.share(0))
+    objective = Objective(SimpleNamespace(loss=LossConfig(document_masking=True)))
+    loader = BatchLoader(SimpleNamespace(rows=rows), BatchSizes(2, 3, 1, 96), objective, 0, 0, torch.device(device))
+    return loader.to_device(loader.load(0))
 
 
 class Operators(TorchDispatchMode):

@@ -21,9 +21,12 @@ from megatron_lite.inference.steps import StaticSteps
 from megatron_lite.kernels import KernelSelector, selector, tuning
 from megatron_lite.kernels.comparison import results_and_gradients
 from megatron_lite.model import LanguageModel
+from megatron_lite.parallel.mesh import Mesh
 from megatron_lite.training import assembly
 from megatron_lite.training.batches import BatchLoader
 from megatron_lite.training.engine.runners import StageModule
+from megatron_lite.training.objectives import build_objective
+from megatron_lite.training.passes import Pass
 from tests.rehearsal.fake_gpu import DEVICE, fake_gpu
 from tests.rehearsal.launches import SHARED_MEMORY, compiling_launches
 
@@ -104,19 +107,23 @@ def train(gpu, args, with_loss=True):
     stage = StageModule(model)
     if not with_loss:  # as on a pipeline stage before the last
         model.head = None
-    dealer = BatchLoader(SimpleNamespace(rows=partial(_rows, sizes.seq_length)), sizes, args.loss, 0, 0, DEVICE)
+    objective = build_objective(args)
+    loader = BatchLoader(SimpleNamespace(rows=partial(_rows, sizes.seq_length)), sizes, objective, 0, 0, DEVICE)
 
     with gpu.without_waiting():
-        first, second = dealer.micro_batches(dealer.share(0), 1 / (sizes.micro * sizes.seq_length), seed=1)
+        local, alone = loader.load(0), SimpleNamespace(device=DEVICE, mesh=Mesh())
+        forward = Pass(alone, objective, loader.to_device(local, seed=1))
+        forward.weigh_for_training(sizes, 1.0, local.divisor)
+        first, second = forward.micro_batches
         stage.contexts.extend([first.context, second.context])
-        output = stage(first.tokens)
+        output = stage(first.data.tokens)
         output.backward(torch.ones_like(output))
         if args.kernels.compile:
             with torch.compiler.set_stance("fail_on_recompile"):
-                model.transform(second.tokens, second.context)
+                model.transform(second.data.tokens, second.context)
         elif with_loss:
             with torch.no_grad():
-                stage.eval()(second.tokens)
+                stage.eval()(second.data.tokens)
     missing = [name for name, weight in model.named_parameters() if weight.requires_grad and weight.grad is None]
     assert not missing, f"no gradient reaches {missing}"
     return kernels.choices

@@ -74,9 +74,8 @@ def first_step(config):
 
     def watched(engine, batch):
         with timeline, timeline.watching("all_reduce"), timeline.watching("reduce_scatter_tensor"):
-            sums = forward_backward(engine, batch)
+            forward_backward(engine, batch)
         gradients.update({name: each.gradient().clone() for name, each in engine.zero_shards.items() if each.gradient})
-        return sums
 
     with open_trainer(load_config(config), CPU, lambda: None) as trainer:
         timeline = Timeline(trainer.engine.mesh.tp.handle)

@@ -70,18 +70,18 @@ def test_seeds(tmp_path):
 
 
 def test_a_longer_run_with_another_batch_size_reads_each_sample_once(tmp_path, monkeypatch, capsys):
-    seen, deal = [], BatchLoader.micro_batches
+    seen, to_device = [], BatchLoader.to_device
 
-    def watch(dealer, share, *arguments):
-        seen.append(share.tokens.flatten(0, 1).tolist())
-        return deal(dealer, share, *arguments)
+    def watch(loader, local, *arguments):
+        seen.append([row for each in local.micro_batches for row in each.tokens.tolist()])
+        return to_device(loader, local, *arguments)
 
     def batch(config, step):
         capsys.readouterr()
         assert main(["batch", str(tmp_path / config), "--step", str(step)]) == 0
         return [row[:-1] for row in json.loads(capsys.readouterr().out)]
 
-    monkeypatch.setattr(BatchLoader, "micro_batches", watch)
+    monkeypatch.setattr(BatchLoader, "to_device", watch)
     train_here(tmp_path, "planned")
     planned = [row for rows in seen for row in rows]
     seen.clear()

@@ -73,10 +73,9 @@ def copy_on_another_rank(patch):
     forward_backward = Engine.forward_backward
 
     def spoiled(self, batch):
-        sums = forward_backward(self, batch)
+        forward_backward(self, batch)
         if self.mesh.tp.rank == 1 and (shard := self.zero_shards.get("blocks.2.norm.weight")):
             shard.gradient().neg_()
-        return sums
 
     patch.setattr(Engine, "forward_backward", spoiled)
 
@@ -126,12 +125,12 @@ def moments_lost_on_resuming(patch):
 
 
 def dropout_not_repeated(patch):
-    micro_batches, seeds = trainer.BatchLoader.micro_batches, iter(range(100))
+    to_device, seeds = trainer.BatchLoader.to_device, iter(range(100))
 
-    def spoiled(self, share, weight, seed):
-        return micro_batches(self, share, weight, seed and next(seeds))
+    def spoiled(self, batch, seed):
+        return to_device(self, batch, seed and next(seeds))
 
-    patch.setattr(trainer.BatchLoader, "micro_batches", spoiled)
+    patch.setattr(trainer.BatchLoader, "to_device", spoiled)
 
 
 def slow_machine(patch):

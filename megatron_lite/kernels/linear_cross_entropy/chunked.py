@@ -28,11 +28,14 @@ def linear_cross_entropy(
     loss_weight: float | Tensor,
     z_loss: float = 0.0,
     vocabulary: VocabularyShard | None = None,
+    token_weights: Tensor | None = None,
     backend: str,
 ) -> LossResult:
     if not torch.is_grad_enabled():  # `needs_input_grad` does not take the grad mode into account
         hidden, weight = hidden.detach(), weight.detach()
-    return LossResult(*_ChunkedLoss.apply(hidden, weight, targets, loss_weight, z_loss, vocabulary, backend))
+    return LossResult(
+        *_ChunkedLoss.apply(hidden, weight, targets, loss_weight, token_weights, z_loss, vocabulary, backend)
+    )
 
 
 class _ChunkedLoss(torch.autograd.Function):
@@ -43,6 +46,7 @@ class _ChunkedLoss(torch.autograd.Function):
         weight: Tensor,
         targets: Tensor,
         loss_weight: float | Tensor,
+        own_weights: Tensor | None,
         z_loss: float,
         vocabulary: VocabularyShard | None,
         backend: str,
@@ -59,7 +63,7 @@ class _ChunkedLoss(torch.autograd.Function):
         in_fp16 = hidden.dtype == torch.float16
         weight_now = _fp16_scale(z_loss) if in_fp16 else loss_weight
         ctx.weight_later, ctx.dtypes = loss_weight / weight_now if in_fp16 else 1.0, (hidden.dtype, weight.dtype)
-        token_weights = counted.to(wide) * weight_now
+        token_weights = (counted if own_weights is None else counted * own_weights).to(wide) * weight_now
 
         grad_hidden = grad_weight = None
         if ctx.needs_input_grad[0]:
@@ -103,7 +107,7 @@ class _ChunkedLoss(torch.autograd.Function):
         # Looking at the value saves a pass over the weight's gradient, but on a GPU it would stall the host.
         if not (factor.is_cpu and not torch.compiler.is_compiling() and factor.item() == 1.0):
             gradients = [_scaled(each, factor, dtype) for each, dtype in zip(gradients, ctx.dtypes, strict=True)]
-        return *gradients, None, None, None, None, None
+        return *gradients, *[None] * 6
 
 
 def _fp16_scale(z_loss: float) -> float:

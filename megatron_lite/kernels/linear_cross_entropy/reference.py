@@ -36,10 +36,12 @@ def linear_cross_entropy(
     loss_weight: float | Tensor,
     z_loss: float = 0.0,
     vocabulary: VocabularyShard | None = None,
+    token_weights: Tensor | None = None,
 ) -> LossResult:
     """The output projection and its loss, with all logits in memory.
 
     hidden: [tokens, h]. weight: [vocabulary, h]. targets: [tokens], negative where masked.
+    token_weights: [tokens] between -1 and 1, further factors on their losses.
     With a split vocabulary, every rank gets the whole loss, and its own part of the gradient of `hidden`.
     """
     logits = widened(F.linear(hidden, weight))
@@ -50,7 +52,8 @@ def linear_cross_entropy(
     counted = targets >= 0
     log_normalizer = logits.logsumexp(-1)
     token_losses = (log_normalizer - logits.gather(1, targets.clamp_min(0)[:, None]).squeeze(1)) * counted
-    loss = loss_weight * (token_losses + z_loss * log_normalizer.square() * counted).sum()
+    losses = token_losses + z_loss * log_normalizer.square() * counted
+    loss = loss_weight * (losses if token_weights is None else losses * token_weights).sum()
     return LossResult(loss, token_losses.detach(), (logits.detach().mean(-1) * counted).sum())
 
 

@@ -75,18 +75,17 @@ class Engine:
         self._plain_buffers = PlainBuffers(model)
         self._statistics: dict[str, Tensor] = {}
 
-    def forward_backward(self, batch: list[MicroBatch]) -> Tensor:
-        """Leave the mean gradient over the global batch. Returns this rank's part of the loss sums."""
+    def forward_backward(self, batch: list[MicroBatch]) -> None:
+        """Leave the mean gradient over the global batch."""
         self._runner.engine.train()
-        sums = self._run(self._runner.forward_backward, batch)
+        self._run(self._runner.forward_backward, batch)
         finish_reduction(self.model, self.mesh, self.zero_shards, self._unmanaged, self.device)
         self._statistics = sum_statistics(self.model, self.mesh, [each.context.statistics for each in batch])
-        return sums
 
     @torch.no_grad()
-    def forward(self, batch: list[MicroBatch]) -> Tensor:
+    def forward(self, batch: list[MicroBatch]) -> None:
         self._runner.engine.eval()
-        return self._run(self._runner.forward, batch)
+        self._run(self._runner.forward, batch)
 
     def squared_gradient_norms(self) -> dict[str, Tensor]:
         """This rank's part of each parameter's. Over all ranks, every element is counted once."""
@@ -153,13 +152,9 @@ class Engine:
         if self._shards_weights:
             torch.get_device_module(self.device).synchronize(self.device)
 
-    def _run(self, run: Callable[[list[MicroBatch]], None], batch: list[MicroBatch]) -> Tensor:
+    def _run(self, run: Callable[[list[MicroBatch]], None], batch: list[MicroBatch]) -> None:
         self._stage.contexts.extend(micro_batch.context for micro_batch in batch)
         run(batch)
-        sums, self._stage.loss_sums = self._stage.loss_sums, []
-        if not sums or self.mesh.tp.rank > 0:
-            return torch.zeros(3, dtype=torch.float64, device=self.device)
-        return torch.stack(sums).double().sum(0)
 
     def _idle_group(self) -> list[ParamGroup]:
         """DeepSpeed needs something to optimize, even on a pipeline stage whose layers are all frozen."""

@@ -4,7 +4,6 @@ from collections import deque
 from itertools import repeat
 from typing import Any
 
-import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
@@ -24,19 +23,11 @@ class StageModule(nn.Module):
         super().__init__()
         self.model = model
         self.contexts: deque[Context] = deque()
-        self.loss_sums: list[Tensor] = []
-        """For each micro-batch, summed over its tokens: the cross-entropy, the objective, and the mean logit."""
 
     def forward(self, x: Tensor) -> Tensor:
         context = self.contexts.popleft()
         x = self.model.transform(x, context)
-        if self.model.head is None:
-            return x
-        assert context.objective is not None
-        result = self.model.head(x, context)
-        objective = result.loss.detach() / context.objective.weight
-        self.loss_sums.append(torch.stack([result.token_losses.sum(), objective, result.logit_sum]))
-        return result.loss
+        return x if self.model.head is None else self.model.head(x, context)
 
 
 class SequentialRunner:
@@ -50,13 +41,13 @@ class SequentialRunner:
             if index:
                 self.engine.step()  # before the last micro-batch, this only counts
             with self._timers("forward"):
-                loss = self.engine(micro_batch.tokens)
+                loss = self.engine(micro_batch.data.tokens)
             with self._timers("backward"):
                 self.engine.backward(loss)
 
     def forward(self, batch: list[MicroBatch]) -> None:
         for micro_batch in batch:
-            self.engine(micro_batch.tokens)
+            self.engine(micro_batch.data.tokens)
 
     def step(self) -> None:
         self.engine.step()
@@ -95,7 +86,7 @@ class PipelineRunner:
         if batch[0].context.shape != self._shape:  # stages tell each other a shape only once
             self._shape = batch[0].context.shape
             self.engine.reset_activation_shape()
-        return zip((micro_batch.tokens for micro_batch in batch), repeat(None))
+        return zip((micro_batch.data.tokens for micro_batch in batch), repeat(None))
 
 
 class MeshView:

@@ -29,13 +29,13 @@ class TextSize:
             # A character that the row's edge has cut comes back as U+FFFD, whose three bytes were not in the text.
             self._bytes += len(text.encode()) - 2 * text.count("\ufffd") + ends
 
-    def metrics(self, name: str, summed_loss: float, replicas: Group, device: torch.device) -> dict[str, float]:
+    def metrics(self, summed_loss: float, dp: Group, device: torch.device) -> dict[str, float]:
         """Collective."""
         counts = torch.tensor([self._characters, self._bytes], device=device)
-        if replicas.size > 1:
-            dist.all_reduce(counts, group=replicas.handle)
+        if dp.size > 1:
+            dist.all_reduce(counts, group=dp.handle)
         per_character, per_byte = (summed_loss / max(1, count) for count in counts.tolist())
         return {
-            f"{name}/lm_loss_char_lvl_ppl": math.exp(per_character) if per_character < 700 else math.inf,
-            f"{name}/bits_per_byte": per_byte / math.log(2),
+            "lm_loss_char_lvl_ppl": math.exp(per_character) if per_character < 700 else math.inf,
+            "bits_per_byte": per_byte / math.log(2),
         }

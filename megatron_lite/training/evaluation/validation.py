@@ -1,6 +1,6 @@
 """The loss on held-out samples."""
 
-import torch
+import math
 
 from megatron_lite.data import SampleStream
 from megatron_lite.monitoring import Monitor
@@ -8,7 +8,8 @@ from megatron_lite.training.batches import BatchLoader
 from megatron_lite.training.engine.engine import Engine
 from megatron_lite.training.evaluation.text_size import TextSize
 from megatron_lite.training.job import Job
-from megatron_lite.training.totals import add_up
+from megatron_lite.training.passes import Pass
+from megatron_lite.training.totals import Sums
 from megatron_lite.utils.notices import notice
 from megatron_lite.utils.phases import enter_phase
 
@@ -19,25 +20,31 @@ def measure_loss(
     """Collective. Reads `eval_iters` batches of a stream, and records their loss under `name`."""
     args, mesh, batch_size = job.args, engine.mesh, job.sizes.samples
     sizes, batches = args.batch.eval_sizes(job.sizes), args.run.eval_iters
-    dealer = BatchLoader(stream, sizes, args.loss, job.tokenizer.eod_id, mesh.dp.rank, engine.device)
+    loader = BatchLoader(stream, sizes, job.objective, job.tokenizer.eod_id, mesh.dp.rank, engine.device)
     text = TextSize(job.tokenizer) if args.evaluation.char_level_ppl else None
 
-    loss_sums, targets, documents = torch.zeros(3, dtype=torch.float64, device=engine.device), 0, 0
+    sums, divisor, documents = Sums(mesh, engine.device), 0.0, 0
     for index in range(batches):
         enter_phase(f"{name} after step {step}")
         monitor.show_activity(f"{name} {index + 1}/{batches}")
         first = first_sample + index * batch_size
-        share = dealer.share(first, first + batch_size if index + 1 < batches else None)
-        loss_sums += engine.forward(dealer.micro_batches(share))
-        targets += share.target_count
-        documents += share.document_count()
-        if text is not None:
-            text.add(share.targets)
+        local = loader.load(first, first + batch_size if index + 1 < batches else None)
+        forward = Pass(engine, job.objective, loader.to_device(local))
+        engine.forward(forward.micro_batches)
+        forward.add_to(sums)
+        divisor += local.divisor
+        documents += local.document_count()
+        for micro_batch in local.micro_batches if text else ():
+            text.add(micro_batch.targets)
 
-    totals = add_up(mesh, loss_sums, targets, documents=documents)
-    if not totals.targets:
+    totals = sums.all_reduce(divisor, documents=documents)
+    if not totals.divisor:
         notice(f"every target of the {name} batches is masked, so their loss of 0 means nothing")
-    metrics = {} if text is None else text.metrics(name, totals.cross_entropy, mesh.dp, engine.device)
-    if args.data.pack_impl != "packed":  # whose samples cut documents apart
-        metrics[f"{name}/loss_per_document"] = totals.cross_entropy / max(1.0, totals.documents)
-    monitor.record_evaluation(name, step, totals.loss, metrics)
+    metrics = {key: value for key, value in totals.metrics.items() if key not in ("z_loss", "logit_mean")}
+    if "lm_loss" in metrics:
+        summed = metrics["lm_loss"] * totals.divisor
+        metrics["lm_loss_ppl"] = math.exp(metrics["lm_loss"]) if metrics["lm_loss"] < 700 else math.inf
+        metrics |= text.metrics(summed, mesh.dp, engine.device) if text else {}
+        if args.data.pack_impl != "packed":  # whose samples cut documents apart
+            metrics["loss_per_document"] = summed / max(1.0, totals.documents)
+    monitor.record_evaluation(name, step, metrics)
