@@ -157,7 +157,7 @@ def test_an_evaluation_job_runs_the_model_as_its_training_run_does(trained, matm
 
     monkeypatch.setattr(job, "Tasks", Tasks)
     monkeypatch.setattr("sys.stderr", printed := io.StringIO())
-    job.main(tmp_path / "copy")
+    job.main(tmp_path / "copy", [])
     assert printed.getvalue() == "error: torch.bfloat16 tf32\n"
 
 

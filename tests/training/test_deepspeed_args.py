@@ -8,7 +8,8 @@ import torch
 
 from megatron_lite.config import load_config
 from megatron_lite.config.deepspeed_args import NO_EFFECT, OWN_KEYS, REFUSED, CommsLogger, PassedOn
-from megatron_lite.training.engine.deepspeed_config import engine_config, import_deepspeed
+from megatron_lite.training.engine.deepspeed_config import engine_config
+from megatron_lite.training.engine.deepspeed_patches import import_deepspeed
 from megatron_lite.utils.errors import ConfigError
 from megatron_lite.utils.inert_keys import take_inert_keys
 from megatron_lite.utils.notices import notices_so_far

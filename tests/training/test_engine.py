@@ -18,7 +18,7 @@ from megatron_lite.checkpoint import Checkpoint
 from megatron_lite.config import load_config
 from megatron_lite.config.layout import LayoutConfig
 from megatron_lite.config.optimization import OptimizerConfig
-from megatron_lite.model.activation_checkpointing import SAVED_OPERATORS, recomputed
+from megatron_lite.model.activation_checkpointing import SAVED_OPERATORS, checkpointed
 from megatron_lite.model.ffn.mlp import MLP
 from megatron_lite.parallel.mesh import GROUP_TIMEOUT
 from megatron_lite.parallel.tensor import TensorParallel
@@ -169,7 +169,7 @@ def test_selective_checkpointing_keeps_listed_operators_only(name, runs):
     operator = getattr(getattr(torch.ops, library.ns), name.partition("::")[2])
     layout = LayoutConfig(checkpoint_activations=True, checkpoint_selectively=True)
     x = torch.ones(3, requires_grad=True)
-    recomputed(lambda x: (x * operator(x.detach())).sin(), x, layout, TensorParallel()).sum().backward()
+    checkpointed(lambda x: (x * operator(x.detach())).sin(), x, layout, TensorParallel()).sum().backward()
     assert len(calls) == runs
 
 

@@ -64,8 +64,8 @@ def kernel_input_gradient(patch):
 
 def all_reduce_of_a_gradient_left_out(patch):
     """Outside `mamba_inner`, `x_proj` sums its result over the tensor-parallel ranks, and must sum the gradient too."""
-    total = TensorParallel.total
-    patch.setattr(TensorParallel, "total", lambda self, x: x + (total(self, x.detach()) - x.detach()))
+    all_reduce = TensorParallel.all_reduce
+    patch.setattr(TensorParallel, "all_reduce", lambda self, x: x + (all_reduce(self, x.detach()) - x.detach()))
 
 
 def copy_on_another_rank(patch):
