@@ -75,7 +75,7 @@ def _as_it_is(x: Tensor) -> Tensor:
 
 def use_float8(model: LanguageModel, whole: LanguageModel, config: PrecisionConfig) -> None:
     """Convert the chosen layers that `model` holds. They are chosen in `whole`, so that all ranks refuse alike."""
-    chosen, matmuls = _choose(whole, config.float8_filter, model.tp.size), Float8Matmuls(config)
+    chosen, matmuls = choose_layers(whole, config.float8_filter, model.tp.size), Float8Matmuls(config)
     for name, layer in model.named_modules():
         if isinstance(layer, Linear) and name in chosen:
             layer.matmuls = matmuls
@@ -95,7 +95,8 @@ def check_float8_can_run(config: PrecisionConfig, device: torch.device, dtype: t
         raise KeyProblem("matmuls with a scale for each row need precision: bfloat16", "float8_recipe", "precision")
 
 
-def _choose(whole: LanguageModel, patterns: tuple[str, ...] | None, ranks: int) -> set[str]:
+def choose_layers(whole: LanguageModel, patterns: tuple[str, ...] | None, ranks: int) -> set[str]:
+    """The names of the linear layers that use float8."""
     obstacles = dict(_linear_layers(whole, ranks))
     if patterns is None:
         chosen = {name for name, obstacle in obstacles.items() if not obstacle}

@@ -1,6 +1,5 @@
 """The memory of the fullest rank at the fullest moment of a step."""
 
-from collections import Counter
 from typing import NamedTuple
 
 import torch
@@ -158,7 +157,7 @@ def _gradients(work: Workload, stage: PipelineStage, shard: float) -> _Gradients
 def _activations(work: Workload, stage: PipelineStage) -> tuple[float, float]:
     """What a micro-batch keeps for the backward pass, and the most that a block needs beyond that."""
     layout, micro = work.layout, work.sizes.micro
-    counts = Counter(map(work.args.model.first_like, stage.depths))
+    counts = work.kinds_of_blocks(stage)
     costs = {depth: work.statistics.block_cost(depth, layout) for depth in counts}
     kept = micro * sum(count * costs[depth].kept for depth, count in counts.items()) + work.stream_bytes
     working = micro * max(cost.peak - cost.kept for cost in costs.values())

@@ -1,5 +1,8 @@
 """The plan of a run, as plain data, from the config alone."""
 
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -8,11 +11,13 @@ from megatron_lite.config import NeoXArgs
 from megatron_lite.config.stored import storable_config
 from megatron_lite.data import load_tokenizer
 from megatron_lite.monitoring.throughput import flops_per_token
-from megatron_lite.planning import timing
-from megatron_lite.planning.fitting import keys_that_fit
-from megatron_lite.planning.hardware import USUAL_GPU, Gpu, find_gpu, own_device
+from megatron_lite.planning.calibration import scaled_to_logs, scaled_to_rate
+from megatron_lite.planning.fitting import keys_that_fit, memory_savings
+from megatron_lite.planning.hardware import CPU, USUAL_GPU, Gpu, find_gpu, own_device
+from megatron_lite.planning.matching import Quantity, matches, size_of
 from megatron_lite.planning.memory import peak_memory
 from megatron_lite.planning.search import Candidate, rank_layouts
+from megatron_lite.planning.timing import TimeModel, traffic
 from megatron_lite.planning.workload import ModelStatistics, Workload
 from megatron_lite.training.job import run_length, with_vocabulary
 from megatron_lite.utils.errors import ConfigError, UserError
@@ -23,25 +28,38 @@ PLAN_VERSION = 1
 
 _NEEDING_A_BATCH = (
     *("tokens_per_step", "steps", "layout", "peak_memory_bytes", "memory", "fits", "keys_that_fit"),
-    *("sent_bytes_per_step", "time"),
+    *("memory_savings", "sent_bytes_per_step", "time"),
 )
 
 
 def make_plan(
-    args: NeoXArgs, world_size: int | None = None, gpu_name: str | None = None, memory_gib: float | None = None
+    args: NeoXArgs,
+    world_size: int | None = None,
+    gpu_name: str | None = None,
+    memory_gib: float | None = None,
+    *,
+    measured: float | Path | None = None,
+    match: Mapping[Quantity, float | NeoXArgs] | None = None,
 ) -> dict[str, Any]:
-    """For a named GPU or a memory size, with times and a ranking of layouts. Otherwise for this machine's device."""
+    """For a named GPU or a memory size, with times and a ranking of layouts. Otherwise for this machine's device.
+
+    `measured` is this config's tokens per second on each rank, or the `log_dir` of any earlier run.
+    `match` has the sizes, or the other models, for which to suggest a width and a depth.
+    """
     world_size = world_size or args.launch.global_num_gpus or args.layout.tensor_size * args.layout.pipe_size
-    if memory_gib and not gpu_name:
-        notice(f"no --gpu is named, so the speeds are those of the {USUAL_GPU}")
-    gpu = find_gpu(gpu_name or USUAL_GPU, memory_gib) if gpu_name or memory_gib else None
     args = _with_some_vocabulary(args)
-    statistics = ModelStatistics(args, torch.device("cuda") if gpu else own_device(args.launch.device))
+    times = _time_model(args, gpu_name, memory_gib, measured)
+    gpu = times.gpu if times and times.gpu is not CPU else None
+    device = torch.device("cuda" if gpu else "cpu") if times else own_device(args.launch.device)
+    statistics = ModelStatistics(args, device)
+    if times and isinstance(measured, float | int):
+        args.check_layout(world_size)
+        times = scaled_to_rate(times, Workload.of(statistics, args, world_size), measured)
 
     ranking = None
-    if gpu:
+    if times and gpu:
         samples = args.batch.train_batch_size or args.batch_sizes(world_size).samples
-        ranking = rank_layouts(statistics, samples, world_size, gpu)
+        ranking = rank_layouts(statistics, samples, world_size, times)
     args = _with_a_working_layout(args, world_size, ranking)
 
     flops = flops_per_token(statistics.whole, statistics.seq_length, args.layout)
@@ -49,25 +67,52 @@ def make_plan(
         "version": PLAN_VERSION,
         "parameters": statistics.whole.parameter_count,
         "world_size": world_size,
-        "device": gpu.name if gpu else statistics.device.type,
+        "device": gpu.name if gpu else device.type,
         "precision": str(statistics.dtype).removeprefix("torch."),
         "flops_per_token": flops._asdict(),
         "checkpoint_bytes": _checkpoint_bytes(statistics),
         **dict.fromkeys(_NEEDING_A_BATCH),
     }
     if args.batch.is_given:
-        plan |= _describe(Workload.of(statistics, args, world_size), world_size, gpu)
+        plan |= _describe(Workload.of(statistics, args, world_size), gpu, times)
+    targets = {
+        quantity: size_of(_with_some_vocabulary(target))[quantity] if isinstance(target, NeoXArgs) else target
+        for quantity, target in (match or {}).items()
+    }
     return plan | {
         "usable_memory_bytes": gpu and gpu.usable_bytes,
         "layouts": None if ranking is None else [_describe_candidate(each) for each in ranking],
+        "matches": [each for quantity, target in targets.items() for each in matches(args, quantity, target)],
         "config": storable_config(args.resolved()),
     }
 
 
-def _describe(work: Workload, world_size: int, gpu: Gpu | None) -> dict[str, Any]:
+def _time_model(
+    args: NeoXArgs, gpu_name: str | None, memory_gib: float | None, measured: float | Path | None
+) -> TimeModel | None:
+    if isinstance(measured, Path):
+        times = scaled_to_logs(measured)
+        if times.gpu is CPU and (gpu_name or memory_gib):
+            raise UserError(
+                f"--measured {measured}: that run was on a CPU, which says nothing of a GPU's speed. "
+                "Leave out --gpu and --memory, or give the logs of a run on a GPU."
+            )
+        gpu = find_gpu(gpu_name) if gpu_name else times.gpu
+        return replace(times, gpu=replace(gpu, memory_gib=memory_gib) if memory_gib else gpu)
+    if gpu_name is None and memory_gib is None:
+        if measured is None:
+            return None
+        if own_device(args.launch.device).type == "cpu":
+            return TimeModel(CPU)
+    if gpu_name is None:
+        notice(f"no --gpu is named, so the plan is for the {USUAL_GPU}")
+    return TimeModel(find_gpu(gpu_name or USUAL_GPU, memory_gib))
+
+
+def _describe(work: Workload, gpu: Gpu | None, times: TimeModel | None) -> dict[str, Any]:
     run, sizes, memory = work.args.run, work.sizes, peak_memory(work)
     steps = run_length(work.args, sizes, None) if run.budget_keys and run.train_epochs is None else None
-    sent = [timing.traffic(work, stage)._asdict() for stage in work.stages]
+    sent = [traffic(work, stage)._asdict() for stage in work.stages]
     fits = gpu and memory.total <= gpu.usable_bytes
     return {
         "tokens_per_step": sizes.tokens,
@@ -81,17 +126,19 @@ def _describe(work: Workload, world_size: int, gpu: Gpu | None) -> dict[str, Any
             "offloaded_bytes": memory.offloaded,
         },
         "fits": fits,
-        "keys_that_fit": keys_that_fit(work, world_size, gpu.usable_bytes) if gpu and not fits else None,
+        "keys_that_fit": keys_that_fit(work, gpu.usable_bytes) if gpu and not fits else None,
+        "memory_savings": [
+            {"keys": keys, "peak_memory_bytes": peak, "step_seconds": times and sum(times.step_time(changed))}
+            for keys, changed, peak in memory_savings(work)
+        ],
         "sent_bytes_per_step": {group: int(max(each[group] for each in sent)) for group in sent[0]},
-        "time": gpu and _describe_time(work, gpu, steps),
+        "time": times and _describe_time(work, times, steps),
     }
 
 
 def _describe_layout(work: Workload) -> dict[str, Any]:
     layout = work.layout
-    recomputation = (
-        "selective" if layout.checkpoint_selectively else "full" if layout.checkpoint_activations else "none"
-    )
+    mode = "selective" if layout.checkpoint_selectively else "full" if layout.checkpoint_activations else "none"
     return {
         "tensor": layout.tensor_size,
         "pipeline": layout.pipe_size,
@@ -99,21 +146,26 @@ def _describe_layout(work: Workload) -> dict[str, Any]:
         "zero": work.zero["stage"],
         "micro_batch": work.sizes.micro,
         "accumulation": work.sizes.accumulation,
-        "recomputation": recomputation,
+        "recomputation": mode,
     }
 
 
-def _describe_time(work: Workload, gpu: Gpu, steps: int | None) -> dict[str, Any]:
-    parts, layout = timing.step_time(work, gpu), work.layout
-    seconds, ranks = sum(parts), layout.tensor_size * layout.pipe_size * work.sizes.replicas
-    useful = flops_per_token(work.statistics.whole, work.sizes.seq_length, layout).model * work.sizes.tokens
+def _describe_time(work: Workload, times: TimeModel, steps: int | None) -> dict[str, Any]:
+    parts = times.step_time(work)
+    seconds, tokens = sum(parts), work.sizes.tokens / work.world_size
+    flops = flops_per_token(work.statistics.whole, work.sizes.seq_length, work.layout)
+    has_peak = times.gpu is not CPU or work.args.logging.peak_theoretical_tflops
+    tokens_at_peak = tokens / times.peak_flops(work)
     return {
         "step_seconds": seconds,
         "parts": parts._asdict(),
+        "compute_seconds": times.compute_seconds(work, times.slowest_stage(work)),
+        "tokens_per_sec_per_gpu": tokens / seconds,
         "run_seconds": steps and steps * seconds,
-        "model_flops_utilization": 100 * useful / (seconds * ranks * timing.peak_flops(work, gpu)),
-        "efficiency": timing.efficiency(work),
-        "assumptions": timing.assumptions(work, gpu),
+        "model_flops_utilization": 100 * flops.model * tokens_at_peak / seconds if has_peak else None,
+        "efficiency": flops.hardware * tokens_at_peak / parts.compute if has_peak else None,
+        "is_calibrated": times.measurement is not None,
+        "assumptions": times.assumptions(work),
     }
 
 

@@ -1,56 +1,93 @@
-"""A plan as lines for a person."""
+"""A plan as lines for a person. The time and the memory come first."""
 
 import json
+import shlex
 from collections.abc import Iterator
 from typing import Any
 
 from megatron_lite.utils.units import format_bytes, format_duration
 
-SHOWN_LAYOUTS = 8
+SHOWN_LAYOUTS = 5
+SHOWN_SAVINGS = 4
 
 _LAYOUT = (
-    "tensor {tensor}, pipeline {pipeline}, data {data}, ZeRO {zero}, "
-    "{micro_batch} samples x {accumulation} accumulated, recomputation: {recomputation}"
+    "TP {tensor}, PP {pipeline}, DP {data}, ZeRO {zero}, "
+    "micro-batch {micro_batch} x {accumulation} accumulated, activation checkpointing: {recomputation}"
 )
-_ROW = "{tensor:>6} {pipeline:>8} {data:>5} {zero:>4} {micro_batch:>11}  {recomputation:<13} {memory:>8} {step:>8}"
+_ROW = "{tensor:>3} {pipeline:>3} {data:>5} {zero:>4} {micro_batch:>11}  {recomputation:<13} {memory:>8} {step:>8}"
+_HEADINGS = " TP  PP    DP ZeRO micro-batch  checkpointing   memory     step"
+
+Entries = Iterator[tuple[str, str]]
 
 
 def plan_lines(plan: dict[str, Any]) -> list[str]:
-    return [f"{label:<16} {text}" for label, text in _entries(plan)] + list(_ranking(plan))
+    paragraphs = [
+        [f"{label:<16} {text}" for label, text in entries(plan)] for entries in (_answer, _matches, _details)
+    ] + [list(_ranking(plan))]
+    return [line for lines in paragraphs if lines for line in (*lines, "")][:-1]
 
 
-def _entries(plan: dict[str, Any]) -> Iterator[tuple[str, str]]:
-    flops, tokens, steps = plan["flops_per_token"], plan["tokens_per_step"], plan["steps"]
+def _answer(plan: dict[str, Any]) -> Entries:
+    tokens, steps, time = plan["tokens_per_step"], plan["steps"], plan["time"]
     yield "parameters", f"{plan['parameters']:,}"
-    if tokens:
-        yield "tokens per step", f"{tokens:,} at world size {plan['world_size']}"
-    if steps:
-        yield "steps", f"{steps:,}, for {steps * tokens:,} tokens and {steps * tokens * flops['model']:.3g} FLOPs"
-    repeated = f", or {flops['hardware']:.3g} with recomputation" * (flops["hardware"] > flops["model"])
-    yield "FLOPs per token", f"{flops['model']:.3g}{repeated}"
-    yield "checkpoint", format_bytes(plan["checkpoint_bytes"])
-    hint = "" if plan["time"] else ". Name a GPU with --gpu for estimated times and layouts"
+    hint = "" if time else ". Name a GPU with --gpu for estimated times and layouts"
     yield "device", f"{plan['world_size']:,} x {plan['device']} in {plan['precision']}{hint}"
     if not tokens:
         yield "memory", "unknown without seq_length and a batch size"
         return
+    yield "tokens per step", f"{tokens:,} at world size {plan['world_size']}"
+    if steps:
+        flops = steps * tokens * plan["flops_per_token"]["model"]
+        yield "steps", f"{steps:,}, for {steps * tokens:,} tokens and {flops:.3g} FLOPs"
+    if time:
+        if seconds := time["run_seconds"]:
+            hours = f", {seconds * plan['world_size'] / 3600:,.0f} GPU hours" * (plan["device"] != "cpu")
+            yield "time of the run", f"an estimated {format_duration(seconds)}{hours}"
+        speed = f"{time['tokens_per_sec_per_gpu']:,.0f} tokens/s per rank"
+        utilization = f", MFU {mfu:.0f}%" if (mfu := time["model_flops_utilization"]) else ""
+        yield "time per step", f"an estimated {time['step_seconds']:.3g} s, {speed}{utilization}"
 
-    memory, peak, usable = plan["memory"], plan["peak_memory_bytes"], plan["usable_memory_bytes"]
-    yield "layout", _LAYOUT.format(**plan["layout"])
-    stage = f" of stage {memory['pipeline_stage']}" * (plan["layout"]["pipeline"] > 1)
+    usable = plan["usable_memory_bytes"]
     verdict = f", which {'fits' if plan['fits'] else 'DOES NOT FIT'} in {format_bytes(usable)}" if usable else ""
-    yield "memory per rank", f"{format_bytes(peak)} at {memory['moment']}{stage}{verdict}"
-    yield "", sizes_in_words(memory["bytes"] | {"besides, on the host": memory["offloaded_bytes"]})
+    yield "memory per rank", f"{format_bytes(plan['peak_memory_bytes'])}{verdict}"
     if plan["fits"] is False:
         yield "to make it fit", remedy_in_words(plan["keys_that_fit"])
+    for index, saving in enumerate(plan["memory_savings"][:SHOWN_SAVINGS]):
+        cost = f" and {saving['step_seconds']:.3g} s a step" if time else ""
+        text = f"{format_bytes(saving['peak_memory_bytes'])}{cost} with {_flags(saving['keys'])}"
+        yield "" if index else "to save memory", text
+
+
+def _matches(plan: dict[str, Any]) -> Entries:
+    for match in plan["matches"]:
+        quantity, dimension = match["matches"], "width" if match["varies"] == "hidden_size" else "depth"
+        sizes = {
+            "parameters": f"{match['parameters']:,} parameters",
+            "flops_per_token": f"{match['flops_per_token']:.3g} FLOPs per token",
+        }
+        matched, error = sizes.pop(quantity), match[quantity] / match["target"] - 1
+        yield f"nearest {dimension}", f"{matched} ({error:+.1%}) and {sizes.popitem()[1]}, with"
+        yield "", _flags(match["keys"]) or "the config as it is"
+
+
+def _details(plan: dict[str, Any]) -> Entries:
+    flops = plan["flops_per_token"]
+    repeated = f", or {flops['hardware']:.3g} with activation checkpointing" * (flops["hardware"] > flops["model"])
+    yield "FLOPs per token", f"{flops['model']:.3g}{repeated}"
+    yield "checkpoint", format_bytes(plan["checkpoint_bytes"])
+    if not (memory := plan["memory"]):
+        return
+    yield "layout", _LAYOUT.format(**plan["layout"])
+    stage = f" of pipeline stage {memory['pipeline_stage']}" * (plan["layout"]["pipeline"] > 1)
+    kinds = sizes_in_words(memory["bytes"] | {"besides, on the host": memory["offloaded_bytes"]})
+    yield "peak memory", f"at {memory['moment']}{stage}: {kinds}"
     yield "sent per step", sizes_in_words(plan["sent_bytes_per_step"]) or "nothing"
     if time := plan["time"]:
-        parts = ", ".join(f"{name.replace('_', ' ')} {each:.3g} s" for name, each in time["parts"].items() if each)
-        utilization = f"MFU {time['model_flops_utilization']:.0f}%"
-        yield "time per step", f"an estimated {time['step_seconds']:.3g} s ({parts}), {utilization}"
-        if seconds := time["run_seconds"]:
-            hours = seconds * plan["world_size"] / 3600
-            yield "time of the run", f"an estimated {format_duration(seconds)}, {hours:,.0f} GPU hours"
+        for label, parts in (("a step's parts", time["parts"]), ("its compute", time["compute_seconds"])):
+            yield (
+                label,
+                ", ".join(f"{name.replace('pipeline_', 'pipeline ')} {s:.3g} s" for name, s in parts.items() if s),
+            )
         for index, assumption in enumerate(time["assumptions"]):
             yield "" if index else "assuming", assumption
 
@@ -61,20 +98,19 @@ def sizes_in_words(sizes: dict[str, int]) -> str:
 
 def remedy_in_words(keys: dict[str, Any] | None) -> str:
     if keys is None:
-        return "no micro-batch fits, even with recomputation, so the model must be divided further"
-    recomputing = " with full recomputation" * any(key.startswith("checkpoint_") for key in keys)
+        return "no micro-batch fits, even with activation checkpointing, so the model must be divided further"
+    checkpointing = " with full activation checkpointing" * any(key.startswith("checkpoint_") for key in keys)
     micro = keys["train_micro_batch_size_per_gpu"]
-    return f"a micro-batch of {micro}{recomputing} fits, and this keeps the global batch: {_flags(keys)}"
+    return f"a micro-batch of {micro}{checkpointing} fits, and this keeps the global batch: {_flags(keys)}"
 
 
 def _flags(keys: dict[str, Any]) -> str:
-    return " ".join(f"--set {key}={json.dumps(value)}" for key, value in keys.items())
+    return " ".join(f"--set {shlex.quote(f'{key}={json.dumps(value)}')}" for key, value in keys.items())
 
 
 def _ranking(plan: dict[str, Any]) -> Iterator[str]:
     if (layouts := plan["layouts"]) is None:
         return
-    yield ""
     if not layouts:
         yield (
             "No layout fits. Raise --world-size, offload the optimizer (--set zero_optimization.cpu_offload=true), "
@@ -83,8 +119,7 @@ def _ranking(plan: dict[str, Any]) -> Iterator[str]:
         return
     usable = format_bytes(plan["usable_memory_bytes"])
     yield f"The fastest of the {len(layouts)} layouts that fit in {usable}, with their estimated times:"
-    headings = {key: key.replace("_", "-") for key in (*layouts[0], "memory", "step")}
-    yield _ROW.format(**headings | {"zero": "ZeRO"})
+    yield _HEADINGS
     for each in layouts[:SHOWN_LAYOUTS]:
         yield _ROW.format(**each, memory=format_bytes(each["peak_memory_bytes"]), step=f"{each['step_seconds']:.3g} s")
     yield f"For the first: {_flags(layouts[0]['keys'])}"

@@ -1,20 +1,34 @@
-"""What a rank sends in a step, and an estimate of how long the step takes on a named GPU."""
+"""What a rank sends in a step, and an estimate of how long the step takes.
 
+Each traced kernel takes as long as its FLOPs or its memory traffic, whichever is slower: a roofline model.
+"""
+
+from dataclasses import dataclass
 from typing import NamedTuple
 
-import numpy as np
-
-from megatron_lite.planning.hardware import GPUS_PER_NODE, Gpu
+from megatron_lite.planning.hardware import CPU, GPUS_PER_NODE, Gpu
+from megatron_lite.planning.operators import Launch, Unit
 from megatron_lite.planning.tracing import ring_share
 from megatron_lite.planning.workload import PipelineStage, Workload
 
-PUBLISHED_MFU = {2048: 0.40, 4096: 0.47}
-"""By hidden size, in bf16 on H100s. OLMo-core reports 39 to 41% for its 1B model and 47 to 48% for its 7B, and
-Megatron-LM at most 47% for larger ones."""
-
+MATMUL_EFFICIENCY = 0.55
+"""Of the peak. Fitted to the speeds that OLMo-core has published for its 1B and 7B models on H100s."""
+FLOAT8_SPEEDUP = 1.75
+"""Of a matmul. Fitted to the gain that torchtitan has published for Llama 3.1 8B."""
+FUSED_EFFICIENCY = 0.35
+"""Of the peak, for attention and other matmuls inside a fused kernel. Assumed, like all that follow."""
+VECTOR_EFFICIENCY = 0.1
+"""Of the fp32 peak, for a scan."""
+MEMORY_EFFICIENCY = 0.8
 LINK_EFFICIENCY = 0.7
+LAUNCH_SECONDS = 8e-6
+"""What the host takes to launch a kernel. It runs ahead of the GPU, so this counts only where kernels are shorter."""
+OFFLOADED_PARAMETERS_PER_SECOND = 1e9
+"""Copied to the host, updated there and copied back."""
 FP32_SLOWDOWN = 16
 TF32_SLOWDOWN = 2
+
+_PASSES_OVER_LOGITS = 3  # the statistics read them, and their gradient is read and written
 
 
 class Traffic(NamedTuple):
@@ -52,47 +66,103 @@ def traffic(work: Workload, stage: PipelineStage) -> Traffic:
     return Traffic(sizes.accumulation * (blocks + ends), pipeline, ring_share(sizes.replicas) * data)
 
 
-def step_time(work: Workload, gpu: Gpu) -> StepTime:
-    return max((_stage_time(work, stage, gpu) for stage in work.stages), key=sum)
+@dataclass(frozen=True)
+class TimeModel:
+    gpu: Gpu
+    scale: float = 1.0
+    """A measured time over its estimate."""
+    measurement: str | None = None
+    """Where that came from, in words."""
+
+    def step_time(self, work: Workload) -> StepTime:
+        return self._stage_time(work, self.slowest_stage(work))
+
+    def slowest_stage(self, work: Workload) -> PipelineStage:
+        return max(work.stages, key=lambda stage: sum(self._stage_time(work, stage)))
+
+    def compute_seconds(self, work: Workload, stage: PipelineStage) -> dict[str, float]:
+        """In a step, by the type of layer."""
+        seconds: dict[str, float] = {}
+        for depth, count in work.kinds_of_blocks(stage).items():
+            name, cost = work.args.model.layers[depth].name, work.statistics.block_cost(depth, work.layout)
+            runs = work.sizes.accumulation * count * cost.repeats
+            seconds[name] = seconds.get(name, 0) + runs * self._seconds(work, cost.launches)
+        if stage.head_flops:
+            seconds["head and loss"] = work.sizes.accumulation * self._seconds(work, _head(work, stage))
+        seconds["optimizer"] = self._seconds(work, _optimizer(work, stage))
+        if work.layout.zero_optimization.offloads and self.gpu is not CPU:
+            seconds["offloading"] = stage.trained / work.sizes.replicas / OFFLOADED_PARAMETERS_PER_SECOND
+        return {name: self.scale * each for name, each in seconds.items()}
+
+    def peak_flops(self, work: Workload) -> float:
+        if given := work.args.logging.peak_theoretical_tflops:
+            return given * 1e12
+        slowdown = TF32_SLOWDOWN if work.args.precision.allow_tf32 else FP32_SLOWDOWN
+        return self.gpu.peak_flops / (slowdown if work.value_bytes == 4 and self.gpu is not CPU else 1)
+
+    def assumptions(self, work: Workload) -> list[str]:
+        gpu = self.gpu
+        rates = (
+            f"matmuls at {MATMUL_EFFICIENCY:.0%} of {self.peak_flops(work) / 1e12:,.0f} TFLOP/s, attention at "
+            f"{FUSED_EFFICIENCY:.0%}, memory at {MEMORY_EFFICIENCY:.0%} of {gpu.memory_bandwidth:,g} GB/s: fitted to "
+            "OLMo-core's published H100 speeds, and not measured here"
+        )
+        links = (
+            f"{GPUS_PER_NODE} GPUs a node, each sending {LINK_EFFICIENCY:.0%} of {gpu.link:g} GB/s within it "
+            f"and of {gpu.network:g} GB/s to other nodes, with no latency"
+        )
+        overlap = "ZeRO-3 and overlap_comm hide up to 3/4 of the data-parallel traffic; nothing else is hidden"
+        lacks_float8 = bool(work.args.precision.float8_recipe) and not gpu.has_float8
+        return [
+            self.measurement or rates,
+            *[links, overlap] * (work.world_size > 1 and gpu is not CPU),
+            *[f"float8 is emulated, since the {gpu.name} has none"] * lacks_float8,
+            "no time for evaluation, checkpoints or restarts",
+        ]
+
+    def _stage_time(self, work: Workload, stage: PipelineStage) -> StepTime:
+        layout, sizes, sent = work.layout, work.sizes, traffic(work, stage)
+        compute = sum(self.compute_seconds(work, stage).values())
+
+        def seconds(size: float, ranks: int, stride: int) -> float:
+            return self.scale * size / (LINK_EFFICIENCY * self.gpu.bandwidth(ranks, stride))
+
+        model_parallel = seconds(sent.tensor, layout.tensor_size, 1)
+        model_parallel += seconds(sent.pipeline, layout.pipe_size, layout.tensor_size * sizes.replicas)
+        data_parallel = seconds(sent.data, sizes.replicas, layout.tensor_size)
+        if work.zero.get("overlap_comm", work.zero["stage"] == 3):
+            data_parallel = max(data_parallel / 4, data_parallel - compute)
+        bubble = (compute + model_parallel) * (layout.pipe_size - 1) / sizes.accumulation
+        return StepTime(compute, model_parallel + data_parallel, bubble)
+
+    def _seconds(self, work: Workload, launches: tuple[Launch, ...]) -> float:
+        """For one micro-batch."""
+        peak, micro = self.peak_flops(work), work.sizes.micro
+        rates: dict[Unit, float] = {
+            "matmul": MATMUL_EFFICIENCY * peak,
+            "float8": MATMUL_EFFICIENCY * peak * (FLOAT8_SPEEDUP if self.gpu.has_float8 else 1),
+            "fused": FUSED_EFFICIENCY * peak,
+            "vector": VECTOR_EFFICIENCY * self.gpu.peak_flops / (1 if self.gpu is CPU else FP32_SLOWDOWN),
+        }
+        bandwidth = MEMORY_EFFICIENCY * self.gpu.memory_bandwidth * 1e9
+        busy = sum(
+            max(micro * each.flops / rates[each.unit], (micro * each.sample_bytes + each.fixed_bytes) / bandwidth)
+            for each in launches
+        )
+        return max(busy, LAUNCH_SECONDS * len(launches))
 
 
-def _stage_time(work: Workload, stage: PipelineStage, gpu: Gpu) -> StepTime:
-    layout, sizes, sent = work.layout, work.sizes, traffic(work, stage)
-    repeats = layout.checkpoint_activations and not layout.checkpoint_selectively
-    flops = sizes.accumulation * work.tokens * ((3 + repeats) * stage.forward_flops + 3 * stage.head_flops)
-    compute = flops / (efficiency(work) * peak_flops(work, gpu))
-
-    def seconds(size: float, ranks: int, stride: int) -> float:
-        return size / (LINK_EFFICIENCY * gpu.bandwidth(ranks, stride))
-
-    within_replica = seconds(sent.tensor, layout.tensor_size, 1)
-    within_replica += seconds(sent.pipeline, layout.pipe_size, layout.tensor_size * sizes.replicas)
-    between_replicas = seconds(sent.data, sizes.replicas, layout.tensor_size)
-    if work.zero.get("overlap_comm", work.zero["stage"] == 3):
-        between_replicas = max(between_replicas / 4, between_replicas - compute)
-    bubble = (compute + within_replica) * (layout.pipe_size - 1) / sizes.accumulation
-    return StepTime(compute, within_replica + between_replicas, bubble)
+def _head(work: Workload, stage: PipelineStage) -> tuple[Launch, ...]:
+    length, matmuls = work.sizes.seq_length, 2 + work.statistics.whole.layers[-1].weight.requires_grad
+    logits = length * work.vocabulary_rows * work.value_bytes
+    return Launch("matmul", matmuls * length * stage.head_flops, 0, 0), Launch(
+        "vector", 0, _PASSES_OVER_LOGITS * logits, 0
+    )
 
 
-def efficiency(work: Workload) -> float:
-    """The share of the peak at which a rank computes."""
-    return float(np.interp(work.args.model.hidden_size, list(PUBLISHED_MFU), list(PUBLISHED_MFU.values())))
-
-
-def peak_flops(work: Workload, gpu: Gpu) -> float:
-    if given := work.args.logging.peak_theoretical_tflops:
-        return given * 1e12
-    slowdown = TF32_SLOWDOWN if work.args.precision.allow_tf32 else FP32_SLOWDOWN
-    return gpu.peak_flops / (slowdown if work.value_bytes == 4 else 1)
-
-
-def assumptions(work: Workload, gpu: Gpu) -> list[str]:
-    return [
-        f"{efficiency(work):.0%} of {peak_flops(work, gpu) / 1e12:,.0f} TFLOP/s, set from the bf16 MFUs that OLMo-core "
-        "and Megatron-LM have published for H100s, and not measured here",
-        "all layers are equally efficient; Mamba, and models narrower than 2,048, will be slower",
-        f"{GPUS_PER_NODE} GPUs a node, each sending {LINK_EFFICIENCY:.0%} of {gpu.link:g} GB/s within it "
-        f"and of {gpu.network:g} GB/s to other nodes, with no latency",
-        "ZeRO-3 and overlap_comm hide up to 3/4 of the replicas' traffic behind computation; nothing else is hidden",
-        "no time for the optimizer, offloading, selective recomputation, evaluation, checkpoints or restarts",
-    ]
+def _optimizer(work: Workload, stage: PipelineStage) -> tuple[Launch, ...]:
+    """Summing the micro-batches' gradients, then updating the master weights and the optimizer's state."""
+    statistics, shard = work.statistics, stage.trained / (work.sizes.replicas if work.zero["stage"] else 1)
+    accumulation = 3 * work.value_bytes * stage.trained * (work.sizes.accumulation - 1)
+    update = 2 * shard * (work.value_bytes + statistics.master_bytes * (2 + statistics.state_count))
+    return (Launch("vector", 0, 0, accumulation + update),)

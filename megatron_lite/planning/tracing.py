@@ -3,6 +3,7 @@
 So a block type needs no formula here, and the figures follow every change to its code.
 """
 
+import math
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -18,35 +19,54 @@ from torch.utils._pytree import tree_leaves
 from megatron_lite.config import NeoXArgs
 from megatron_lite.config.layout import LayoutConfig
 from megatron_lite.kernels import KernelSelector
+from megatron_lite.kernels.backend import Kernel
+from megatron_lite.kernels.operations import OPERATIONS
 from megatron_lite.model import Build, Context, LanguageModel
 from megatron_lite.model.adaptation import adapt
+from megatron_lite.model.linear import LinearFunction, Matmuls
 from megatron_lite.model.recompute_activations import recompute_activations
 from megatron_lite.parallel import tensor as collectives
 from megatron_lite.parallel.mesh import Group
 from megatron_lite.parallel.tensor import Collective, TensorParallel
+from megatron_lite.planning.operators import Access, Call, Launch, describe_call, fused, launch_of
+
+UNFUSED_BACKENDS = ("reference", "chunked")
 
 _LOOPED_TOKENS = 16  # a reference scan takes a Python step for each token, and its memory is linear in them
 
 
 class BlockCost(NamedTuple):
-    """Bytes on one rank, for one sample."""
+    """On one rank, for one sample. The sizes are in bytes."""
 
     kept: float
     """From the forward pass until the backward pass."""
     peak: float
     """At the fullest moment of either, without the weights' gradients."""
     sent: float
-    """To the other tensor ranks, in both."""
+    """To the other tensor-parallel ranks, in both."""
     allocations: tuple[float, ...]
     """The size of each tensor that they make."""
     discarded: tuple[float, ...]
     """The sizes of those that the forward pass has freed again by its end."""
+    launches: tuple[Launch, ...]
+    """The kernels of both passes, with what activation checkpointing repeats."""
+    repeats: float
+    """How often they run. It is 1 unless a layer loops over its tokens, and was traced on a few of them."""
 
 
-def trace_block(args: NeoXArgs, depth: int, layout: LayoutConfig, dtype: torch.dtype, on_gpu: bool) -> BlockCost:
-    """The CPU's kernels stand in for a GPU's: they keep the same tensors, except that those fuse attention dropout."""
-    forced = {name: backend for name, backend in args.kernels.kernel_backends.items() if backend == "reference"}
-    kernels = KernelSelector(torch.device("cpu"), dtype, args.loss.document_masking, forced)
+def trace_block(
+    args: NeoXArgs,
+    depth: int,
+    layout: LayoutConfig,
+    dtype: torch.dtype,
+    on_gpu: bool,
+    float8: frozenset[str] = frozenset(),
+) -> BlockCost:
+    """`float8` names the block's linear layers that use it."""
+    forced = {name: backend for name, backend in args.kernels.kernel_backends.items() if backend in UNFUSED_BACKENDS}
+    kernels = (_GpuKernels if on_gpu else KernelSelector)(
+        torch.device("cpu"), dtype, args.loss.document_masking, forced
+    )
     tp = _FakeTensorParallel(Group(size=layout.tensor_size), layout.sequence_parallel and layout.tensor_size > 1)
     layout = layout.model_copy(update={"partition_activations": False})
 
@@ -57,6 +77,9 @@ def trace_block(args: NeoXArgs, depth: int, layout: LayoutConfig, dtype: torch.d
     adapt(model, args.adaptation)
     if not on_gpu:
         recompute_activations(model, args.kernels)
+    (block,) = model.layers
+    for name in float8:
+        block.get_submodule(name).matmuls = _Float8Matmuls(args.precision.float8_recipe != "rowwise_with_gw_hp")
 
     is_looped = any(
         each.operation in ("selective_scan", "ssd") for each in kernels.choices if each.backend == "reference"
@@ -74,39 +97,99 @@ def trace_block(args: NeoXArgs, depth: int, layout: LayoutConfig, dtype: torch.d
         x = tp.local_tokens(torch.empty(length, config.hidden_size, dtype=dtype)).clone().requires_grad_()
         documents = torch.zeros(1, length, dtype=torch.int32) if args.loss.document_masking else None
 
-        with _Recorder([x, *model.parameters()]) as recorder:
+        with _Recorder(x, list(model.parameters())) as recorder:
             y = model.transform(x, Context((1, length), documents))
             forward = [size for _, size in recorder.entries]
+            forward_flops = sum(call.flops for call in recorder.calls)
             y.backward(torch.empty_like(y))
-        changes = recorder.changes_without([weight.grad for weight in model.parameters() if weight.grad is not None])
+        gradients = {recorder.number(weight.grad) for weight in model.parameters() if weight.grad is not None}
+        changes = [size for number, size in recorder.entries if number not in gradients]
+    calls = fused(recorder.calls) if args.kernels.compile else recorder.calls
+    launches = [launch_of(call, recorder.per_sample - gradients) for call in calls]
+    if not is_looped and (unseen := block.flops_per_token(length) * length / tp.size - forward_flops) > 0:
+        # The layer declares more FLOPs than the trace shows, so it has a kernel of its own.
+        launches.append(Launch("fused", (3 + layout.checkpoint_activations) * unseen, 0, 0))
     scale = seq_length / length
     allocations = tuple(scale * size for size in changes if size > 0)
     discarded = tuple(-scale * size for size in forward if size < 0)
     kept, peak, sent = (scale * figure for figure in (sum(forward), max(accumulate(changes)), sum(tp.sent)))
-    return BlockCost(kept, peak, sent, allocations, discarded)
+    return BlockCost(kept, peak, sent, allocations, discarded, tuple(launches), scale)
 
 
 class _Recorder(TorchDispatchMode):
-    """Notes when each storage appears, and when it is freed."""
+    """Notes each operator, and when each storage appears and is freed."""
 
-    def __init__(self, existing: list[Tensor]) -> None:
+    def __init__(self, x: Tensor, weights: list[torch.nn.Parameter]) -> None:
         super().__init__()
         self.entries: list[tuple[int, int]] = []
         """A storage's number, and the change in bytes."""
-        self._numbers = weakref.WeakKeyDictionary({each.untyped_storage(): -1 for each in existing})
+        self.calls: list[Call] = []
+        self._numbers = weakref.WeakKeyDictionary(
+            {each.untyped_storage(): -index for index, each in enumerate([x, *weights], start=1)}
+        )
+        self.per_sample = {self.number(x)}
+        """The storages that derive from the block's input."""
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = operator(*args, **kwargs or {})
-        for storage in (each.untyped_storage() for each in tree_leaves(result) if isinstance(each, Tensor)):
-            if storage not in self._numbers:
-                number = self._numbers[storage] = len(self.entries)
-                self.entries.append((number, storage.nbytes()))
-                weakref.finalize(storage, self.entries.append, (number, -storage.nbytes()))
+        inputs, outputs = ([each for each in tree_leaves(tree) if isinstance(each, Tensor)] for tree in (args, result))
+        new = dict.fromkeys(each.untyped_storage() for each in outputs if each.untyped_storage() not in self._numbers)
+        for storage in new:
+            number = self._numbers[storage] = len(self.entries)
+            self.entries.append((number, storage.nbytes()))
+            weakref.finalize(storage, self.entries.append, (number, -storage.nbytes()))
+        if any(self.number(each) in self.per_sample for each in inputs):
+            self.per_sample.update(map(self.number, outputs))
+        if (new or operator._schema.is_mutable) and "empty" not in operator.name():  # views cost nothing
+            reads, writes = map(self._access, inputs), map(self._access, outputs)
+            self.calls.append(describe_call(operator.name(), args, result, reads, writes))
         return result
 
-    def changes_without(self, tensors: list[Tensor]) -> list[int]:
-        left_out = {self._numbers[each.untyped_storage()] for each in tensors}
-        return [size for number, size in self.entries if number not in left_out]
+    def number(self, tensor: Tensor) -> int | None:
+        return self._numbers.get(tensor.untyped_storage())
+
+    def _access(self, tensor: Tensor) -> Access:
+        distinct = math.prod(size for size, stride in zip(tensor.shape, tensor.stride(), strict=True) if stride)
+        return Access(self.number(tensor), distinct * tensor.itemsize)
+
+
+class _GpuKernels(KernelSelector):
+    """Our Triton kernels, whose shapes are known without Triton. For attention the CPU's stands in for flash attention,
+    which keeps the same tensors."""
+
+    def select(self, operation_name: str, fused: bool = True, **needs: Any) -> Kernel:
+        triton = next((each for each in OPERATIONS[operation_name].backends if each.name == "triton"), None)
+        if triton and fused and operation_name not in (*self._forced, "attention"):
+            return triton.load()
+        return super().select(operation_name, fused, **needs)
+
+
+class _Float8Matmuls(Matmuls):
+    """The operators that torchao's dynamic scaling runs, so that a plan does not need torchao."""
+
+    def __init__(self, casts_for_weight_gradient: bool) -> None:
+        self._casts_for_weight_gradient = casts_for_weight_gradient
+
+    def __call__(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        return LinearFunction.apply(x.flatten(0, -2), weight, bias, self, None, None).view(*x.shape[:-1], -1)
+
+    def output(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        y = _float8_matmul(x, weight.T)
+        return y if bias is None else y + bias
+
+    def input_gradient(self, gradient: Tensor, weight: Tensor) -> Tensor:
+        return _float8_matmul(gradient, weight)
+
+    def weight_gradient(self, gradient: Tensor, x: Tensor) -> Tensor:
+        return _float8_matmul(gradient.T, x) if self._casts_for_weight_gradient else gradient.T @ x
+
+
+def _float8_matmul(left: Tensor, right: Tensor) -> Tensor:
+    dtype, operands, scales = torch.float8_e4m3fn, [], []
+    for each in (left, right):
+        scales.append(scale := each.abs().max().float() / torch.finfo(dtype).max)
+        operands.append((each.float() / scale).clamp(-torch.finfo(dtype).max, torch.finfo(dtype).max).to(dtype))
+    return torch._scaled_mm(operands[0], operands[1], scales[0], scales[1], out_dtype=left.dtype)
 
 
 @dataclass(frozen=True)

@@ -52,7 +52,7 @@ def warn_unless_it_fits(
         work = Workload.of(ModelStatistics(args, device), args, world_size)
         if (memory := peak_memory(work)).total <= available:
             return
-        keys = keys_that_fit(work, world_size, available)
+        keys = keys_that_fit(work, available)
     except UserError:  # the trainer is about to report it
         return
     except Exception as error:  # a block whose shapes depend on values cannot be traced, and may yet train

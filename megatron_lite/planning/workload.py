@@ -1,6 +1,7 @@
 """A model under one layout, reduced to the sizes from which memory, traffic and time follow."""
 
 import math
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
@@ -11,9 +12,10 @@ from torch import nn
 
 from megatron_lite.config import NeoXArgs
 from megatron_lite.config.layout import LayoutConfig
-from megatron_lite.config.schedule import BatchSizes
+from megatron_lite.config.schedule import BatchConfig, BatchSizes
 from megatron_lite.model import Build, LanguageModel
 from megatron_lite.model.adaptation import adapt
+from megatron_lite.model.float8 import choose_layers
 from megatron_lite.model.stages import balance_stages
 from megatron_lite.planning.tracing import BlockCost, trace_block
 from megatron_lite.training.assembly import DTYPES
@@ -22,16 +24,15 @@ from megatron_lite.training.optim.assignment import Optimizers
 
 
 class PipelineStage(NamedTuple):
-    """One pipeline stage. The counts are those of one of its tensor ranks."""
+    """One pipeline stage. The counts are those of one of its tensor-parallel ranks."""
 
     number: int
     depths: range
     parameters: int
     trained: int
     largest_block: int
-    forward_flops: float
-    """Per token, of the blocks."""
     head_flops: float
+    """Per token, forward."""
 
 
 class ModelStatistics:
@@ -44,6 +45,7 @@ class ModelStatistics:
         self.whole = adapt(LanguageModel(Build(args.model)), args.adaptation)
         self.seq_length = args.batch.seq_length or args.model.max_position_embeddings
         self._costs: dict[tuple[Any, ...], BlockCost] = {}
+        self._float8: dict[int, set[str]] = {}
         self._stages: dict[tuple[int, int], list[PipelineStage]] = {}
 
     @property
@@ -60,12 +62,22 @@ class ModelStatistics:
         return sum(map(optimizers.state_size, trained)) / max(1, sum(spec.sharding.numel for spec in trained))
 
     def block_cost(self, depth: int, layout: LayoutConfig) -> BlockCost:
-        key = (self.args.model.first_like(depth), layout.tensor_size, layout.sequence_parallel)
-        recomputation = (layout.checkpoint_activations, layout.checkpoint_selectively)
-        if key + recomputation not in self._costs:
-            on_gpu = self.device.type == "cuda"
-            self._costs[key + recomputation] = trace_block(self.args, depth, layout, self.dtype, on_gpu)
-        return self._costs[key + recomputation]
+        float8 = self._float8_layers(depth, layout.tensor_size)
+        key = (
+            *(self.args.model.first_like(depth), float8, layout.tensor_size, layout.sequence_parallel),
+            *(layout.checkpoint_activations, layout.checkpoint_selectively),
+        )
+        if key not in self._costs:
+            self._costs[key] = trace_block(self.args, depth, layout, self.dtype, self.device.type == "cuda", float8)
+        return self._costs[key]
+
+    def _float8_layers(self, depth: int, tp_size: int) -> frozenset[str]:
+        """By their names within that block."""
+        precision, prefix = self.args.precision, f"blocks.{depth}."
+        if precision.float8_recipe and tp_size not in self._float8:
+            with self.args.explaining():
+                self._float8[tp_size] = choose_layers(self.whole, precision.float8_filter, tp_size)
+        return frozenset(name.removeprefix(prefix) for name in self._float8.get(tp_size, ()) if name.startswith(prefix))
 
     def stages(self, layout: LayoutConfig) -> list[PipelineStage]:
         tensor, pipe = key = layout.tensor_size, layout.pipe_size
@@ -87,7 +99,6 @@ class ModelStatistics:
             parameters=count(weights),
             trained=count(weight for weight in weights if weight.requires_grad),
             largest_block=max(count(block.parameters()) for block in own),
-            forward_flops=sum(block.flops_per_token(self.seq_length) for block in own) / tensor,
             head_flops=is_last * head.flops_per_token(self.seq_length) / tensor,
         )
 
@@ -110,6 +121,20 @@ class Workload:
             sizes,
             engine_config(args, statistics.dtype, sizes, statistics.device)["zero_optimization"],
         )
+
+    def with_keys(self, keys: dict[str, Any]) -> "Workload":
+        """The model is traced anew unless the keys are all of the layout or the batch."""
+        args = with_keys(self.args, keys)
+        is_same_model = {key.partition(".")[0] for key in keys} <= {
+            *LayoutConfig.model_fields,
+            *BatchConfig.model_fields,
+        }
+        statistics = self.statistics if is_same_model else ModelStatistics(args, self.statistics.device)
+        return Workload.of(statistics, args, self.world_size)
+
+    @property
+    def world_size(self) -> int:
+        return self.layout.tensor_size * self.layout.pipe_size * self.sizes.replicas
 
     @property
     def layout(self) -> LayoutConfig:
@@ -146,6 +171,19 @@ class Workload:
         """In one rank's part of the embedding, or of the head."""
         return self.vocabulary_rows * self.args.model.hidden_size
 
+    def kinds_of_blocks(self, stage: PipelineStage) -> Counter[int]:
+        """The depth of one block of each kind, and how many the stage has of it."""
+        chosen_by_name = self.args.precision.float8_filter is not None
+        return Counter(stage.depths if chosen_by_name else map(self.args.model.first_like, stage.depths))
+
     def kept_gathered(self, stage: PipelineStage) -> float:
         """The parameters that ZeRO-3 does not release after the forward pass, since it will soon need them again."""
         return min(stage.parameters, self.zero.get("stage3_max_reuse_distance", 1e9) / 2)
+
+
+def with_keys(args: NeoXArgs, keys: dict[str, Any]) -> NeoXArgs:
+    """As `--set` would: a key such as `zero_optimization.stage` changes one entry of that block."""
+    flat = {key: value for key, value in keys.items() if "." not in key}
+    if zero := {key.removeprefix("zero_optimization."): keys[key] for key in keys.keys() - flat.keys()}:
+        flat["zero_optimization"] = args.layout.zero_optimization.model_dump(exclude_defaults=True) | zero
+    return args.with_keys(**flat)

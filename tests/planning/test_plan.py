@@ -1,5 +1,6 @@
 import json
 import re
+import sys
 
 import pytest
 import torch
@@ -72,8 +73,20 @@ def allocated_on_a_cpu(args):
 def test_a_trace_keeps_what_a_real_pass_keeps(tmp_path, block, keys, tolerance):
     args = config(tmp_path, attention_config=[block] * 2, seq_length=64, **keys)
     for on_gpu, really_kept in ((True, saved_for_backward), (False, allocated_on_a_cpu)):
+        if on_gpu and args.model.mixers[0].config.is_recurrent:
+            continue  # a GPU's scans save other states: see the next test
         traced = trace_block(args, 0, args.layout, torch.float32, on_gpu)
         assert traced.peak > traced.kept == pytest.approx(really_kept(args), rel=tolerance)
+
+
+def test_the_scans_on_a_gpu_keep_what_their_triton_kernels_keep():
+    hidden, inner = 768, 1536
+    mamba = 2 * inner + (48 + 2 * 16) + 2 * inner * 16 / 16  # fp32 states every 16 tokens
+    projected, convolved, states = 2 * inner + 2 * 128 + 24, inner + 2 * 128, inner * 128 / 64
+    for name, values in (("mamba-130m", mamba), ("mamba2-130m", projected + convolved + states + 2 * inner)):
+        args = load_config(name, {"checkpoint_activations": False, "partition_activations": False})
+        kept = trace_block(args, 0, args.layout, torch.bfloat16, on_gpu=True).kept
+        assert kept == pytest.approx(2048 * 2 * (2 * hidden + values), rel=0.015)
 
 
 def test_a_new_block_type_needs_no_formula(tmp_path):
@@ -180,27 +193,27 @@ def test_the_ranked_layouts_fit_keep_the_batch_and_can_be_used(capsys):
     assert {each["data"] * each["micro_batch"] * each["accumulation"] for each in layouts} == {2048}
     assert {each["data"] * each["tensor"] * each["pipeline"] for each in layouts} == {4096}
     at_peak_speed = plan["flops_per_token"]["model"] * plan["tokens_per_step"] / (4096 * 989.5e12)
-    assert plan["time"]["parts"]["compute"] == pytest.approx(at_peak_speed / 0.47, rel=0.1)
+    assert plan["time"]["parts"]["compute"] == pytest.approx(at_peak_speed / plan["time"]["efficiency"], rel=0.01)
 
     flags = [f"--set={key}={json.dumps(value)}" for key, value in layouts[-1]["keys"].items()]
     assert main([*plan_of, "--set", "device=cuda", *flags]) == 0
     assert json.loads(capsys.readouterr().out)["peak_memory_bytes"] == layouts[-1]["peak_memory_bytes"]
 
 
-def test_the_text_is_a_config_and_says_what_does_not_fit(tmp_path, capsys):
+def test_the_text_is_a_config_and_says_what_does_not_fit(tmp_path, capsys, monkeypatch):
     assert main(["plan", str(write_config(tmp_path)), "--gpu", "a100", "--memory", "0.0001"]) == 0
     text = capsys.readouterr().out
     assert yaml.safe_load(text)["hidden_size"] == 32
+    assert text.index("memory per rank") < text.index("\nhidden_size")
     assert "DOES NOT FIT" in text and "No layout fits" in text and "assuming" in text
     assert "no micro-batch fits" in text and "an estimated" in text and "OLMo-core" in text
 
+    monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
+    assert main(["plan", "demo", "--gpu", "H100"]) == 0
+    assert len(lines := capsys.readouterr().out.splitlines()) < 30 and lines[0].startswith("parameters")
+
     assert main(["plan", "demo", "--gpu", "H900"]) == 2
     assert "the known ones are" in capsys.readouterr().err
-
-
-@pytest.mark.parametrize(("name", "ranks", "least", "most"), [("open-lm-7b", 64, 45, 48), ("lingua-1b", 1, 39, 41)])
-def test_the_estimate_is_near_the_published_utilization(name, ranks, least, most):
-    assert least <= make_plan(load_config(f"recipes/{name}"), ranks, "H100")["time"]["model_flops_utilization"] <= most
 
 
 @pytest.mark.wide

@@ -15,6 +15,9 @@ from megatron_lite.kernels.backend import (
 )
 from megatron_lite.kernels.selective_scan import reference
 
+TRITON_CHUNK = 16
+"""Tokens between two saved states. It is here so that a GPU's memory can be planned without Triton."""
+
 
 def _example(draw: Example) -> dict[str, Any]:
     channels, state_size = draw.need("example_channels", 32), draw.need("state_size", 16)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from megatron_lite.kernels.backend import kernels_of
+from megatron_lite.kernels.selective_scan import TRITON_CHUNK
 from megatron_lite.kernels.tensors import (
     blocks,
     check_decoding_state,
@@ -72,7 +73,7 @@ def _for_kernel(
 
 def _forward_outputs(u: Tensor, A: Tensor, backend: str) -> tuple[Tensor, Tensor]:
     batch, length, channels = u.shape
-    chunks = blocks(length, kernels_of(__package__, backend).CHUNK)
+    chunks = blocks(length, TRITON_CHUNK if backend == "triton" else kernels_of(__package__, backend).CHUNK)
     return u.new_empty(u.shape), u.new_empty(batch, chunks + 1, A.shape[1], channels, dtype=torch.float32)
 
 

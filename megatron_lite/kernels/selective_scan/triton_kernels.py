@@ -13,10 +13,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from megatron_lite.kernels.selective_scan import TRITON_CHUNK
 from megatron_lite.kernels.tensors import blocks
 from megatron_lite.kernels.triton_support import LOG2_E, address, launch, load, rows, softplus, store
 
-CHUNK = 16
+CHUNK = TRITON_CHUNK
 CHANNEL_BLOCK = 32
 CARRY_BLOCK = 128
 

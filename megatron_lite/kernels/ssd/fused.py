@@ -5,7 +5,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from megatron_lite.kernels.ssd import triton_launch
 from megatron_lite.kernels.tensors import (
     blocks,
     check_decoding_state,
@@ -37,9 +36,16 @@ def ssd(
     return _continue(*inputs, chunk_size, state)
 
 
+def _launchers() -> Any:
+    """Imported late, so that these operations can be traced where Triton is not installed."""
+    from megatron_lite.kernels.ssd import triton_launch
+
+    return triton_launch
+
+
 def _for_kernel(
     x: Tensor, dt: Tensor, A: Tensor, B: Tensor, C: Tensor, D: Tensor, dt_bias: Tensor, documents: Tensor | None
-) -> triton_launch.Inputs:
+) -> Any:
     (batch, length, heads, head_size), (groups, state_size) = x.shape, B.shape[2:]
     check_shapes(
         x=(x, (batch, length, heads - heads % groups, head_size)),
@@ -53,7 +59,7 @@ def _for_kernel(
     )
     A, D, dt_bias = map(fp32_parameter, (A, D, dt_bias))
     x, B, C = map(_with_dense_tokens, (x, B, C))
-    return triton_launch.Inputs(x, with_dense_rows(dt), A, B, C, D, dt_bias, document_numbers(documents, x))
+    return _launchers().Inputs(x, with_dense_rows(dt), A, B, C, D, dt_bias, document_numbers(documents, x))
 
 
 def _with_dense_tokens(tensor: Tensor) -> Tensor:
@@ -78,7 +84,7 @@ def _forward(
     chunk_size: int,
 ) -> tuple[Tensor, Tensor]:
     y, states = _outputs(x, B, chunk_size)
-    triton_launch.forward(_for_kernel(x, dt, A, B, C, D, dt_bias, documents), chunk_size, y, states)
+    _launchers().forward(_for_kernel(x, dt, A, B, C, D, dt_bias, documents), chunk_size, y, states)
     return y, states
 
 
@@ -98,9 +104,9 @@ def _continue(
     inputs, last = _for_kernel(x, dt, A, B, C, D, dt_bias, documents), state.float().contiguous()
     y, states = _outputs(x, B, chunk_size)
     if x.shape[1] == 1:
-        triton_launch.step(inputs, y, last)
+        _launchers().step(inputs, y, last)
     else:
-        triton_launch.forward(inputs, chunk_size, y, states, first_state=last.clone(), last_state=last)
+        _launchers().forward(inputs, chunk_size, y, states, first_state=last.clone(), last_state=last)
     if last is not state:
         state.copy_(last)
     return y
@@ -122,7 +128,7 @@ def _backward(
 ) -> list[Tensor]:
     grad_x, grad_dt, grad_B, grad_C = gradients = [like.new_empty(like.shape) for like in (x, dt, B, C)]
     inputs = _for_kernel(x, dt, A, B, C, D, dt_bias, documents)
-    by_head = triton_launch.backward(inputs, chunk_size, states, _with_dense_tokens(grad_y), *gradients)
+    by_head = _launchers().backward(inputs, chunk_size, states, _with_dense_tokens(grad_y), *gradients)
     grad_A, grad_D, grad_bias = (each.to(like, copy=True) for each, like in zip(by_head, (A, D, dt_bias), strict=True))
     return [grad_x, grad_dt, grad_A, grad_B, grad_C, grad_D, grad_bias]
 
