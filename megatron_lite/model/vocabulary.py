@@ -81,7 +81,7 @@ class Head(nn.Module):
         self.norm = Norm(build, config.hidden_size)
         self.weight = declare(self.shape, build.input_init, "head" if config.no_weight_tying else "embedding", axis=0)
         outputs = config.score_head_size
-        self.score = Linear(build, config.hidden_size, outputs, bias=False) if outputs else None
+        self.score = Linear(build, config.hidden_size, outputs, bias=False, role="head") if outputs else None
         self.lora: nn.Module | None = None
         self.linear_cross_entropy = build.kernels.select("linear_cross_entropy", split=self.shard is not None)
 
