@@ -57,6 +57,8 @@ SECTIONS: dict[str, type[Section]] = {
     "evaluation": EvaluationConfig,
 }
 PLUGIN_SECTIONS: dict[str, type[Section]] = {}
+SELECTORS: dict[type[Section], list[tuple[str, str] | None]] = {}
+"""For each of those, the keys and values under which it is read. None stands for always."""
 
 SomeSection = TypeVar("SomeSection", bound=Section)
 
@@ -171,6 +173,9 @@ class NeoXArgs:
             inert |= inert_keys(section, *others)
         inert |= self.among_those_set(dict.fromkeys(GenerationConfig.model_fields, "only generate.py reads it"))
         inert |= self.among_those_set({"eval_results_prefix": "only eval.py reads it"})
+        for kind in PLUGIN_SECTIONS.values():
+            if reason := self._why_unread(kind):
+                inert |= self.among_those_set(dict.fromkeys(kind.model_fields, reason))
         extra = deepspeed_args.without_effect(self.layout.deepspeed_extra_args)
         inert |= {f"deepspeed_extra_args.{key}": reason for key, reason in extra.items()}
         return inert | {key: HINTS[key] for key in self.hints}
@@ -227,6 +232,9 @@ class NeoXArgs:
         """Everything that can be known about a training job without reading data or starting a process."""
         self.check_layout(world_size)
         self.batch_sizes(world_size)
+        for kind in PLUGIN_SECTIONS.values():
+            if not self._why_unread(kind) and any(field.is_required() for field in kind.model_fields.values()):
+                self.section(kind)  # a missing key shows now, and not when the plugin first reads it
         with self.explaining():
             if self.optimization.optimizer is None:
                 raise KeyProblem("it is not set; add `optimizer: {type: Adam, params: {lr: 6e-4}}`", "optimizer")
@@ -245,6 +253,12 @@ class NeoXArgs:
     def explaining(self) -> AbstractContextManager[None]:
         """Turn a `KeyProblem` into an error that says where its keys were set."""
         return _explaining(self._settings)
+
+    def _why_unread(self, kind: type[Section]) -> str | None:
+        values, selectors = self.resolved(), SELECTORS[kind]
+        if any(each is None or values.get(each[0]) == each[1] for each in selectors):
+            return None
+        return " and ".join(f"{key} is not {value}" for key, value in filter(None, selectors))
 
     def _check_sections_agree(self) -> None:
         check_keys(self._sections.values())

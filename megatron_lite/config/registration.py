@@ -1,15 +1,21 @@
 """Add a plugin's config keys, unless they clash with others."""
 
-from megatron_lite.config.args import PLUGIN_SECTIONS, known_keys, section_name
+from megatron_lite.config.args import PLUGIN_SECTIONS, SELECTORS, known_keys, section_name, setting_keys
 from megatron_lite.config.layers.registry import BUILT_IN, FFN_TYPES, MIXER_TYPES, NONE, fields_of, sublayer_types
 from megatron_lite.config.layers.sublayer import MixerConfig, SublayerConfig
 from megatron_lite.config.section import Section
 from megatron_lite.plugins.registry import register, require_subclass
 
 
-def register_config(section: type[Section]) -> None:
-    """Make the fields of `section` config keys. `config.section(TheClass)` then gives their checked values."""
+def register_config(section: type[Section], only_for: tuple[str, str] | None = None) -> None:
+    """Make the fields of `section` config keys. `config.section(TheClass)` then gives their checked values.
+
+    `only_for` is a key and a value, such as `("train_impl", "mine")`. In other runs the keys are reported as inert.
+    """
     require_subclass(section, Section, "register_config", "ConfigSection")
+    if only_for is not None and only_for[0] not in setting_keys():
+        raise ValueError(f"only_for must be a config key and its value, not {only_for!r}")
+    SELECTORS.setdefault(section, []).append(only_for)
     if section in PLUGIN_SECTIONS.values():
         return
     if taken := sorted(section.model_fields.keys() & known_keys()):

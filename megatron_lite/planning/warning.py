@@ -21,6 +21,7 @@ from megatron_lite.planning.memory import peak_memory
 from megatron_lite.planning.refusal import capacity_of_a_rank, refusal_for, require_room_for_batch
 from megatron_lite.planning.text import remedy_in_words, sizes_in_words
 from megatron_lite.planning.workload import ModelStatistics, Workload
+from megatron_lite.plugins.loading import plugin_options
 from megatron_lite.training.job import with_vocabulary
 from megatron_lite.training.loop import Outcome
 from megatron_lite.utils.errors import UserError
@@ -61,6 +62,7 @@ def warn_unless_it_fits(
     if refusal := refusal_for(args, memory, capacity):
         raise UserError(f"{refusal}. By the plan, {remedy_in_words(keys)}")
     search = f"megatron-lite plan CONFIG --world-size {world_size} --memory {available / USABLE_SHARE / GIBIBYTE:.3g}"
+    search += plugin_options()
     notice(
         f"THIS RUN MAY NOT FIT: a rank is planned to need {format_bytes(memory.total)} "
         f"({sizes_in_words(memory.kinds)}), and has {format_bytes(available)}. By the plan, {remedy_in_words(keys)}"

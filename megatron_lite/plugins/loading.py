@@ -3,6 +3,7 @@
 import hashlib
 import importlib.util
 import os
+import shlex
 import sys
 import traceback
 from collections.abc import Iterable, Iterator, Sequence
@@ -77,6 +78,11 @@ def load_installed() -> None:
 def for_other_processes() -> list[tuple[str, str]]:
     """What `load_from_parent` needs. Installed plugins are found anew in each process."""
     return [(each.source, each.folder) for each in PLUGINS if each.folder is not None]
+
+
+def plugin_options() -> str:
+    """To append to a command that is printed for the user."""
+    return "".join(f" --plugin {shlex.quote(source)}" for source, _ in for_other_processes())
 
 
 def load_from_parent(plugins: Sequence[Sequence[str]]) -> None:

@@ -14,6 +14,7 @@ from megatron_lite.model import Build, LanguageModel
 from megatron_lite.model.adaptation import adapt, trained_count
 from megatron_lite.monitoring import RunFacts
 from megatron_lite.monitoring.throughput import flops_per_token
+from megatron_lite.plugins.loading import PLUGINS
 from megatron_lite.training.engine.deepspeed_config import zero_stage
 from megatron_lite.training.engine.engine import Engine
 from megatron_lite.training.job import Job
@@ -55,6 +56,7 @@ def describe_run(job: Job, engine: Engine, kernels: KernelSelector, start: Start
         f"{sizes.replicas} data parallel x {sizes.seq_length:,} tokens)",
         "layout": ", ".join(layout),
         "kernels": ", ".join(dict.fromkeys(choice for stage in choices for choice in stage)),
+        **({"plugins": ", ".join(f"{each.source} ({each.checksum[:8]})" for each in PLUGINS)} if PLUGINS else {}),
         "steps": f"{job.state.step:,} of {job.total_steps:,} done, from {origin}",
         "output": args.logging.log_dir + (f", checkpoints in {args.checkpoint.save}" if args.checkpoint.save else ""),
     }

@@ -92,7 +92,7 @@ def _check(args: NeoXArgs, device: torch.device, steps: int, ranks: Ranks, scrat
 
 @contextmanager
 def _scratch_folder(ranks: Ranks, proposed: Path) -> Iterator[Path]:
-    """Rank 0's name counts: under srun each rank has made one up. If rank 0 is killed, the monitor cleans up."""
+    """Rank 0's name counts: under srun each rank has made one up. If rank 0 is killed, the supervisor cleans up."""
 
     def create() -> Path:
         try:
@@ -158,7 +158,7 @@ def _set_weights(trainer: Trainer, args: NeoXArgs, base: Start | None, sizing: S
         say(f"in place of the new weights, reading those of {base.checkpoint.path}")
         whole = adapt(LanguageModel(Build(args.model)), args.adaptation)
         read = state_source(args, whole, base._replace(weights_only=True), trainer.state)
-        engine.load(lambda name, kind, blocks: read(sizing.original_name(name), kind, blocks))
+        engine.load(lambda name, kind, own: read(sizing.original_name(name), kind, own))
 
     noise = {}
     for name, spec in adapt(LanguageModel(Build(trainer.args.model)), args.adaptation).specs.items():
@@ -166,9 +166,9 @@ def _set_weights(trainer: Trainer, args: NeoXArgs, base: Start | None, sizing: S
         if values.amin() == values.amax():
             noise[name] = initial_values(name, values.shape, _draw_noise, args.run.seed)
 
-    def add_noise(name: str, kind: str, blocks: list[Shard]) -> None:
-        for block in blocks if kind == WEIGHT and name in noise else ():
-            block.data.add_(noise[name][block.slices].to(block.data))
+    def add_noise(name: str, kind: str, own: list[Shard]) -> None:
+        for shard in own if kind == WEIGHT and name in noise else ():
+            shard.data.add_(noise[name][shard.slices].to(shard.data))
 
     engine.load(add_noise)
 

@@ -43,7 +43,7 @@ _LARGEST_CPU_PASS = 1 << 30
 @dataclass(frozen=True)
 class Sizing:
     depths: list[int]
-    """The blocks that are kept, by their numbers in the config."""
+    """The layers that are kept, by their indices in the config."""
     sizes: BatchSizes
     reference_rows: int
     """The samples in one pass of the reference."""
@@ -94,7 +94,7 @@ def choose_sizing(args: NeoXArgs, world_size: int, device: torch.device) -> Sizi
         if rows > 0:
             return Sizing(depths, sizes, rows, place)
     raise UserError(
-        f"even with {len(depths)} blocks the reference has {costs.parameters(depths):,} parameters, too many for the "
+        f"even with {len(depths)} layers the reference has {costs.parameters(depths):,} parameters, too many for the "
         f"{format_bytes(memory)} of this machine. Verify a narrower model, or one with fewer pipeline stages"
     )
 
@@ -120,7 +120,7 @@ def _smaller_and_smaller(args: NeoXArgs, sizes: BatchSizes) -> Iterator[tuple[li
 
 
 def _float8_layers(args: NeoXArgs) -> list[tuple[str, ...]]:
-    """For each block, the layers that `float8_filter` names."""
+    """For each decoder layer, the linear layers that `float8_filter` names."""
     patterns = args.precision.float8_filter or ()
     return [
         tuple(
@@ -133,15 +133,15 @@ def _float8_layers(args: NeoXArgs) -> list[tuple[str, ...]]:
 
 
 class _Costs:
-    """Of the reference. Each type of block is run on a few tokens, so no type has to be known here."""
+    """Of the reference. Each kind of layer is run on a few tokens, so no type has to be known here."""
 
     def __init__(self, args: NeoXArgs, device: torch.device) -> None:
         self._whole = LanguageModel(Build(args.model))
         self._types = [args.model.first_like(depth) for depth in range(args.model.num_layers)]
-        self._curves = {depth: _fit_block(args, depth, device) for depth in set(self._types)}
+        self._curves = {depth: _fit_layer(args, depth, device) for depth in set(self._types)}
 
     def parameters(self, depths: list[int]) -> int:
-        return self._whole.parameter_count - self._in_blocks(set(range(len(self._types))) - set(depths))
+        return self._whole.parameter_count - self._in_layers(set(range(len(self._types))) - set(depths))
 
     def bytes_of_a_row(self, length: int) -> float:
         return max(self._logit_bytes(length), *(np.polyval(each, length)[1] for each in self._curves.values()))
@@ -155,9 +155,9 @@ class _Costs:
             + sizes.samples * (written + self._logit_bytes(length) / 4) / speed.bytes
             + sizes.tokens * sum(layer.flops_per_token(length) for layer in layers) / speed.flops
         )
-        return _PASSES * forward + self._in_blocks(set(depths)) / speed.parameters
+        return _PASSES * forward + self._in_layers(set(depths)) / speed.parameters
 
-    def _in_blocks(self, depths: set[int]) -> int:
+    def _in_layers(self, depths: set[int]) -> int:
         names = tuple(f"blocks.{depth}." for depth in depths)
         return sum(spec.sharding.numel for name, spec in self._whole.specs.items() if name.startswith(names))
 
@@ -165,16 +165,16 @@ class _Costs:
         return 5 * 4 * length * self._whole.config.vocab_size
 
 
-def _fit_block(args: NeoXArgs, depth: int, device: torch.device) -> np.ndarray:
+def _fit_layer(args: NeoXArgs, depth: int, device: torch.device) -> np.ndarray:
     """For one row, the operators that a forward pass calls and the bytes that they write, as quadratics in length."""
     lengths, counts = (4, 8, 12), []
     args = args.with_keys(max_position_embeddings=max(args.model.max_position_embeddings, *lengths))
     model = LanguageModel(reference_build(args, device, torch.float32), range(depth, depth + 1))
-    model.allocate(device, torch.float32, block := model.blocks[str(depth)])
+    model.allocate(device, torch.float32, layer := model.blocks[str(depth)])
     for length in (lengths[-1], *lengths):  # the first call may fill tables
         x = torch.zeros(length, args.model.hidden_size, device=device)
         with _Counter() as counter:
-            block(x, Context((1, length)))
+            layer(x, Context((1, length)))
         counts.append((counter.operators, counter.bytes))
     return np.polyfit(lengths, counts[1:], 2).round(3).clip(min=0)
 

@@ -8,7 +8,7 @@ import megatron_lite as ml
 from megatron_lite.checkpoint import Checkpoint
 from megatron_lite.plugins.registry import unregister_after
 from megatron_lite.utils.notices import notices_so_far
-from tests.support import ROOT, command, series, train_here, write_config
+from tests.support import ROOT, command, run_record, series, train_here, write_config
 
 GUIDE = re.findall(r"```python\n(.*?)```", (ROOT / "docs/plugins.md").read_text(), re.DOTALL)
 RECORDER = """
@@ -62,6 +62,9 @@ def test_the_guides_schedule_follows_its_key_through_a_resume(guide, tmp_path):
     assert series(logs, "train/perplexity") == pytest.approx([math.exp(loss) for loss in series(logs)])
     with pytest.raises(ml.UserError, match=r"decay_power \(--set decay_power\): should be a valid number"):
         ml.load_config("demo", {"decay_power": "steep"})
+    assert ml.load_config("demo", {"decay_power": 1}).inert_keys()["decay_power"] == "lr_decay_style is not polynomial"
+    assert "decay_power" not in ml.load_config(tmp_path / "run.yml").inert_keys()
+    assert str(tmp_path / "guide.py") in run_record(logs)["summary"]["plugins"]
 
     unregister_after(0)
     keys |= {"lr_decay_style": "cosine", "decay_power": None, "train_iters": 7}
@@ -101,4 +104,4 @@ def test_every_rank_tells_a_callback_of_the_whole_run(tmp_path):
 
     ml.load_plugin(tmp_path / "recorder.py")
     with pytest.raises(ml.UserError, match="recorder needs recorder_file"):
-        ml.load_config("demo").section(__import__("recorder").Keys)
+        ml.load_config("demo").check_trainable(1)

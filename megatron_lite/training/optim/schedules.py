@@ -37,7 +37,7 @@ def register_schedule(
     if not callable(rate):
         raise TypeError(f"'{name}' needs a function of a SchedulePoint and its keys, and was given {rate!r}")
     if config is not None:
-        register_config(config)
+        register_config(config, only_for=("lr_decay_style", name))
     built_in = get_args(ScheduleConfig.model_fields["lr_decay_style"].annotation)
     register("schedule", name, (rate, config), _STYLES, reserved=built_in)
 
