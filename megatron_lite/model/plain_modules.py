@@ -1,6 +1,7 @@
 """Let a layer type be written with ordinary PyTorch modules, such as `nn.Linear`."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,7 +11,7 @@ from megatron_lite.model.build import Build
 from megatron_lite.model.initialization import Initializer
 from megatron_lite.model.linear import matmul_flops
 from megatron_lite.model.parameters import ParameterRole, ParameterSpec
-from megatron_lite.utils.errors import ConfigError
+from megatron_lite.utils.errors import ConfigError, UserError
 
 Constructor = Callable[[Build[Any]], nn.Module]
 
@@ -33,9 +34,20 @@ def with_declared_parameters(name: str, constructor: Constructor) -> Constructor
             weight.data = torch.empty(0)
         if not hasattr(module, "flops_per_token"):
             vars(module)["flops_per_token"] = lambda seq_length: matmul_flops(module)
+        module.register_forward_hook(partial(_check_output, name))
         return module
 
     return construct
+
+
+def _check_output(name: str, module: nn.Module, inputs: tuple[Any, ...], output: object) -> None:
+    """Else the residual connection would fail far from the user's code, or broadcast in silence."""
+    if not isinstance(output, Tensor) or output.shape != inputs[0].shape:
+        found = list(output.shape) if isinstance(output, Tensor) else f"a {type(output).__name__}"
+        raise UserError(
+            f"the type '{name}' returns {found}. Its forward must return one tensor of its input's shape, "
+            f"[batch x length, hidden], which here is {list(inputs[0].shape)}"
+        )
 
 
 def _role(owner: nn.Module, path: str, weight: nn.Parameter) -> ParameterRole:

@@ -8,6 +8,7 @@ import sys
 import zipfile
 
 import pytest
+import torch
 
 import megatron_lite as ml
 from megatron_lite.checkpoint import Checkpoint
@@ -100,6 +101,14 @@ def test_a_plugin_that_fails_gives_one_message_and_leaves_nothing(here, capsys, 
     (line,) = run(capsys, "plan", "demo", "--plugin", "pooling.py", "--plugin", source, expect=2).err.splitlines()
     assert line.startswith(f"error: --plugin {source}: ") and re.search(message, line)
     assert "own_size" not in setting_keys() and "bad" not in sys.modules
+
+
+@pytest.mark.parametrize(("ending", "found"), [(")", r"\[1, 3, 32\]"), (".flatten(0, 1)), None", "a tuple")])
+def test_a_layer_that_returns_something_else_is_named(here, ending, found):
+    (here / "pooling.py").write_text(POOLING.replace(".flatten(0, 1))", ending))
+    ml.load_plugin("pooling.py")
+    with pytest.raises(ml.UserError, match=rf"'pooling' returns {found}.*which here is \[3, 32\]"):
+        ml.build_model(ml.load_config(write_config(here, **POOLED)))(torch.ones(1, 3, dtype=torch.long))
 
 
 def test_a_config_loads_no_code_and_its_unknown_names_mention_the_option(here):
