@@ -193,6 +193,9 @@ class ScheduleConfig(Section):
     warmup_iters: Period | None = None
     """The warm-up in steps, in place of `warmup`."""
 
+    warmup_from_zero: Annotated[bool, OnlyIf(lambda keys: keys.warms_up, "there is no warm-up")] = False
+    """The first update has learning rate 0, as in GPT-NeoX before May 2026. Otherwise it has the second one's."""
+
     lr_decay_iters: Annotated[Period | None, _READS_LENGTH] = None
     """The length of the schedule, warm-up included. By default the length of the run."""
 
@@ -213,6 +216,10 @@ class ScheduleConfig(Section):
 
     use_checkpoint_lr_scheduler: Annotated[bool, MAY_RESUME] = False
     """On resuming, follow the checkpoint's schedule even though the config's differs, also with `no_load_optim`."""
+
+    @property
+    def warms_up(self) -> bool:
+        return bool(self.warmup if self.warmup_iters is None else parse_period(self.warmup_iters)[0])
 
     @field_validator("lr_decay_style", mode="wrap")
     @classmethod

@@ -41,6 +41,12 @@ def test_rates(keys, rates):
     assert {updates: schedule(**keys).rate(updates) for updates in rates} == pytest.approx(rates, rel=1e-4)
 
 
+def test_a_warmup_from_zero_changes_only_the_first_update():
+    today, old = (schedule(warmup=0.004, warmup_from_zero=flag) for flag in (False, True))
+    assert [today.rate(n) / today.peak for n in range(3)] == [0.25, 0.25, 0.5]
+    assert [old.rate(n) / old.peak for n in range(3)] == [0, 0.25, 0.5]
+
+
 def test_phases_must_fit():
     assert [schedule(**INFINITE).phase(n) for n in (0, 100, 300, 800)] == ["warmup", "cooldown", "constant", "anneal"]
     with pytest.raises(ConfigError, match="more than the schedule's 1,000 steps"):

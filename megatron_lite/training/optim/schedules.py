@@ -69,6 +69,7 @@ class Schedule:
     plateau: float = 0.0
     options: dict[str, Any] = field(default_factory=dict)
     """The keys of a plugin's style."""
+    from_zero: bool = False
     phases: Phases | None = field(default=None, compare=False)  # None in the first release's checkpoints
     batches: BatchHistory | None = field(default=None, compare=False)
 
@@ -103,7 +104,8 @@ class Schedule:
 
     def rate(self, updates: int) -> float:
         if self.warmup > 0 and updates <= self.warmup:
-            return self.peak * min(1.0, self._progress("warmup", max(1, updates), 0, self.warmup))
+            counted = updates if self.from_zero else max(1, updates)
+            return self.peak * min(1.0, self._progress("warmup", counted, 0, self.warmup))
         progress = self._progress("length", updates, self.warmup, self.length)
         annealed = _clamped(self._progress("anneal", updates, self.length - self.anneal, self.length))
         annealed *= self.anneal > 0
@@ -177,6 +179,7 @@ def unchecked_schedule(args: NeoXArgs, budget: Budget, start: int) -> Schedule:
     )
     peak, plateau = args.optimization.choice.params.lr, config.lr_plateau or 0.0
     shape = Schedule(config.lr_decay_style, peak, config.min_lr, warmup=0, length=1, plateau=plateau, phases=phases)
+    shape = replace(shape, from_zero=config.warmup_from_zero)
     if keys := _STYLES.get(config.lr_decay_style, (None, None))[1]:
         shape = replace(shape, options=args.section(keys).model_dump(mode="json"))
     return shape.under(budget.batches.since(start))
