@@ -1,5 +1,7 @@
 """Which checkpoint a launch starts from, and which launches are refused."""
 
+import re
+import shlex
 import shutil
 
 import pytest
@@ -174,6 +176,16 @@ def test_neox_checkpoints_are_recognised_and_untouched(tmp_path, file):
     with pytest.raises(CheckpointError, match="GPT-NeoX's own"):
         Checkpoint.open(tmp_path / "global_step5")
     assert (toy.names_in(tmp_path), tmp_path.stat().st_mtime_ns) == (["global_step5"], before)
+
+
+def test_the_printed_import_command_survives_a_shell(tmp_path):
+    folder = tmp_path / "it's $HOME; a run"
+    (folder / "global_step5").mkdir(parents=True)
+    (folder / "global_step5" / "mp_rank_00_model_states.pt").touch()
+    with pytest.raises(CheckpointError) as refusal:
+        toy.train([], load=folder)
+    command = re.search("megatron-lite import .*? OUT", str(refusal.value))[0]
+    assert shlex.split(command) == ["megatron-lite", "import", str(folder), "OUT"]
 
 
 def test_a_hugging_face_folder_is_not_taken_for_an_empty_one(tmp_path):

@@ -45,6 +45,7 @@ SAME_CORPUS = {
     "a.jsonl.xz": lzma.compress(BYTES),
     "a.jsonl.bz2": bz2.compress(BYTES),
     "pzstd.jsonl.zst": b"\x50\x2a\x4d\x18\4\0\0\0size" + zstandard.compress(BYTES),
+    "padded.jsonl.gz": gzip.compress(BYTES) + bytes(512),
     "a.jsonl.zstd": zstandard.compress(BYTES),
     "packed-but-not-named-so.jsonl": gzip.compress(BYTES),
     "utf16-without-a-mark.jsonl": CLEAN.encode("utf-16-le"),

@@ -2,6 +2,7 @@
 
 import base64
 import json
+import shlex
 
 import pytest
 import sentencepiece
@@ -95,7 +96,7 @@ def test_end_tokens_and_the_chat_template_survive_import_training_and_export(tmp
         finetune(tmp_path, "tuned", **named)
 
 
-@pytest.mark.parametrize("rows", [320, 311])
+@pytest.mark.parametrize("rows", [320, pytest.param(311, marks=pytest.mark.wide)])
 def test_a_sentencepiece_model_keeps_its_bos_and_added_tokens(tmp_path, capsys, rows):
     save_pieces(source := tmp_path / "hf")
     save_model(source, rows, answer=310)
@@ -117,6 +118,7 @@ def test_a_sentencepiece_model_keeps_its_bos_and_added_tokens(tmp_path, capsys, 
         assert "adds 2 token(s)" in said and "whether it adds a BOS was True and is now False" in said
 
 
+@pytest.mark.wide
 def test_an_export_begins_a_text_as_training_did(tmp_path, capsys):
     save_pieces(source := tmp_path / "hf")
     save_model(source, 320)
@@ -165,8 +167,9 @@ def test_without_settings_the_models_config_names_the_end_token(tmp_path, capsys
     save_chat_model(source := tmp_path / "hf")
     (source / "tokenizer_config.json").unlink()
     (source / "tokenizer.json").write_text((source / "tokenizer.json").read_text().replace("<|endoftext|>", first))
-    run(capsys, "import", source, tmp_path / "ours", "--no-check")
-    assert load_tokenizer(tmp_path / "ours").eod_token == "<|im_end|>"
+    said = run(capsys, "import", source, ours := tmp_path / "it's ours", "--no-check").err
+    assert load_tokenizer(ours).eod_token == "<|im_end|>"
+    assert f"load={ours}" in shlex.split(said.partition("To train on: ")[2])
 
 
 def test_the_check_catches_a_lost_end_token_and_a_lost_bos(tmp_path, capsys, monkeypatch):
