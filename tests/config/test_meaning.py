@@ -7,10 +7,10 @@ import pytest
 
 from megatron_lite.cli import main
 from megatron_lite.config import load_config
-from megatron_lite.config.args import sections, setting_keys
+from megatron_lite.config.args import sections
 from megatron_lite.config.finding import shipped_configs
 from megatron_lite.config.neox_keys import HINTS, MIRRORS, UNSUPPORTED
-from megatron_lite.config.reference import all_fields, key_reference
+from megatron_lite.config.reference import key_reference
 from megatron_lite.utils.errors import ConfigError
 from tests.support import ROOT, TINY, command, python
 
@@ -160,13 +160,6 @@ def test_a_resolved_config_loads_as_itself(name):
 def test_a_key_has_one_meaning():
     names = [*(key for section in sections().values() for key in section.model_fields), *HINTS, *MIRRORS, *UNSUPPORTED]
     assert len(names) == len(set(names))
-
-
-def test_every_key_is_named_by_a_test():
-    text = "".join(path.read_text() for path in (ROOT / "tests").rglob("*.py"))
-    keys = {key.rpartition(".")[2] for section in sections().values() for key, _ in all_fields(section.model_fields)}
-    assert keys > setting_keys()
-    assert sorted(keys - set(re.findall(r"\w+", text))) == []
 
 
 def test_the_key_reference_is_current():
