@@ -46,12 +46,13 @@ def parse_period(period: int | str) -> tuple[float, Unit | Literal["%"]]:
 class BatchSizes(NamedTuple):
     micro: int
     accumulation: int
-    replicas: int
+    dp_size: int
+    """The data-parallel size."""
     seq_length: int
 
     @property
     def samples(self) -> int:
-        return self.micro * self.accumulation * self.replicas
+        return self.micro * self.accumulation * self.dp_size
 
     @property
     def tokens(self) -> int:
@@ -97,7 +98,7 @@ class BatchConfig(Section):
     def is_given(self) -> bool:
         return bool(self.seq_length and (self.train_batch_size or self.train_micro_batch_size_per_gpu))
 
-    def sizes(self, replicas: int) -> BatchSizes:
+    def sizes(self, dp_size: int) -> BatchSizes:
         micro, steps, total = (
             self.train_micro_batch_size_per_gpu,
             self.gradient_accumulation_steps,
@@ -108,13 +109,13 @@ class BatchConfig(Section):
         if micro is None and total is None:
             raise KeyProblem("no batch size is set; give one", "train_micro_batch_size_per_gpu", "train_batch_size")
         if total is None:
-            return BatchSizes(micro or 1, steps or 1, replicas, self.seq_length)
-        micro = micro or max(1, total // replicas // (steps or 1))
-        sizes = BatchSizes(micro, steps or max(1, total // replicas // micro), replicas, self.seq_length)
+            return BatchSizes(micro or 1, steps or 1, dp_size, self.seq_length)
+        micro = micro or max(1, total // dp_size // (steps or 1))
+        sizes = BatchSizes(micro, steps or max(1, total // dp_size // micro), dp_size, self.seq_length)
         if sizes.samples != total:
             raise KeyProblem(
                 f"train_batch_size is {total}, but a micro-batch of {sizes.micro} x {sizes.accumulation} accumulation "
-                f"steps x data-parallel size {replicas} makes {sizes.samples}; change one of them",
+                f"steps x data-parallel size {dp_size} makes {sizes.samples}; change one of them",
                 "train_batch_size",
                 "train_micro_batch_size_per_gpu",
                 "gradient_accumulation_steps",

@@ -17,7 +17,7 @@ DecodingState = dict[str, Tensor]
 
 @dataclass
 class DecodingCache:
-    """What the blocks remember of the `length` tokens that they have seen. Every tensor's first axis is the batch."""
+    """Each layer's KV cache or recurrent state after `length` tokens. Every tensor's first axis is the batch."""
 
     length: int = 0
     states: dict[int, DecodingState] = field(default_factory=lambda: defaultdict(dict))
@@ -58,11 +58,11 @@ class Context:
     """Asks the head for this loss instead of logits."""
     loss_weight: float = 1.0
     seed: Tensor | None = None
-    """Fixes every dropout mask. A tensor on the CPU, so that a compiled block is not tied to one value."""
+    """Fixes every dropout mask. A tensor on the CPU, so that a compiled layer is not tied to one value."""
     past: int = 0
     """The number of tokens that came before these, when decoding."""
     state: DecodingState | None = None
-    """The block's own memory of those tokens: empty at first, and updated in place."""
+    """This layer's KV cache or recurrent state: empty at first, and updated in place."""
     packing: PackedSequences | None = None
     """The same boundaries as `documents`, as cumulative lengths. Training makes them on the host, with the batch."""
     capacity: int | None = None

@@ -1,4 +1,4 @@
-"""The whole model, or one pipeline stage of it: the embedding, the blocks and the head."""
+"""The whole model, or one pipeline stage of it: the embedding, the layers and the head."""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -89,13 +89,13 @@ class LanguageModel(nn.Module):
         depths, together = list(self.blocks), self.layout.checkpoint_num_layers
         recompute = self.layout.checkpoint_activations and torch.is_grad_enabled()
         for first in range(0, len(depths), together):
-            run = partial(self._run_blocks, depths[first : first + together], context, cache)
+            run = partial(self._run_layers, depths[first : first + together], context, cache)
             x = checkpointed(run, x, self.layout, self.tp) if recompute else run(x)
             if self.on_progress is not None and x.requires_grad:
                 _report_progress(self.on_progress, x, min(together, len(depths) - first) / len(depths))
         return x
 
-    def _run_blocks(self, depths: list[str], context: Context, cache: DecodingCache | None, x: Tensor) -> Tensor:
+    def _run_layers(self, depths: list[str], context: Context, cache: DecodingCache | None, x: Tensor) -> Tensor:
         for depth in depths:
             layer, spec, own = self.blocks[depth], self.config.layers[int(depth)], context.for_layer(int(depth), cache)
             if own.seed is not None:

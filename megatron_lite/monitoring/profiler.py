@@ -20,16 +20,16 @@ SNAPSHOT_VERSION = 1
 
 
 class Profiler:
-    """It runs on the ranks of the first replica. The other replicas would show the same."""
+    """It runs where the data-parallel rank is 0. The other ranks would show the same."""
 
     def __init__(self, facts: RunFacts, device: torch.device) -> None:
         config = self._config = facts.args.logging
         is_wanted = config.profile or config.memory_profiling
-        replica = dist.get_rank() // facts.args.layout.tensor_size % facts.sizes.replicas
+        dp_rank = dist.get_rank() // facts.args.layout.tensor_size % facts.sizes.dp_size
         self._steps = range(config.profile_step_start, config.profile_step_stop + 1) if is_wanted else range(0)
         if is_wanted and config.profile_step_start > facts.total_steps:
             notice(f"nothing is profiled, since the run ends before profile_step_start, {config.profile_step_start:,}")
-        self._is_chosen, self._on_gpu = replica == 0, device.type == "cuda"
+        self._is_chosen, self._on_gpu = dp_rank == 0, device.type == "cuda"
         self._running: profile | None = None
         self._first = self._last = 0
         self._traces = Path(config.log_dir, PROFILE_FOLDER)

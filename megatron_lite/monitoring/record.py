@@ -61,7 +61,14 @@ def _sections(facts: RunFacts) -> dict[str, Any]:
     args, sizes = facts.args, facts.sizes
     return {
         "dataset": redact_data(facts.dataset),
-        "batch": sizes._asdict() | {"samples_per_step": sizes.samples, "tokens_per_step": sizes.tokens},
+        "batch": {
+            "micro": sizes.micro,
+            "accumulation": sizes.accumulation,
+            "replicas": sizes.dp_size,
+            "seq_length": sizes.seq_length,
+            "samples_per_step": sizes.samples,
+            "tokens_per_step": sizes.tokens,
+        },
         "model": {"parameters": facts.parameters, "precision": str(facts.dtype).removeprefix("torch.")}
         | {"flops_per_token": facts.flops.model}
         | args.model.model_dump(mode="json"),

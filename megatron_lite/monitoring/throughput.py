@@ -41,8 +41,8 @@ class Flops(NamedTuple):
 def flops_per_token(whole: LanguageModel, seq_length: int, layout: LayoutConfig) -> Flops:
     _, *blocks, head = (layer.flops_per_token(seq_length) for layer in whole.layers)
     model = 3 * (sum(blocks) + head) - frozen_flops(whole)
-    repeats_products = layout.checkpoint_activations and not layout.checkpoint_selectively
-    return Flops(model, model + sum(blocks) * repeats_products)
+    repeats_matmuls = layout.checkpoint_activations and not layout.checkpoint_selectively
+    return Flops(model, model + sum(blocks) * repeats_matmuls)
 
 
 def peak_tflops(device_name: str) -> float | None:

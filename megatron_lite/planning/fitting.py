@@ -70,7 +70,7 @@ def _layout_keys(work: Workload) -> Iterator[dict[str, Any]]:
     yield from list(_micro_batches(work))[1:2]
     if layout.tensor_size > 1 and not layout.sequence_parallel:
         yield {"sequence_parallel": True}
-    if work.sizes.replicas > 1:
+    if work.sizes.dp_size > 1:
         yield from ({"zero_optimization.stage": stage} for stage in range(zero + 1, 4))
     if work.statistics.device.type == "cuda" and zero and not layout.zero_optimization.offloads:
         yield {"zero_optimization.cpu_offload": True}

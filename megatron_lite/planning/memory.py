@@ -40,12 +40,12 @@ def peak_memory(work: Workload) -> Memory:
 def _moments(work: Workload, stage: PipelineStage) -> list[Memory]:
     statistics, value, zero = work.statistics, work.value_bytes, work.zero["stage"]
     on_cpu, offloads = statistics.device.type == "cpu", work.layout.zero_optimization.offloads
-    shard = stage.trained / (work.sizes.replicas if zero else 1)
+    shard = stage.trained / (work.sizes.dp_size if zero else 1)
     masters = shard * statistics.master_bytes if zero else 0
     state = shard * statistics.master_bytes * statistics.state_count
     offloaded = state + 2 * masters if offloads else 0  # with the masters' gradients
     lasting = {
-        "weights": value * stage.parameters / (work.sizes.replicas if zero == 3 else 1),
+        "weights": value * stage.parameters / (work.sizes.dp_size if zero == 3 else 1),
         "optimizer": offloaded * on_cpu if offloads else masters + state,
     }
     if work.layout.zero_optimization.offloads_parameters and not on_cpu:
@@ -136,7 +136,7 @@ def _gradients(work: Workload, stage: PipelineStage, shard: float) -> _Gradients
     accumulates, whole, own = work.sizes.accumulation > 1, value * stage.trained, value * shard
     in_fp32 = value < 4 and work.args.precision.data_types.grad_accum_dtype == "fp32"
     if zero == 0:
-        bucket = value * min(stage.trained, _DEEPSPEED_BUCKET) * (work.sizes.replicas > 1)
+        bucket = value * min(stage.trained, _DEEPSPEED_BUCKET) * (work.sizes.dp_size > 1)
         return _Gradients(whole * accumulates, whole, whole, bucket, 0)
 
     bucket = value * work.zero.get("reduce_bucket_size", _DEEPSPEED_BUCKET) * (1 + work.zero.get("overlap_comm", 0))

@@ -142,7 +142,7 @@ def _describe_layout(work: Workload) -> dict[str, Any]:
     return {
         "tensor": layout.tensor_size,
         "pipeline": layout.pipe_size,
-        "data": work.sizes.replicas,
+        "data": work.sizes.dp_size,
         "zero": work.zero["stage"],
         "micro_batch": work.sizes.micro,
         "accumulation": work.sizes.accumulation,

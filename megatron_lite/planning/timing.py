@@ -56,14 +56,14 @@ def traffic(work: Workload, stage: PipelineStage) -> Traffic:
     ends = (is_first + is_last) * 2 * ring_share(layout.tensor_size) * work.whole_stream_bytes
     pipeline = sizes.accumulation * (2 - is_first - is_last) * work.stream_bytes
     if is_first != is_last and not work.args.model.no_weight_tying:
-        pipeline += work.value_bytes * work.vocabulary_parameters / (sizes.replicas if zero else 1)
+        pipeline += work.value_bytes * work.vocabulary_parameters / (sizes.dp_size if zero else 1)
 
     gradients = stage.trained * (4 if work.args.precision.fp32_allreduce else work.value_bytes)
     if zero == 3:
         data = sizes.accumulation * (gradients + work.value_bytes * (2 * stage.parameters - work.kept_gathered(stage)))
     else:  # DeepSpeed all-reduces the gradients at stages 1 and 2 too, and then gathers the new weights
         data = 2 * gradients * (sizes.accumulation if zero == 2 else 1) + (zero > 0) * work.value_bytes * stage.trained
-    return Traffic(sizes.accumulation * (blocks + ends), pipeline, ring_share(sizes.replicas) * data)
+    return Traffic(sizes.accumulation * (blocks + ends), pipeline, ring_share(sizes.dp_size) * data)
 
 
 @dataclass(frozen=True)
@@ -91,7 +91,7 @@ class TimeModel:
             seconds["head and loss"] = work.sizes.accumulation * self._seconds(work, _head(work, stage))
         seconds["optimizer"] = self._seconds(work, _optimizer(work, stage))
         if work.layout.zero_optimization.offloads and self.gpu is not CPU:
-            seconds["offloading"] = stage.trained / work.sizes.replicas / OFFLOADED_PARAMETERS_PER_SECOND
+            seconds["offloading"] = stage.trained / work.sizes.dp_size / OFFLOADED_PARAMETERS_PER_SECOND
         return {name: self.scale * each for name, each in seconds.items()}
 
     def peak_flops(self, work: Workload) -> float:
@@ -128,8 +128,8 @@ class TimeModel:
             return self.scale * size / (LINK_EFFICIENCY * self.gpu.bandwidth(ranks, stride))
 
         model_parallel = seconds(sent.tensor, layout.tensor_size, 1)
-        model_parallel += seconds(sent.pipeline, layout.pipe_size, layout.tensor_size * sizes.replicas)
-        data_parallel = seconds(sent.data, sizes.replicas, layout.tensor_size)
+        model_parallel += seconds(sent.pipeline, layout.pipe_size, layout.tensor_size * sizes.dp_size)
+        data_parallel = seconds(sent.data, sizes.dp_size, layout.tensor_size)
         if work.zero.get("overlap_comm", work.zero["stage"] == 3):
             data_parallel = max(data_parallel / 4, data_parallel - compute)
         bubble = (compute + model_parallel) * (layout.pipe_size - 1) / sizes.accumulation
@@ -162,7 +162,7 @@ def _head(work: Workload, stage: PipelineStage) -> tuple[Launch, ...]:
 
 def _optimizer(work: Workload, stage: PipelineStage) -> tuple[Launch, ...]:
     """Summing the micro-batches' gradients, then updating the master weights and the optimizer's state."""
-    statistics, shard = work.statistics, stage.trained / (work.sizes.replicas if work.zero["stage"] else 1)
+    statistics, shard = work.statistics, stage.trained / (work.sizes.dp_size if work.zero["stage"] else 1)
     accumulation = 3 * work.value_bytes * stage.trained * (work.sizes.accumulation - 1)
     update = 2 * shard * (work.value_bytes + statistics.master_bytes * (2 + statistics.state_count))
     return (Launch("vector", 0, 0, accumulation + update),)

@@ -134,7 +134,7 @@ class Workload:
 
     @property
     def world_size(self) -> int:
-        return self.layout.tensor_size * self.layout.pipe_size * self.sizes.replicas
+        return self.layout.tensor_size * self.layout.pipe_size * self.sizes.dp_size
 
     @property
     def layout(self) -> LayoutConfig:

@@ -14,7 +14,7 @@ from megatron_lite.model.stages import balance_stages
 from megatron_lite.monitoring.timers import Timers
 from megatron_lite.parallel.mesh import Mesh
 from megatron_lite.parallel.tensor import TensorParallel
-from megatron_lite.training.compiling import compile_blocks
+from megatron_lite.training.compiling import compile_layers
 from megatron_lite.training.engine.deepspeed_config import obstacle_to_overlap
 from megatron_lite.training.engine.engine import Engine
 from megatron_lite.utils.inert_keys import add_inert_keys
@@ -56,8 +56,8 @@ def assemble(args: NeoXArgs, sizes: BatchSizes, device: torch.device, timers: Ti
             "own, and only the first one's is saved. One from declare_buffer is the same in every layout"
         )
     if args.kernels.compile:
-        compile_blocks(model)
-    if layout.zero_optimization.overlap_comm and (why := obstacle_to_overlap(args, dtype, sizes.replicas, device)):
+        compile_layers(model)
+    if layout.zero_optimization.overlap_comm and (why := obstacle_to_overlap(args, dtype, sizes.dp_size, device)):
         add_inert_keys({"zero_optimization.overlap_comm": why})
     return Engine(args, model, mesh, sizes, device, dtype, timers), kernels
 

@@ -1,4 +1,4 @@
-"""`compile: true`: each block is one graph, whose kernels depend on the config alone, so that a resumed run repeats."""
+"""`compile: true`: each layer is one graph, whose kernels depend on the config alone, so that a resumed run repeats."""
 
 from typing import Any
 
@@ -7,19 +7,19 @@ import torch
 from megatron_lite.model import LanguageModel
 from megatron_lite.model.activation_checkpointing import selectively_checkpointed
 
-_MOST_GRAPHS = 32  # of one function: each type of block has one for training and one for evaluation
+_MOST_GRAPHS = 32  # of one function: each type of layer has one for training and one for evaluation
 
 
-def compile_blocks(model: LanguageModel) -> None:
+def compile_layers(model: LanguageModel) -> None:
     layout = model.layout
     # Inductor would choose the order of its sums by timing. Tracing resets the global form of this option.
     options: dict[str, Any] = {"deterministic": True}
     if model.tp.size > 1:  # that pass may move a weight gradient's matmul out from beside its collective
         options["reorder_for_peak_memory"] = False
     if layout.checkpoint_selectively:
-        model.layout = layout.model_copy(update={"checkpoint_activations": False})  # the blocks do it themselves
+        model.layout = layout.model_copy(update={"checkpoint_activations": False})  # the layers do it themselves
     torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, _MOST_GRAPHS)
-    for block in model.blocks.values():  # not `__call__`, where ZeRO-3 has its hooks
-        forward = selectively_checkpointed(block.forward) if layout.checkpoint_selectively else block.forward
+    for layer in model.blocks.values():  # not `__call__`, where ZeRO-3 has its hooks
+        forward = selectively_checkpointed(layer.forward) if layout.checkpoint_selectively else layer.forward
         # Static shapes: else the training graph would depend on whether an evaluation had come before it.
-        block.forward = torch.compile(forward, fullgraph=True, dynamic=False, options=options)
+        layer.forward = torch.compile(forward, fullgraph=True, dynamic=False, options=options)

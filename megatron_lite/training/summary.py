@@ -23,14 +23,14 @@ from megatron_lite.training.run_identity import RunIdentity
 
 
 def describe_run(job: Job, engine: Engine, kernels: KernelSelector, start: Start | None, run: RunIdentity) -> RunFacts:
-    """Collective, since each pipeline stage has chosen kernels for its own blocks."""
+    """Collective, since each pipeline stage has chosen kernels for its own layers."""
     args, sizes, mesh = job.args, job.sizes, engine.mesh
     whole = LanguageModel(Build(args.model))
     adapted = adapt(LanguageModel(Build(args.model)), args.adaptation)
     choices: list[Any] = [None] * mesh.pp.size
     dist.all_gather_object(choices, [str(choice) for choice in kernels.choices], mesh.pp.handle)
 
-    blocks = " + ".join(f"{count} {name}" for name, count in Counter(each.name for each in args.model.layers).items())
+    layers = " + ".join(f"{count} {name}" for name, count in Counter(each.name for each in args.model.layers).items())
     device = torch.cuda.get_device_name(engine.device) if engine.device.type == "cuda" else "CPU"
     layout = [
         f"{dist.get_world_size()} x {device}",
@@ -47,13 +47,13 @@ def describe_run(job: Job, engine: Engine, kernels: KernelSelector, start: Start
         origin += ", as a new run that branches there"
     trained = f"{trained_count(adapted):,} parameters: {args.adaptation.what_is_trained()}"
     summary = {
-        "model": f"{whole.parameter_count:,} parameters: {blocks} blocks, width {args.model.hidden_size:,}, "
+        "model": f"{whole.parameter_count:,} parameters: {layers} layers, width {args.model.hidden_size:,}, "
         f"vocabulary {args.model.vocab_size:,}",
         **({"trained": trained} if args.adaptation.freezes else {}),
         "optimizer": _describe_optimizers(engine.optimizers, adapted),
         "data": job.train.describe(),
         "batch": f"{sizes.tokens:,} tokens per step ({sizes.micro} samples x {sizes.accumulation} accumulated x "
-        f"{sizes.replicas} data parallel x {sizes.seq_length:,} tokens)",
+        f"{sizes.dp_size} data parallel x {sizes.seq_length:,} tokens)",
         "layout": ", ".join(layout),
         "kernels": ", ".join(dict.fromkeys(choice for stage in choices for choice in stage)),
         **({"plugins": ", ".join(f"{each.source} ({each.checksum[:8]})" for each in PLUGINS)} if PLUGINS else {}),

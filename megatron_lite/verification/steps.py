@@ -62,7 +62,7 @@ class StepCheck:
     def __init__(self, trainer: Trainer, sizing: Sizing) -> None:
         self._trainer, self._engine, args = trainer, trainer.engine, trainer.args
         self._whole = adapt(LanguageModel(Build(args.model)), args.adaptation)
-        first_tokens = trainer.job.sizes.tokens // trainer.job.sizes.accumulation  # each replica's first micro-batch
+        first_tokens = trainer.job.sizes.tokens // trainer.job.sizes.accumulation  # the first micro-batches
         self._watched = range(0, first_tokens, first_tokens // _WATCHED_TOKENS | 1)
         self._streams: dict[tuple[str, str], Tensor] = {}
         self._found: list[Measurement] = []
@@ -153,7 +153,7 @@ class StepCheck:
             raise UserError(
                 f"a batch of {sizes.samples} x {sizes.seq_length} tokens has no target, so there is nothing to check"
             )
-        token_weight = self._scale * sizes.replicas / sizes.tokens  # as the trainer weighs a token's loss
+        token_weight = self._scale * sizes.dp_size / sizes.tokens  # as the trainer weighs a token's loss
         results = [each.forward_backward(batches, self._watched, token_weight) for each in self._references]
         if results:
             self._reference_loss, self._reference_norm = results[0].loss, results[0].gradient_norm
@@ -173,7 +173,7 @@ class StepCheck:
             if self._whole.weights[name].requires_grad:
                 blocks = shards.gradient_shards(engine, name)
                 whole = shards.joined_parameter(engine, name, spec.sharding.shape, blocks)
-                whole = self._compare(GRADIENT, name, whole, blocks, token_weight * count / sizes.replicas, results)
+                whole = self._compare(GRADIENT, name, whole, blocks, token_weight * count / sizes.dp_size, results)
                 if results:
                     gradients[name] = whole
         if results:

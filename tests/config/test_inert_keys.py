@@ -164,4 +164,4 @@ def test_document_masking_with_a_block_type_gets_a_notice(tmp_path):
 
     register_block_type("unchanged", Unchanged)
     train_here(tmp_path, attention_config=["unchanged", "global"], document_masking=True, train_iters=1)
-    assert [each for each in notices_so_far() if "document_masking reaches the block type 'unchanged'" in each]
+    assert [each for each in notices_so_far() if "document_masking works in 'unchanged' layers only" in each]

@@ -19,7 +19,7 @@ def figures(results):
 
 @pytest.fixture(scope="module")
 def harness(trained, task_folder):
-    """The harness's own Hugging Face back end, on the exported model."""
+    """The harness's own Hugging Face backend, on the exported model."""
     from lm_eval import simple_evaluate
     from lm_eval.models.huggingface import HFLM
     from lm_eval.tasks import TaskManager

@@ -1,4 +1,4 @@
-"""The inputs on which back ends are held to the reference. Importable, so that a worker process can run them."""
+"""The inputs on which backends are held to the reference. Importable, so that a worker process can run them."""
 
 import importlib
 from unittest import mock

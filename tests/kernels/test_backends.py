@@ -1,4 +1,4 @@
-"""Every back end against the float64 reference: on the CPU, in Triton's interpreter, and on a GPU."""
+"""Every backend against the float64 reference: on the CPU, in Triton's interpreter, and on a GPU."""
 
 import pytest
 import torch

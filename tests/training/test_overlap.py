@@ -283,7 +283,7 @@ def test_bucket_sizes_follow_the_model():
 def test_where_overlap_comm_has_no_effect(tmp_path, keys, ranks, why):
     args = load_config(write_config(tmp_path, **{"precision": "bfloat16"} | zero(1, overlap_comm=True) | keys))
     dtype, sizes = torch.float32 if args.precision.format == "fp32" else torch.bfloat16, args.batch_sizes(ranks)
-    obstacle = obstacle_to_overlap(args, dtype, sizes.replicas, GPU)
+    obstacle = obstacle_to_overlap(args, dtype, sizes.dp_size, GPU)
     assert obstacle is None if why is None else why in obstacle
     assert engine_config(args, dtype, sizes, GPU)["zero_optimization"]["overlap_comm"] == (why is None)
 

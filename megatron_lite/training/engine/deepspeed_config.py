@@ -68,15 +68,15 @@ def _extra_args(args: NeoXArgs, dtype: torch.dtype) -> dict[str, Any]:
 
 def engine_config(args: NeoXArgs, dtype: torch.dtype, sizes: BatchSizes, device: torch.device) -> dict[str, Any]:
     options, precision = args.layout.zero_optimization, args.precision
-    stage, _ = zero_stage(args, dtype, sizes.replicas)
-    if stage > options.stage and sizes.replicas > 1:
+    stage, _ = zero_stage(args, dtype, sizes.dp_size)
+    if stage > options.stage and sizes.dp_size > 1:
         notice("in 16 bits, ZeRO stage 0 runs as stage 1, which gives the same result in less memory")
     zero = {"stage": stage, **options.tuning}
     if options.offloads:
         zero["offload_optimizer"] = {"device": "cpu", "pin_memory": options.offload_optimizer.pin_memory}
     if options.offloads_parameters:
         zero["offload_param"] = options.offload_param.model_dump()
-    if obstacle_to_overlap(args, dtype, sizes.replicas, device):
+    if obstacle_to_overlap(args, dtype, sizes.dp_size, device):
         zero["overlap_comm"] = False
     if device.type == "cpu":  # buckets are allocated whole, and sizes meant for NVLink only waste memory here
         zero["reduce_bucket_size"] = min(options.reduce_bucket_size or 1 << 23, 1 << 23)

@@ -22,8 +22,8 @@ class ShardedPredictor(Predictor):
         self.can_pad = self.can_pad and args.loss.document_masking  # else its kernels may not know boundaries
         obstacle = "the model is in use for training (eval_launcher: slurm evaluates a checkpoint instead)"
         self.graphs = CudaGraphs(self.device, obstacle) if self.device.type == "cuda" else None
-        # Under ZeRO-3 each use of a layer is a collective, so replicas cannot go their own ways.
-        self._replicas = 1 if args.layout.zero_optimization.stage == 3 else engine.mesh.dp.size
+        # Under ZeRO-3 each use of a layer is a collective, so all data-parallel ranks run the same batches.
+        self._dp_size = 1 if args.layout.zero_optimization.stage == 3 else engine.mesh.dp.size
 
     @contextmanager
     def in_use(self) -> Iterator[None]:
@@ -60,8 +60,8 @@ class ShardedPredictor(Predictor):
         return logits
 
     def map(self, work: Callable[[Job], Result], jobs: Sequence[Job]) -> list[Result]:
-        """The replicas take turns."""
-        count, data = self._replicas, self._grid.dp
+        """The data-parallel ranks take the jobs in turn."""
+        count, data = self._dp_size, self._grid.dp
         shares: list[Any] = [[work(job) for job in jobs[data.rank % count :: count]]] * count
         if count > 1:
             dist.all_gather_object(shares, shares[0], group=data.handle)
