@@ -2,6 +2,9 @@
 
 import argparse
 import json
+from itertools import groupby
+from operator import itemgetter
+from typing import Any
 
 from megatron_lite.cli.options import add_config_arguments, config_from, positive_integer, world_size
 
@@ -10,6 +13,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_config_arguments(parser)
     parser.add_argument("--step", type=positive_integer, required=True, metavar="N", help="the first step is 1")
     parser.add_argument("--text", action="store_true", help="decode each row")
+    parser.add_argument(
+        "--details", action="store_true", help="give each row's source, and which tokens are trained on"
+    )
     parser.add_argument(
         "--world-size", type=world_size, metavar="N", help="the job's ranks, if its batch size depends on them"
     )
@@ -25,5 +31,13 @@ def run(arguments: argparse.Namespace) -> None:
         (args.batch.train_micro_batch_size_per_gpu or 1) * (args.batch.gradient_accumulation_steps or 1)
     )
     require_room_for_batch(args, samples)
-    rows, tokenizer = batch_of_step(args, arguments.step, arguments.world_size)
-    print(json.dumps([tokenizer.decode(row) for row in rows] if arguments.text else rows, ensure_ascii=False))
+    batch = batch_of_step(args, arguments.step, arguments.world_size)
+    key, show = ("text", batch.tokenizer.decode) if arguments.text else ("tokens", list)
+
+    def in_detail(row: int) -> dict[str, Any]:
+        runs = groupby(zip(batch.is_trained[row], batch.tokens[row], strict=True), key=itemgetter(0))
+        spans = [{"trained": is_trained, key: show([token for _, token in run])} for is_trained, run in runs]
+        return {"sample": batch.first_sample + row, "source": batch.sources[row], "spans": spans}
+
+    rows = map(in_detail, range(len(batch.tokens))) if arguments.details else map(show, batch.tokens)
+    print(json.dumps(list(rows), ensure_ascii=False))

@@ -29,7 +29,8 @@ def never(reason: str) -> OnlyIf:
 
 EVALUATES = OnlyIf(lambda keys: keys.eval_iters, "eval_iters is 0")
 HOLDS_OUT = OnlyIf(
-    lambda keys: not keys.eval_iters or keys.has_data("valid") or keys.has_data("test"), "no data is held out"
+    lambda keys: not keys.eval_iters or keys.valid_sets or keys.has_data("valid") or keys.has_data("test"),
+    "no data is held out",
 )
 MAY_RESUME = OnlyIf(lambda keys: keys.load or keys.save, "neither load nor save is set")
 

@@ -4,13 +4,19 @@ import math
 import re
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from megatron_lite.config.conditions import EVALUATES, MAY_RESUME, OnlyIf, never
-from megatron_lite.config.section import ONE_OR_MANY, FilePath, KeyProblem, NonNegative, Section
+from megatron_lite.config.section import ONE_OR_MANY, FilePath, KeyProblem, NonNegative, Positive, Section
 
 Split = Literal["train", "valid", "test"]
 SPLITS: tuple[Split, ...] = ("train", "valid", "test")
+
+ROW_KEYS = (
+    *("seq_length", "pack_impl", "append_eod", "prepend_bos", "use_labels"),
+    *("document_masking", "eod_mask_loss", "masked_target_ids"),
+)
+"""Those that say how a file becomes rows and targets."""
 
 PackImpl = Literal["packed", "pack_until_overflow", "unpacked", "prepacked"]
 TokenDtype = Literal["uint8", "uint16", "uint32", "int32", "int64"]
@@ -20,8 +26,10 @@ TokenizerType = Literal[
 
 Paths = Annotated[tuple[FilePath, ...] | None, ONE_OR_MANY]
 Weights = Annotated[tuple[NonNegative, ...] | None, ONE_OR_MANY]
+SetName = Annotated[str, BeforeValidator(lambda name: _checked_name(name))]
 
 
+_HAS_SETS = OnlyIf(lambda keys: keys.valid_sets, "valid_sets is not set")
 _READS_FILES = OnlyIf(lambda keys: keys.tokenizer_type != "CharLevelTokenizer", "CharLevelTokenizer reads no file")
 _READS_MERGES = OnlyIf(lambda keys: keys.tokenizer_type in (None, "GPT2BPETokenizer"), "only GPT2BPETokenizer reads it")
 _DIVIDES = OnlyIf(
@@ -63,6 +71,25 @@ class TokenizerConfig(Section):
         return self
 
 
+class DataStage(Section):
+    from_step: Positive | None = None
+    """The first step that reads the new mix."""
+
+    from_tokens: Positive | None = None
+    """In place of `from_step`: the new mix begins with the first step after this many tokens were trained on."""
+
+    train_data_weights: Annotated[tuple[NonNegative, ...], ONE_OR_MANY]
+    """One for each entry of `train_data_paths`."""
+
+    @model_validator(mode="after")
+    def _check_stage(self) -> Self:
+        if (self.from_step is None) == (self.from_tokens is None):
+            raise ValueError("a stage begins at from_step or at from_tokens; give one of them")
+        if not any(self.train_data_weights):
+            raise ValueError("its train_data_weights are all 0; give a dataset some weight")
+        return self
+
+
 class DataConfig(Section):
     data_path: FilePath | None = None
     """One dataset, which `split` divides: the prefix of a `.bin`/`.idx` pair, or a file, folder, glob or URL of token
@@ -77,11 +104,21 @@ class DataConfig(Section):
     valid_data_paths: Annotated[Paths, EVALUATES] = None
     """Datasets to blend for validation."""
 
+    valid_sets: Annotated[dict[SetName, FilePath], EVALUATES] = Field(default_factory=dict)
+    """Named datasets, as in `{wiki: wiki.jsonl}`. Each is scored on the same tokens at every validation, and logged as
+    `validation/NAME/lm_loss` and `validation/NAME/bits_per_byte`."""
+
+    valid_tokens: Annotated[Positive | None, EVALUATES, _HAS_SETS] = None
+    """Score only this many tokens from the start of each of `valid_sets`. By default all."""
+
     test_data_paths: Annotated[Paths, EVALUATES] = None
     """Datasets to blend for the final test."""
 
     train_data_weights: Annotated[Weights, _BY_WEIGHTS, _blends("train")] = None
     """Each training dataset's share of the samples. Normalised; equal by default."""
+
+    data_stages: Annotated[tuple[DataStage, ...], ONE_OR_MANY] = ()
+    """Later mixes of `train_data_paths`, in order, as in `[{from_step: 9001, train_data_weights: [1, 3]}]`."""
 
     valid_data_weights: Annotated[Weights, EVALUATES, _BY_WEIGHTS, _blends("valid")] = None
     """Each validation dataset's share of the samples."""
@@ -174,6 +211,13 @@ class DataConfig(Section):
                     )
             if paths and not any(weights):
                 raise KeyProblem(f"{split}_data_weights are all 0. Give a dataset some weight", f"{split}_data_weights")
+        for number, stage in enumerate(self.data_stages, 1):
+            if (given := len(stage.train_data_weights)) != (needed := len(self.paths("train"))):
+                raise KeyProblem(
+                    f"stage {number} has {given} weights and train_data_paths has {needed}. Give one for each dataset",
+                    "data_stages",
+                    "train_data_paths",
+                )
         if self.train_data_paths == () and self.data_path is None:
             raise KeyProblem("train_data_paths is empty. Name a dataset, or leave the key out", "train_data_paths")
         return self
@@ -200,6 +244,12 @@ class DataConfig(Section):
 
     def label_paths(self, split: Split) -> tuple[str | None, ...]:
         return getattr(self, f"{split}_label_data_paths") or (None,) * len(self.paths(split))
+
+
+def _checked_name(given: Any) -> str:
+    if not re.fullmatch(r"[\w.+-]+( [\w.+-]+)*", name := str(given)):
+        raise ValueError(f"'{name}' becomes part of a metric's name; use letters, digits, spaces and . _ + -")
+    return name
 
 
 def _read_split(text: str) -> tuple[float, ...]:

@@ -67,7 +67,10 @@ class BatchSizes(NamedTuple):
 
 
 _VALIDATES = OnlyIf(
-    lambda keys: (keys.eval_iters and keys.has_data("valid")) or (keys.eval_tasks and keys.eval_launcher == "inline"),
+    lambda keys: (
+        (keys.eval_iters and (keys.valid_sets or keys.has_data("valid")))
+        or (keys.eval_tasks and keys.eval_launcher == "inline")
+    ),
     "the run has neither validation batches nor inline eval_tasks",
 )
 _DECAYS = OnlyIf(lambda keys: keys.lr_decay_style != "constant", "lr_decay_style is constant")
@@ -154,7 +157,7 @@ class RunConfig(Section):
     With 0, only the last step is validated."""
 
     eval_iters: Annotated[Count, HOLDS_OUT] = 100
-    """Global batches in one validation or test. 0 turns both off."""
+    """Global batches in one validation or test. `valid_sets` are read whole, but 0 turns them off too."""
 
     eval_at_start: Annotated[bool, _VALIDATES] = False
     """Also validate before the first step. With `train_iters: 0` that is all the run does."""

@@ -41,6 +41,13 @@ class Blend:
         dataset = int(self._block(block)[1][within])
         return dataset, self.served(position)[dataset]
 
+    def choices(self, first: int, count: int) -> np.ndarray:
+        """The datasets that serve `count` positions from `first` on."""
+        if len(self._weights) == 1:
+            return np.zeros(count, np.int64)
+        blocks = range(first // _STRIDE, (first + count - 1) // _STRIDE + 1)
+        return np.concatenate([self._block(block)[1] for block in blocks])[first % _STRIDE :][:count]
+
     def served(self, position: int) -> list[int]:
         """How many samples each dataset has served before this position."""
         if len(self._weights) == 1:

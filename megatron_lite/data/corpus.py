@@ -7,7 +7,8 @@ from itertools import accumulate, product
 from typing import Any
 
 from megatron_lite.config.data import SPLITS, DataConfig, Split
-from megatron_lite.data.blend import Blend
+from megatron_lite.data.fixed_set import FixedSet
+from megatron_lite.data.mix import Mix
 from megatron_lite.data.opening import open_demo_source, open_source
 from megatron_lite.data.plan import new_plan, read_plan, resumed_plan
 from megatron_lite.data.samples import Packing, Samples
@@ -19,39 +20,46 @@ from megatron_lite.utils.notices import notice
 
 
 class Corpus:
-    def __init__(self, data: DataConfig, sources: dict[Split, list[Source]], packing: Packing, seed: int) -> None:
-        self._data, self._sources, self._packing, self._seed = data, sources, packing, seed
+    def __init__(
+        self, data: DataConfig, sources: dict[Split, list[Source]], sets: dict[str, Source], packing: Packing, seed: int
+    ) -> None:
+        self._data, self._sources, self._sets, self._packing, self._seed = data, sources, sets, packing, seed
 
     def stream(
-        self, split: Split, samples: int, resume: dict[str, Any] | None = None, by_epochs: bool = False
+        self,
+        split: Split,
+        samples: int,
+        resume: dict[str, Any] | None = None,
+        by_epochs: bool = False,
+        stages: Sequence[int] = (),
     ) -> SampleStream | None:
         """The samples of a split, or None if the config gives it no data.
 
         `samples` is the total that will have been read at the end, and `resume` is an earlier stream's `state`.
         With `by_epochs`, each pass ends before the next begins; otherwise the passes are shuffled together.
+        `stages` are the samples at which `data_stages` begin.
         """
         sources = self._sources[split]
         if not sources or (samples == 0 and not all(source.file.token_count for source in sources)):
             return None
         self._require_documents(split)
         stored = None if resume is None else read_plan(resume)
-        to_come = None if by_epochs else samples - (stored.consumed if stored else 0)
-        plan = new_plan(sources, self._packing, self._seed, to_come, blended=bool(self._data.paths(split)))
-        if stored is not None:
-            blend = Blend(
-                [member.weight for member in stored.members],
-                max(samples, stored.consumed) - stored.start,
-                sources[0].cache,
-            )
-            plan = resumed_plan(
-                stored, blend.served(stored.consumed - stored.start), plan, self._data.allow_data_change
-            )
+        to_come = None if by_epochs else range(stored.consumed if stored else 0, samples)
+        plan = new_plan(sources, self._packing, self._seed, to_come, bool(self._data.paths(split)), stages)
+        if stored is None:
+            plan = plan.between(0)
+        else:
+            served = Mix(stored, max(samples, stored.consumed), sources[0].cache).served(stored.consumed)
+            plan = resumed_plan(stored, served, plan, self._data.allow_data_change)
         stream = SampleStream(sources, self._packing, plan, samples)
         if split == "train":
             for source, passes in zip(sources, stream.passes, strict=True):
                 if round(passes, 2) > 1:
                     notice(f"training makes {passes:,.2f} passes over {source.name}")
         return stream
+
+    def fixed_sets(self) -> dict[str, FixedSet]:
+        return {name: FixedSet(source, self._packing, self._data.valid_tokens) for name, source in self._sets.items()}
 
     def epoch_samples(self) -> int:
         """The samples in one pass over every training dataset."""
@@ -64,14 +72,15 @@ class Corpus:
 
     def check_files(self) -> None:
         """Refuse to go on if a token file has changed since it was opened. Costs one `stat` for each file."""
-        sources = [source for split in self._sources.values() for source in split]
-        token_files = [file for source in sources for file in (source.file, source.labels) if file is not None]
+        token_files = [
+            file for source in self._all_sources for file in (source.file, source.labels) if file is not None
+        ]
         for file in dict.fromkeys(file for token_file in token_files for file in token_file.files):
             file.check_name()
 
     def inert_keys(self) -> dict[str, str]:
         """The data keys that made no difference to any dataset, whether or not they were set, each with the reason."""
-        each = [source.inert_keys for split in self._sources.values() for source in split]
+        each = [source.inert_keys for source in self._all_sources]
         shared = [key for first in each[:1] for key in first if all(key in keys for keys in each)]
         return {key: ", and ".join(dict.fromkeys(keys[key] for keys in each)) for key in shared}
 
@@ -89,7 +98,20 @@ class Corpus:
             ]
             for split, sources in self._sources.items()
         }
+        if self._sets:
+            splits["valid_sets"] = {
+                name: {
+                    "path": each.source.name,
+                    "tokens": each.source.file.token_count,
+                    "fingerprint": each.source.fingerprint,
+                }
+                for name, each in self.fixed_sets().items()
+            }
         return {"pack_impl": self._packing.pack_impl, "seed": self._seed, **splits}
+
+    @property
+    def _all_sources(self) -> list[Source]:
+        return [*(source for split in self._sources.values() for source in split), *self._sets.values()]
 
     def _require_documents(self, split: Split) -> None:
         for source in self._sources[split]:
@@ -104,7 +126,9 @@ class Corpus:
             )
 
 
-def open_corpus(data: DataConfig, tokenizer: Tokenizer, *, seq_length: int, vocab_size: int, seed: int) -> Corpus:
+def open_corpus(
+    data: DataConfig, tokenizer: Tokenizer, *, seq_length: int, vocab_size: int, seed: int, validates: bool = True
+) -> Corpus:
     """Open and check every dataset, tokenising raw ones. `vocab_size` is the model's, and `seed` the run's."""
 
     @cache
@@ -116,13 +140,19 @@ def open_corpus(data: DataConfig, tokenizer: Tokenizer, *, seq_length: int, voca
         return opened(name, own_labels=False).with_labels(opened(labels, True)) if labels else opened(name)
 
     def listed(split: Split) -> list[Source]:
-        entries = zip(data.paths(split), data.label_paths(split), data.weights(split), strict=True)
+        stages = [each.train_data_weights for each in data.data_stages if split == "train"]
+        entries = zip(data.paths(split), data.label_paths(split), data.weights(split), *stages, strict=True)
         return [
-            replace(with_labels(name, labels), weight=weight)
-            for name, labels, weight in entries
-            if weight > 0 or data.weight_by_num_documents
+            replace(
+                with_labels(name, labels),
+                weight=weight,
+                stage_weights=tuple(own / sum(stage) for own, stage in zip(later, stages, strict=True)),
+            )
+            for name, labels, weight, *later in entries
+            if weight > 0 or any(later) or data.weight_by_num_documents
         ]
 
+    sets = {name: opened(path) for name, path in data.valid_sets.items() if validates}
     if data.is_demo:
         sources = _divide(open_demo_source(data, tokenizer, vocab_size), data.split_fractions)
     elif data.data_path is not None:
@@ -130,11 +160,15 @@ def open_corpus(data: DataConfig, tokenizer: Tokenizer, *, seq_length: int, voca
     else:
         sources = {split: _weigh(listed(split), data) for split in SPLITS}
         _point_out_shared_files(sources["train"], sources["valid"] + sources["test"])
+    _point_out_shared_files(sources["train"], list(sets.values()))
+    for name, source in sets.items():
+        if source.name in {each.name for each in sources["train"]}:
+            notice(f"the validation set '{name}' is {source.name}, which training reads too")
     if data.pack_impl == "packed":
         _point_out_ready_rows(sources["train"], seq_length)
     seed = seed if data.data_seed is None else data.data_seed
     packing = Packing(seq_length, data.pack_impl, data.allow_chopped, vocab_size, tokenizer.eod_id)
-    return Corpus(data, sources, packing, seed % 2**32)
+    return Corpus(data, sources, sets, packing, seed % 2**32)
 
 
 def _divide(source: Source, fractions: Sequence[float]) -> dict[Split, list[Source]]:

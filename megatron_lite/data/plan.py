@@ -1,7 +1,9 @@
 """The data position that a checkpoint keeps, and how a resumed run goes on from it."""
 
 import math
+from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, ValidationInfo, field_validator
@@ -33,6 +35,11 @@ class Member(_Record):
     planned: Positive | None  # the samples that its first order was built for; None for one pass
     served: Count  # its samples that were read, under this packing, before this mix began
     earlier: list[EarlierPacking] = []  # what was read under other packings, oldest first
+    stage_weights: list[float] = []  # one for each of the plan's `stage_starts`
+
+    @property
+    def is_used(self) -> bool:
+        return bool(self.weight or any(self.stage_weights))
 
 
 class Plan(_Record):
@@ -45,11 +52,38 @@ class Plan(_Record):
     allow_chopped: bool
     members: list[Member] = Field(min_length=1)
     former_members: list[Member]  # datasets of earlier mixes, which go on where they were if they come back
+    stage_starts: list[Count] = []  # the samples at which the weights change
 
     @field_validator("allow_chopped")
     @classmethod
     def _packed_always_chops(cls, allowed: bool, info: ValidationInfo) -> bool:
         return allowed or info.data.get("pack_impl") == "packed"
+
+    def stages_within(self, first: int, end: float) -> slice:
+        """Those that begin after sample `first` and before `end`."""
+        earlier = bisect_right(self.stage_starts, first)
+        return slice(earlier, max(earlier, bisect_left(self.stage_starts, end)))
+
+    def between(self, first: int, end: float = math.inf) -> "Plan":
+        """With only the weights that the samples from `first` to `end` are read under."""
+        own = self.stages_within(first, end)
+        members = [
+            each.model_copy(
+                update={
+                    "weight": [each.weight, *each.stage_weights][own.start],
+                    "stage_weights": each.stage_weights[own],
+                }
+            )
+            for each in self.members
+        ]
+        return self.model_copy(update={"members": members, "stage_starts": self.stage_starts[own]})
+
+    def stored_at(self, consumed: int) -> dict[str, Any]:
+        """Stages that have not begun are left out, so a resume is free to change them."""
+        begun = self.between(self.start, consumed)
+        of_members = {"__all__": {"stage_weights"}}
+        without_stages: Any = {"stage_starts": True, "members": of_members, "former_members": of_members}
+        return begun.model_dump(exclude=None if begun.stage_starts else without_stages) | {"consumed": int(consumed)}
 
 
 def read_plan(state: dict[str, Any]) -> Plan:
@@ -61,19 +95,30 @@ def read_plan(state: dict[str, Any]) -> Plan:
             f"The checkpoint's data position cannot be read ({'.'.join(map(str, problem['loc']))}: {problem['msg']}). "
             "It is damaged, or a newer megatron-lite wrote it."
         ) from error
+    if any(len(member.stage_weights) != len(plan.stage_starts) for member in plan.members):
+        raise CheckpointError("The checkpoint's data position is damaged: its stages do not match their weights.")
     if plan.consumed < plan.start:
         raise CheckpointError("The checkpoint's data position is damaged: it lies before the start of its own plan.")
     return plan
 
 
-def new_plan(sources: Sequence[Source], packing: Packing, seed: int, samples: int | None, blended: bool) -> Plan:
-    """`samples` is how many will be read, or None for a run that is counted in passes."""
+def new_plan(
+    sources: Sequence[Source],
+    packing: Packing,
+    seed: int,
+    samples: range | None,
+    blended: bool,
+    stages: Sequence[int] = (),
+) -> Plan:
+    """`samples` are those that will be read, or None for a run that is counted in passes. `stages` are their starts."""
     margin = _BLEND_MARGIN if blended else 1
 
     def planned(source: Source) -> int | None:
         if samples is None:
             return None
-        share = max(1, math.ceil(samples * source.weight * margin))
+        edges = [samples.start, *(min(max(start, samples.start), samples.stop) for start in stages), samples.stop]
+        spans = zip(pairwise(edges), (source.weight, *source.stage_weights), strict=True)
+        share = max(1, math.ceil(sum((end - first) * weight for (first, end), weight in spans) * margin))
         return samples_to_plan(source, packing.seq_length, packing.pack_impl, share)
 
     members = [
@@ -85,6 +130,7 @@ def new_plan(sources: Sequence[Source], packing: Packing, seed: int, samples: in
             weight=source.weight,
             planned=planned(source),
             served=0,
+            stage_weights=list(source.stage_weights),
         )
         for source in sources
     ]
@@ -97,32 +143,39 @@ def new_plan(sources: Sequence[Source], packing: Packing, seed: int, samples: in
         allow_chopped=packing.allow_chopped,
         members=members,
         former_members=[],
+        stage_starts=list(stages),
     )
 
 
 def changes_between(stored: Plan, wanted: Plan) -> list[str]:
-    """How the config's data differs from the checkpoint's. Paths and the length of the run do not count."""
+    """How the config's data differs from the checkpoint's. Paths, the run's length and later stages do not count."""
     changes = [
         f"{key} was {getattr(stored, key)} and is {getattr(wanted, key)}"
         for key in ("seq_length", "pack_impl", "allow_chopped")
         if getattr(stored, key) != getattr(wanted, key)
     ]
-    if len(stored.members) != len(wanted.members):
-        before, now = (", ".join(member.name for member in plan.members) for plan in (stored, wanted))
+    wanted = wanted.between(stored.start, stored.consumed)
+    used, asked = ([member for member in plan.members if member.is_used] for plan in (stored, wanted))
+    if len(used) != len(asked):
+        before, now = (", ".join(member.name for member in members) for members in (used, asked))
         return [*changes, f"the datasets were {before} and are {now}"]
-    for old, new in zip(stored.members, wanted.members, strict=True):
+    if stored.stage_starts != wanted.stage_starts:
+        before, now = (", ".join(f"{each:,}" for each in plan.stage_starts) or "none" for plan in (stored, wanted))
+        return [*changes, f"the samples at which data_stages have changed the mix were {before} and are {now}"]
+    for old, new in zip(used, asked, strict=True):
+        weights = zip((old.weight, *old.stage_weights), (new.weight, *new.stage_weights), strict=True)
         if old.fingerprint != new.fingerprint:
             changes.append(
                 f"the tokens read from {new.name} ({new.documents:,} documents, {new.tokens:,} tokens) are not those "
                 f"that were read from {old.name} ({old.documents:,} documents, {old.tokens:,} tokens)"
             )
-        elif not math.isclose(old.weight, new.weight, rel_tol=1e-9):
-            changes.append(f"the weight of {new.name} was {old.weight:.6g} and is {new.weight:.6g}")
+        elif other := next((pair for pair in weights if not math.isclose(*pair, rel_tol=1e-9)), None):
+            changes.append(f"the weight of {new.name} was {other[0]:.6g} and is {other[1]:.6g}")
     return changes
 
 
 def resumed_plan(stored: Plan, served: Sequence[int], wanted: Plan, allow_change: bool) -> Plan:
-    """`served` is what each member of the stored mix has given since that mix began."""
+    """`served` is what each member of the stored plan has given by now."""
     changes = changes_between(stored, wanted)
     if changes and not allow_change:
         raise DataError(
@@ -136,12 +189,13 @@ def resumed_plan(stored: Plan, served: Sequence[int], wanted: Plan, allow_change
             f"the data order keeps the checkpoint's seed, {stored.seed}; allow_data_change would switch to the new one"
         )
     if not changes:
-        return stored
+        return _with_later_stages(stored, wanted)
 
+    wanted = wanted.between(stored.consumed)
     notice(f"the data changes at sample {stored.consumed:,}: {'; '.join(changes)}")
     history = [
-        member.model_copy(update={"served": member.served + more})
-        for member, more in zip(stored.members, served, strict=True)
+        member.model_copy(update={"served": given, "stage_weights": []})
+        for member, given in zip(stored.members, served, strict=True)
     ] + stored.former_members
     names_read = {member.name for member in history}
     if wanted.seed != stored.seed:
@@ -151,14 +205,34 @@ def resumed_plan(stored: Plan, served: Sequence[int], wanted: Plan, allow_change
         _point_out_new_packing(stored, wanted, {member.fingerprint for member in history})
     members = []
     for member in wanted.members:
-        if known := next((old for old in history if old.fingerprint == member.fingerprint), None):
-            history.remove(known)
-            member = member.model_copy(update={key: getattr(known, key) for key in ("planned", "served", "earlier")})
+        if known := _going_on(member, history):
+            member = known
         elif member.name in names_read and stored.consumed:
             notice(f"{member.name} starts from the beginning of a new order, so what was read of it comes again")
         members.append(member)
     at_the_change = {"consumed": stored.consumed, "start": stored.consumed}
     return wanted.model_copy(update={**at_the_change, "members": members, "former_members": history})
+
+
+def _with_later_stages(stored: Plan, wanted: Plan) -> Plan:
+    """The stored plan, and the config's stages that have not begun, with any datasets that only those read."""
+    later = slice(wanted.stages_within(stored.start, stored.consumed).stop, None)
+    used = (member for member in stored.members if member.is_used)
+    idle = [*(member for member in stored.members if not member.is_used), *stored.former_members]
+    members = []
+    for so_far, whole in zip(wanted.between(stored.start, stored.consumed).members, wanted.members, strict=True):
+        member = next(used) if so_far.is_used else _going_on(so_far, idle) or so_far
+        members.append(member.model_copy(update={"stage_weights": member.stage_weights + whole.stage_weights[later]}))
+    starts = stored.stage_starts + wanted.stage_starts[later]
+    return stored.model_copy(update={"members": members, "former_members": idle, "stage_starts": starts})
+
+
+def _going_on(member: Member, history: list[Member]) -> Member | None:
+    """`member` at the position that the same tokens have in `history`, from which they are then removed."""
+    if (known := next((old for old in history if old.fingerprint == member.fingerprint), None)) is None:
+        return None
+    history.remove(known)
+    return member.model_copy(update={key: getattr(known, key) for key in ("planned", "served", "earlier")})
 
 
 def _same_order(stored: Plan, wanted: Plan) -> bool:

@@ -100,37 +100,7 @@ class Samples:
             )
 
     def read_into(self, rows: Rows, row: int, position: int) -> None:
-        source, packing = self.source, self._packing
-        order, sample = self.locate(position)
-        (first, skip), (last, _) = order.starts[sample : sample + 2].tolist()
-        joined = slice(first, last + (packing.pack_impl == "packed"))
-        if order.spans is None:
-            spans = [(document, 0, None) for document in order.documents[joined].tolist()]
-        else:
-            spans = order.spans[joined].tolist()
-
-        tokens, labels = rows.tokens[row], np.full(packing.seq_length + 1, IGNORED)
-        filled, number, follows_a_cut = 0, 0, False
-        for document, begin, end in spans:
-            whole = source.file[document]
-            piece = whole[begin:end][skip : skip + len(tokens) - filled]
-            place, within = slice(filled, filled + len(piece)), slice(begin + skip, begin + skip + len(piece))
-            tokens[place] = piece
-            labels[place] = piece if source.labels is None else source.labels[document][within]
-            if len(piece) and (begin or follows_a_cut):
-                labels[filled] = IGNORED  # it does not follow from the token before it
-            rows.documents[row, place] = number
-            filled, number, skip = place.stop, number + (len(piece) > 0), 0
-            follows_a_cut = end is not None and end < len(whole)
-        if packing.pack_impl == "prepacked":
-            rows.documents[row, 1:] = np.cumsum(tokens[:-2] == packing.eod_id)
-            number = int(rows.documents[row, :filled].max()) + 1
-        rows.documents[row, filled:] = number
-        rows.targets[row] = np.where(labels[1:] < 0, IGNORED, labels[1:])
-
-        check_ids(source.name, int(tokens.min()), int(tokens.max()), packing.vocab_size)
-        if source.labels is not None:
-            check_ids(str(source.labels.prefix), 0, int(labels.max()), packing.vocab_size)
+        read_sample(self.source, self._packing, *self.locate(position), rows, row)
 
     def _order_at(self, position: int) -> tuple[Order, int]:
         """The order that holds a position, and how many of its samples come before that."""
@@ -219,3 +189,41 @@ class Samples:
                 "Raise seq_length, or set allow_chopped: true."
             )
         return usable
+
+
+def blank_rows(count: int, seq_length: int) -> Rows:
+    shape = (count, seq_length)
+    return Rows(np.zeros((count, seq_length + 1), np.int64), np.empty(shape, np.int64), np.zeros(shape, np.int32))
+
+
+def read_sample(source: Source, packing: Packing, order: Order, sample: int, rows: Rows, row: int) -> None:
+    """Fill one of some blank rows."""
+    (first, skip), (last, _) = order.starts[sample : sample + 2].tolist()
+    joined = slice(first, last + (packing.pack_impl == "packed"))
+    if order.spans is None:
+        spans = [(document, 0, None) for document in order.documents[joined].tolist()]
+    else:
+        spans = order.spans[joined].tolist()
+
+    tokens, labels = rows.tokens[row], np.full(packing.seq_length + 1, IGNORED)
+    filled, number, follows_a_cut = 0, 0, False
+    for document, begin, end in spans:
+        whole = source.file[document]
+        piece = whole[begin:end][skip : skip + len(tokens) - filled]
+        place, within = slice(filled, filled + len(piece)), slice(begin + skip, begin + skip + len(piece))
+        tokens[place] = piece
+        labels[place] = piece if source.labels is None else source.labels[document][within]
+        if len(piece) and (begin or follows_a_cut):
+            labels[filled] = IGNORED  # it does not follow from the token before it
+        rows.documents[row, place] = number
+        filled, number, skip = place.stop, number + (len(piece) > 0), 0
+        follows_a_cut = end is not None and end < len(whole)
+    if packing.pack_impl == "prepacked":
+        rows.documents[row, 1:] = np.cumsum(tokens[:-2] == packing.eod_id)
+        number = int(rows.documents[row, :filled].max()) + 1
+    rows.documents[row, filled:] = number
+    rows.targets[row] = np.where(labels[1:] < 0, IGNORED, labels[1:])
+
+    check_ids(source.name, int(tokens.min()), int(tokens.max()), packing.vocab_size)
+    if source.labels is not None:
+        check_ids(str(source.labels.prefix), 0, int(labels.max()), packing.vocab_size)

@@ -23,6 +23,7 @@ class Source:
     raw_files: frozenset[Path] = frozenset()  # what it was tokenised from, or is read from
     is_plain_text: bool = False
     weight: float = 1.0
+    stage_weights: tuple[float, ...] = ()
     inert_keys: Mapping[str, str] = field(default_factory=dict)  # with the reason why each made no difference
 
     def part(self, file: TokenFile) -> Self:

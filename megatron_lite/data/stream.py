@@ -1,13 +1,16 @@
 """A split's data as a pure function from the global sample number to tokens."""
 
+import re
+from collections import Counter
 from collections.abc import Sequence
+from itertools import takewhile
 from typing import Any
 
 import numpy as np
 
-from megatron_lite.data.blend import Blend
+from megatron_lite.data.mix import Mix
 from megatron_lite.data.plan import Plan
-from megatron_lite.data.samples import Packing, Rows, Samples
+from megatron_lite.data.samples import Packing, Rows, Samples, blank_rows
 from megatron_lite.data.source import Source
 from megatron_lite.utils.errors import DataError
 
@@ -19,16 +22,15 @@ class SampleStream:
         self.start, self.consumed = plan.start, plan.consumed
         self.samples = samples
         self._plan, self._packing = plan, packing
-        remaining = max(0, samples - plan.start)
-        self._blend = Blend([member.weight for member in plan.members], remaining, sources[0].cache)
+        self.paths = [source.name for source in sources]
+        self.names = _short_names(self.paths)
+        self._mix = Mix(plan, samples, sources[0].cache)
         self._datasets = [
             Samples(source, packing, plan.seed, member.planned, member.earlier)
             for source, member in zip(sources, plan.members, strict=True)
         ]
         self.passes: list[float] = []  # over each dataset, by the end
-        to_come = self._blend.roughly_served(remaining)
-        for dataset, member, more in zip(self._datasets, plan.members, to_come, strict=True):
-            served = member.served + more
+        for dataset, served in zip(self._datasets, self._mix.roughly_served(samples), strict=True):
             dataset.prepare(served - 1)
             dataset.point_out_long_documents()
             self.passes.append(dataset.passes(served))
@@ -41,23 +43,53 @@ class SampleStream:
                 f"Sample {first:,} was read before the data was changed at sample {plan.start:,}. "
                 "To see it, use the config and a checkpoint from before that change."
             )
-        rows = Rows(
-            tokens=np.zeros((count, seq_length + 1), np.int64),
-            targets=np.empty((count, seq_length), np.int64),
-            documents=np.empty((count, seq_length), np.int32),
-        )
+        rows = blank_rows(count, seq_length)
         for row in range(count):
-            dataset, position = self._blend.locate(first + row - plan.start)
-            self._datasets[dataset].read_into(rows, row, plan.members[dataset].served + position)
+            dataset, position = self._mix.locate(first + row)
+            self._datasets[dataset].read_into(rows, row, position)
         return rows
+
+    def datasets(self, first: int, count: int) -> np.ndarray:
+        """For each of those samples, the index of its dataset in `names`."""
+        return self._mix.datasets(first, count)
+
+    def tokens_read(self, consumed: int) -> list[int]:
+        """From each dataset, once `consumed` samples are read. Padding counts."""
+        return [
+            served * self._packing.seq_length + sum(each.served * each.seq_length for each in member.earlier)
+            for member, served in zip(self._plan.members, self._mix.served(consumed), strict=True)
+        ]
+
+    def move_stages(self, starts: Sequence[int]) -> None:
+        """After a rollback has passed over samples. `starts` has an entry for each of `data_stages`."""
+        own = list(starts[len(starts) - len(self._plan.stage_starts) :])
+        self._plan = self._plan.model_copy(update={"stage_starts": own})
+        self._mix = Mix(self._plan, self.samples, self._datasets[0].source.cache)
 
     def state(self, consumed: int) -> dict[str, Any]:
         """What a checkpoint keeps once `consumed` samples are read. It is the same on every rank."""
-        return self._plan.model_dump() | {"consumed": int(consumed)}
+        return self._plan.stored_at(consumed)
 
     def describe(self) -> str:
+        passes = f"{'up to ' if len(self._datasets) > 1 else ''}{max(self.passes):,.2f} passes"
+        return f"{self.samples:,} samples from {self.describe_data(passes)}"
+
+    def describe_data(self, *more: str) -> str:
         sources = [dataset.source for dataset in self._datasets]
         documents, tokens = sum(len(s.file) for s in sources), sum(s.file.token_count for s in sources)
         origin = sources[0].name if len(sources) == 1 else f"a blend of {len(sources)} datasets"
-        passes = f"{'up to ' if len(sources) > 1 else ''}{max(self.passes):,.2f} passes"
-        return f"{self.samples:,} samples from {origin} ({documents:,} documents, {tokens:,} tokens, {passes})"
+        return f"{origin} ({', '.join([f'{documents:,} documents', f'{tokens:,} tokens', *more])})"
+
+
+def _short_names(paths: Sequence[str]) -> list[str]:
+    """For metrics: what is left of each path without the folders, the suffixes and the wildcards that all share."""
+    parts = [re.sub(r"(_text_document)?(\.[a-z]\w*)*$", "", path).strip("/").split("/") for path in paths]
+    head = min(_shared_length(parts), min(map(len, parts)) - 1)
+    tail = min(_shared_length([each[::-1] for each in parts]), min(map(len, parts)) - head - 1)
+    names = [re.sub(r"[^\w.+-]+", "-", "-".join(each[head : len(each) - tail])).strip("-") for each in parts]
+    counts = Counter(names)
+    return [name if name and counts[name] == 1 else f"{name}-{index}".lstrip("-") for index, name in enumerate(names)]
+
+
+def _shared_length(lists: list[list[str]]) -> int:
+    return len(list(takewhile(lambda column: len(set(column)) == 1, zip(*lists, strict=False))))

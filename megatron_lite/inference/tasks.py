@@ -155,10 +155,13 @@ def describe(results: Results) -> str:
 
 
 def write_results(results: Results, file: Path) -> None:
-    from lm_eval.utils import handle_non_serializable
+    def plain(value: Any) -> Any:  # the harness is an extra, which results on data alone do not need
+        from lm_eval.utils import handle_non_serializable
+
+        return handle_non_serializable(value)
 
     try:
         file.parent.mkdir(parents=True, exist_ok=True)
-        write_text_atomically(file, json.dumps(results, indent=2, default=handle_non_serializable) + "\n")
+        write_text_atomically(file, json.dumps(results, indent=2, default=plain) + "\n")
     except OSError as error:
         raise UserError(f"{file} cannot be written ({error.strerror}). Choose another place") from None

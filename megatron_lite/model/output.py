@@ -27,6 +27,8 @@ class ModelOutput:
         self._x, self._shape, self._tp, self._score = x, shape, tp, score
         self._projection, self._linear_cross_entropy, self._loss_weight = projection, linear_cross_entropy, loss_weight
         self.metrics: dict[str, Tensor] = {}
+        self.row_losses: Tensor | None = None
+        """[2, rows]: each row's summed cross-entropy and its targets, once `cross_entropy` was called."""
 
     @cached_property
     def hidden(self) -> Tensor:
@@ -49,7 +51,9 @@ class ModelOutput:
         # The kernel forms the gradient in the forward pass, so it is told the factor that is to come.
         weight = self._loss_weight
         result = self._linear_cross_entropy(*self._operands, targets.flatten(), loss_weight=weight, z_loss=z_loss)
-        return result._replace(loss=result.loss.double() / weight, token_losses=result.token_losses.view(self._shape))
+        token_losses = result.token_losses.view(self._shape)
+        self.row_losses = torch.stack([token_losses.sum(1), (targets >= 0).sum(1)])
+        return result._replace(loss=result.loss.double() / weight, token_losses=token_losses)
 
     def add_metric(self, name: str, values: Tensor) -> None:
         """Log the sum of `values` over the global batch, divided as the loss is, as `train/NAME`."""

@@ -14,7 +14,7 @@ QUIET_SECONDS = 60  # the longest that a log file goes without a line
 
 class Console:
     def __init__(self, facts: RunFacts) -> None:
-        say("\n".join(f"{label:<8} {text}" for label, text in facts.summary.items()))
+        say("\n".join(f"{label:<10} {text}" for label, text in facts.summary.items()))
         self._facts, self._loss = facts, f"train/{facts.main_metric}"
         self._step, self._fraction, self._step_began = facts.step, 0.0, time.monotonic()
         self._interval: list[dict[str, float]] = []

@@ -114,11 +114,19 @@ class Monitor:
             self.record_event("schedule_phase", step=step, phase=schedule_phase)
         self._update_record()
 
-    def record_evaluation(self, name: str, step: int, metrics: dict[str, float]) -> None:
-        named = {f"{name}/{key}": value for key, value in metrics.items()}
+    def record_evaluation(self, step: int, results: dict[str, dict[str, float]]) -> None:
+        """`results` are by dataset, such as `test` or `validation/wiki`."""
+        named = {f"{name}/{key}": value for name, metrics in results.items() for key, value in metrics.items()}
         self.record_metrics(step, self.callbacks.with_their_metrics("on_evaluation", step, named))
-        perplexity = f" | perplexity {metrics['lm_loss_ppl']:,.2f}" if "lm_loss_ppl" in metrics else ""
-        say(f"{name} at step {step:,} | loss {metrics[self._facts.main_metric]:.4f}{perplexity}")
+        for name, metrics in results.items():
+            figures = [f"loss {metrics.get(self._facts.main_metric, metrics.get('lm_loss')):.4f}"]
+            figures += [f"perplexity {metrics['lm_loss_ppl']:,.2f}"] if "lm_loss_ppl" in metrics else []
+            figures += [f"{metrics['bits_per_byte']:.4f} bits per byte"] if "bits_per_byte" in metrics else []
+            say(" | ".join([f"{name} at step {step:,}", *figures]))
+
+    def record_data_stage(self, step: int, number: int) -> None:
+        say(f"stage {number} of data_stages begins at step {step:,}")
+        self.record_event("data_stage", step=step, stage=number)
 
     def record_metrics(self, step: int, metrics: dict[str, float]) -> None:
         if self._out:

@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from megatron_lite.config.optimization import LossConfig
 from megatron_lite.config.schedule import BatchSizes
-from megatron_lite.data import IGNORED, SampleStream
+from megatron_lite.data import FixedSet, SampleStream
+from megatron_lite.data.targets import mask_targets
 from megatron_lite.kernels.attention.packing import PackedSequences
 from megatron_lite.model import Context
 from megatron_lite.model.initialization import derived_seed
@@ -36,22 +36,19 @@ class LocalBatch(NamedTuple):
         return sum(len(documents[targets >= 0].unique()) for documents, targets in rows)
 
 
-def mask_targets(inputs: np.ndarray, targets: np.ndarray, loss: LossConfig, eod_id: int) -> None:
-    if loss.eod_mask_loss:
-        targets[inputs == eod_id] = IGNORED
-    targets[np.isin(targets, loss.masked_target_ids)] = IGNORED
-
-
 class BatchLoader:
     def __init__(
         self,
-        stream: SampleStream,
+        stream: SampleStream | FixedSet,
         sizes: BatchSizes,
         objective: Objective,
         eod_id: int,
         dp_rank: int,
         device: torch.device,
+        end: int | None = None,
     ) -> None:
+        """With `end`, the last batch stops at the micro-batch in which some rank reaches that sample."""
+        self._end = end
         self._stream, self._sizes, self._objective, self._loss = stream, sizes, objective, objective.config.loss
         self._eod_id, self._dp_rank, self._device = eod_id, dp_rank, device
         self._reader = ThreadPoolExecutor(1, thread_name_prefix="batch-reader")
@@ -82,6 +79,8 @@ class BatchLoader:
 
     def _read(self, first_sample: int) -> LocalBatch:
         micro, accumulation, dp_size, _ = self._sizes
+        if self._end is not None:
+            accumulation = min(accumulation, -(-(self._end - first_sample) // (micro * dp_size)))
         starts = (first_sample + (index * dp_size + self._dp_rank) * micro for index in range(accumulation))
         batches = [self._micro_batch(start) for start in starts]
         packings = [PackedSequences.of(each.documents) if self._loss.document_masking else None for each in batches]

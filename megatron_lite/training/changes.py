@@ -81,6 +81,16 @@ def point_out_held_out_data(args: NeoXArgs, start: Start, stored: TrainState, he
             notice(f"the {name} data differs from the checkpoint's, so its losses do not compare: {changes}")
 
 
+def point_out_other_sets(stored: TrainState, held_out: dict[str, Any]) -> None:
+    for key, (before, *_) in ((key, each) for key, each in (stored.held_out or {}).items() if "/" in key):
+        if (now := held_out.get(key, [before])[0])["fingerprint"] != before["fingerprint"]:
+            notice(
+                f"the validation set '{key.partition('/')[2]}' differs from the checkpoint's, so its losses do not "
+                f"compare: it was {before['tokens']:,} tokens of {before['path']} "
+                f"and is now {now['tokens']:,} of {now['path']}"
+            )
+
+
 def _identities(datasets: list[dict[str, Any]]) -> list[tuple[str, float]]:
     return [(each["fingerprint"], round(each["weight"], 9)) for each in datasets]
 

@@ -1,8 +1,10 @@
 """Work out what a config asks for, without building a model: the vocabulary, the length of the run, its samples."""
 
+import math
 from dataclasses import dataclass
 from fnmatch import filter as matching
 from functools import partial
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -12,10 +14,10 @@ from megatron_lite.config.layers.shared import round_up
 from megatron_lite.config.limits import check_run_length
 from megatron_lite.config.schedule import Amount, BatchSizes
 from megatron_lite.config.section import KeyProblem
-from megatron_lite.data import Corpus, SampleStream, Tokenizer, load_tokenizer, open_corpus
+from megatron_lite.data import Corpus, FixedSet, SampleStream, Tokenizer, load_tokenizer, open_corpus
+from megatron_lite.data.targets import mask_targets
 from megatron_lite.model import Build, LanguageModel
-from megatron_lite.training.batches import mask_targets
-from megatron_lite.training.changes import point_out_held_out_data
+from megatron_lite.training.changes import point_out_held_out_data, point_out_other_sets
 from megatron_lite.training.objectives import Objective, build_objective
 from megatron_lite.training.optim.schedules import schedule_for
 from megatron_lite.training.progress import BatchHistory, Budget, Interval
@@ -44,6 +46,7 @@ class Job:
     train: SampleStream
     valid: SampleStream | None
     test: SampleStream | None
+    valid_sets: dict[str, FixedSet]
 
     @property
     def total_steps(self) -> int:
@@ -67,10 +70,17 @@ def open_job(args: NeoXArgs, world_size: int, start: Start | None) -> Job:
         check_same_model(args, tokenizer, start)
     sizes, run = args.batch_sizes(world_size), args.run
     corpus = open_corpus(
-        args.data, tokenizer, seq_length=sizes.seq_length, vocab_size=args.model.vocab_size, seed=run.seed
+        args.data,
+        tokenizer,
+        seq_length=sizes.seq_length,
+        vocab_size=args.model.vocab_size,
+        seed=run.seed,
+        validates=run.eval_iters > 0,
     )
     budget_under = partial(budget_of, args, corpus)
-    held_out = {split: redact_data(corpus.describe()[split]) for split in ("valid", "test")}
+    described = redact_data(corpus.describe())
+    held_out = {split: described[split] for split in ("valid", "test")}
+    held_out |= {f"valid_sets/{name}": [each] for name, each in described.get("valid_sets", {}).items()}
     if start is None or start.weights_only:
         order = ReadingOrder.from_the_start(sizes)
         schedule, optimizer = schedule_for(args, budget_under(order.batches)), args.optimization.choice.family
@@ -79,6 +89,7 @@ def open_job(args: NeoXArgs, world_size: int, start: Start | None) -> Job:
         state = resumed_state(args, start, sizes, budget_under)
         if run.eval_iters:
             point_out_held_out_data(args, start, state, held_out)
+            point_out_other_sets(state, held_out)
     state.world_size = world_size
     if run.eval_iters or state.held_out is None:
         state.held_out = held_out
@@ -88,7 +99,12 @@ def open_job(args: NeoXArgs, world_size: int, start: Start | None) -> Job:
     _check_steps_are_left(args, start, state.step, budget)
 
     samples = state.order.first_sample(max(budget.steps, state.step) + 1)
-    train = training_stream(args, corpus, samples, state.stream)
+    train = training_stream(args, corpus, state.order, samples, state.stream)
+    for number, step in enumerate(stage_steps(args, state.order), 1):
+        if step > budget.steps:
+            notice(
+                f"stage {number} of data_stages would begin at step {step:,}, after the run's {budget.steps:,} steps"
+            )
     if state.stream is not None and train.start != state.stream["start"]:
         state.mark_change()
     if state.step < budget.steps:
@@ -98,7 +114,10 @@ def open_job(args: NeoXArgs, world_size: int, start: Start | None) -> Job:
     validated = (validations.samples_before(budget.steps + 1) + sizes.samples) * run.eval_iters
     valid = corpus.stream("valid", validated) if run.eval_iters else None
     test = corpus.stream("test", run.eval_iters * sizes.samples) if run.eval_iters else None
-    return Job(args, tokenizer, build_objective(args), corpus, sizes, budget, validations, state, train, valid, test)
+    sets = corpus.fixed_sets()
+    return Job(
+        args, tokenizer, build_objective(args), corpus, sizes, budget, validations, state, train, valid, test, sets
+    )
 
 
 def prepare(args: NeoXArgs, world_size: int) -> None:
@@ -106,8 +125,32 @@ def prepare(args: NeoXArgs, world_size: int) -> None:
     say(f"The caches are ready: {job.train.describe()}")
 
 
-def training_stream(args: NeoXArgs, corpus: Corpus, samples: int, resume: dict[str, Any] | None) -> SampleStream:
-    stream = corpus.stream("train", max(1, samples), resume, by_epochs=args.run.train_epochs is not None)
+def stage_steps(args: NeoXArgs, order: ReadingOrder) -> list[int]:
+    """The first step of each of `data_stages`."""
+    steps = [
+        stage.from_step or math.ceil(order.batches.steps_for(Amount(stage.from_tokens or 0, "tokens"))) + 1
+        for stage in args.data.data_stages
+    ]
+    for number, (earlier, step) in enumerate(pairwise(steps), 2):
+        if step <= earlier:
+            with args.explaining():
+                raise KeyProblem(
+                    f"stage {number} begins at step {step:,}, and the one before it at step {earlier:,}. "
+                    "Each needs at least one step; put them in order",
+                    "data_stages",
+                )
+    return steps
+
+
+def stage_starts(args: NeoXArgs, order: ReadingOrder) -> list[int]:
+    return [order.first_sample(step) for step in stage_steps(args, order)]
+
+
+def training_stream(
+    args: NeoXArgs, corpus: Corpus, order: ReadingOrder, samples: int, resume: dict[str, Any] | None
+) -> SampleStream:
+    by_epochs = args.run.train_epochs is not None
+    stream = corpus.stream("train", max(1, samples), resume, by_epochs, stage_starts(args, order))
     if stream is None:
         raise DataError("There is no training data. Set train_data_paths, or give `split` a share for training.")
     return stream

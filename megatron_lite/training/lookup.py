@@ -1,9 +1,14 @@
 """Find the samples of any step, past or future, without training."""
 
+from typing import NamedTuple
+
+import numpy as np
+
 from megatron_lite.checkpoint import peek_start
 from megatron_lite.config import NeoXArgs
 from megatron_lite.config.limits import check_run_length
 from megatron_lite.data import Tokenizer, load_tokenizer, open_corpus
+from megatron_lite.data.targets import mask_targets
 from megatron_lite.training.job import budget_of, training_stream, with_vocabulary
 from megatron_lite.training.resume import stored_state
 from megatron_lite.training.state import ReadingOrder
@@ -12,7 +17,16 @@ from megatron_lite.utils.errors import ConfigError, UserError
 ANY_TOKEN = 2**31  # rows are shown as they are, since this is how one looks for a bad id
 
 
-def batch_of_step(args: NeoXArgs, step: int, world_size: int | None) -> tuple[list[list[int]], Tokenizer]:
+class StepBatch(NamedTuple):
+    tokens: list[list[int]]
+    tokenizer: Tokenizer
+    first_sample: int
+    sources: list[str]
+    is_trained: list[list[bool]]
+    """For each token: whether it is a target that counts. A row's first never is."""
+
+
+def batch_of_step(args: NeoXArgs, step: int, world_size: int | None) -> StepBatch:
     if not args.run.budget_keys:
         raise ConfigError("The sample order depends on the length of the run. Set train_iters.")
     tokenizer = load_tokenizer(args.tokenizer, demo=args.data.is_demo)
@@ -26,11 +40,19 @@ def batch_of_step(args: NeoXArgs, step: int, world_size: int | None) -> tuple[li
     if state:
         order.continue_with(state.step + 1, sizes)
 
-    corpus = open_corpus(args.data, tokenizer, seq_length=sizes.seq_length, vocab_size=ANY_TOKEN, seed=args.run.seed)
+    corpus = open_corpus(
+        args.data, tokenizer, seq_length=sizes.seq_length, vocab_size=ANY_TOKEN, seed=args.run.seed, validates=False
+    )
     last_step = max(budget_of(args, corpus, order.batches).steps, state.step if state else 0)
     with args.explaining():
         check_run_length(args.run, sizes, last_step)
     if step > last_step:
         raise UserError(f"--step {step:,} lies beyond the run, which has {last_step:,} steps.")
-    stream = training_stream(args, corpus, order.first_sample(last_step + 1), state.stream if state else None)
-    return stream.rows(order.first_sample(step), order.stride_of(step).batch_size).tokens.tolist(), tokenizer
+    stream = training_stream(args, corpus, order, order.first_sample(last_step + 1), state.stream if state else None)
+    first, count = order.first_sample(step), order.stride_of(step).batch_size
+    rows = stream.rows(first, count)
+    mask_targets(rows.tokens[:, :-1], rows.targets, args.loss, tokenizer.eod_id)
+    sources = [stream.paths[dataset] for dataset in stream.datasets(first, count)]
+    return StepBatch(
+        rows.tokens.tolist(), tokenizer, first, sources, np.pad(rows.targets >= 0, ((0, 0), (1, 0))).tolist()
+    )

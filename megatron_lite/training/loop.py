@@ -32,8 +32,11 @@ def _run(trainer: Trainer) -> Outcome:
     def validate_if_due(step: int) -> None:
         is_due = step >= job.total_steps or (job.validations.is_due(step) if step else run.eval_at_start)
         if job.valid is not None and is_due:
-            trainer.evaluate("validation", job.valid, job.validations.samples_before(step) * run.eval_iters)
+            trainer.validation.on_split(
+                "validation", job.valid, step, job.validations.samples_before(step) * run.eval_iters
+            )
         if is_due:
+            trainer.validation.on_fixed_sets(step)
             trainer.tasks.evaluate(step)
 
     step = trainer.state.step
@@ -65,5 +68,5 @@ def _run(trainer: Trainer) -> Outcome:
     if (state := trainer.state).last_good_step < state.step:
         notice(f"the run ends with skipped steps: none after step {state.last_good_step:,} made an update")
     if job.test is not None:
-        trainer.evaluate("test", job.test)
+        trainer.validation.on_split("test", job.test, trainer.state.step)
     return Outcome(trainer.state.step, finished=True, stopped_by=None)

@@ -23,6 +23,8 @@ class Pass:
     def __init__(self, engine: Engine, objective: Objective, micro_batches: list[MicroBatch]) -> None:
         self._engine, self._objective = engine, objective
         self._recorded: list[dict[str, Tensor]] = [{} for _ in micro_batches]
+        self.row_losses: dict[int, Tensor] = {}
+        """`ModelOutput.row_losses`, by each micro-batch's first sample."""
         totals = self._prepass(micro_batches) if objective.has_prepass else {}
         self.micro_batches = [
             MicroBatch(data, replace(context, loss=partial(self._loss, replace(data, totals=totals), recorded)))
@@ -66,6 +68,8 @@ class Pass:
         if self._objective.main_metric not in output.metrics:
             raise ValueError(f"the objective has not added its main_metric, '{self._objective.main_metric}'")
         recorded.update(output.metrics)
+        if output.row_losses is not None:
+            self.row_losses[batch.first_sample] = output.row_losses
         return loss
 
     def _prepass(self, micro_batches: list[MicroBatch]) -> Mapping[str, Tensor]:

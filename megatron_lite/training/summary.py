@@ -17,7 +17,7 @@ from megatron_lite.monitoring.throughput import flops_per_token
 from megatron_lite.plugins.loading import PLUGINS
 from megatron_lite.training.engine.deepspeed_config import zero_stage
 from megatron_lite.training.engine.engine import Engine
-from megatron_lite.training.job import Job
+from megatron_lite.training.job import Job, stage_steps
 from megatron_lite.training.optim.assignment import Optimizers
 from megatron_lite.training.run_identity import RunIdentity
 
@@ -51,7 +51,9 @@ def describe_run(job: Job, engine: Engine, kernels: KernelSelector, start: Start
         f"vocabulary {args.model.vocab_size:,}",
         **({"trained": trained} if args.adaptation.freezes else {}),
         "optimizer": _describe_optimizers(engine.optimizers, adapted),
-        "data": job.train.describe(),
+        "data": job.train.describe()
+        + "".join(f"; a new mix at step {step:,}" for step in stage_steps(args, job.state.order)),
+        **({"validation": held_out} if (held_out := _describe_validation(job)) else {}),
         "batch": f"{sizes.tokens:,} tokens per step ({sizes.micro} samples x {sizes.accumulation} accumulated x "
         f"{sizes.dp_size} data parallel x {sizes.seq_length:,} tokens)",
         "layout": ", ".join(layout),
@@ -76,6 +78,16 @@ def describe_run(job: Job, engine: Engine, kernels: KernelSelector, start: Start
         dataset=job.corpus.describe(),
         summary=summary,
     )
+
+
+def _describe_validation(job: Job) -> str:
+    parts = [f"{name}: {data.describe()}" for name, data in job.valid_sets.items()]
+    if job.valid is not None:
+        each_time = job.args.run.eval_iters * job.sizes.samples
+        passes = max(job.valid.passes) * each_time / job.valid.samples
+        repeats = f"which repeats {passes:,.1f} times in each" if round(passes, 1) > 1 else "reading on each time"
+        parts.append(f"{each_time * job.sizes.seq_length:,} tokens from {job.valid.describe_data()}, {repeats}")
+    return "; ".join(parts)
 
 
 def _describe_optimizers(optimizers: Optimizers, whole: LanguageModel) -> str:

@@ -13,21 +13,21 @@ from torch import Tensor
 
 from megatron_lite.checkpoint import WEIGHT, CheckpointStore, Description, Start
 from megatron_lite.checkpoint.folder import step_name
-from megatron_lite.data import SampleStream
 from megatron_lite.kernels import tuning
 from megatron_lite.monitoring import Monitor
 from megatron_lite.training.batches import BatchLoader, MicroBatch
 from megatron_lite.training.diagnosis import first_bad_layer
 from megatron_lite.training.engine.engine import Engine
 from megatron_lite.training.evaluation.tasks import TaskEvaluation
-from megatron_lite.training.evaluation.validation import measure_loss
+from megatron_lite.training.evaluation.validation import Validation
 from megatron_lite.training.guards import MAX_NOT_FINITE_AT_THE_END
-from megatron_lite.training.job import Job
+from megatron_lite.training.job import Job, stage_starts, stage_steps
 from megatron_lite.training.optim.loss_scale import starting_scale
 from megatron_lite.training.optim.optimizers import Update
 from megatron_lite.training.passes import Pass
 from megatron_lite.training.probes import Probes
 from megatron_lite.training.resume import state_source, stored_state
+from megatron_lite.training.sources import source_metrics
 from megatron_lite.training.state import TrainState
 from megatron_lite.training.totals import Sums, Totals, from_all_ranks
 from megatron_lite.utils.errors import ConfigError, DataError, TrainingError
@@ -54,10 +54,10 @@ class Trainer:
     ) -> None:
         self.job, self.args, self.engine = job, job.args, engine
         self._start, self._store, self._monitor, self._stop_requested = start, store, monitor, stop_requested
-        args, dp_rank = job.args, engine.mesh.dp.rank
-        self._loader = BatchLoader(job.train, job.sizes, job.objective, job.tokenizer.eod_id, dp_rank, engine.device)
+        self._loader = self._new_loader()
         self._sums = Sums(engine.mesh, engine.device)
-        self._probes = Probes(args, engine, monitor)
+        self._probes = Probes(job.args, engine, monitor)
+        self.validation = Validation(job, engine, monitor)
         self.tasks = TaskEvaluation(job, engine, monitor, stop_requested)
         self.stopped_by: str | None = None
         self._start_is_abandoned = False
@@ -67,9 +67,12 @@ class Trainer:
         state, sizes, began = self.state, self.job.sizes, time.perf_counter()
         step = state.step + 1
         self._monitor.begin_step(step)
+        samples = range(first := state.order.first_sample(step), first + sizes.samples)
+        if step in (stages := stage_steps(self.args, state.order)):
+            self._monitor.record_data_stage(step, stages.index(step) + 1)
         with self._monitor.timers("batch generator"):
             upcoming = state.order.first_sample(step + 1) if step < self.job.total_steps else None
-            local = self._loader.load(state.order.first_sample(step), upcoming)
+            local = self._loader.load(samples.start, upcoming)
         scale = state.loss_scale.scale if state.loss_scale else 1.0
         forward = Pass(self.engine, self.job.objective, self._loader.to_device(local, self.args.run.seed))
         forward.weigh_for_training(sizes, scale, local.divisor)
@@ -85,7 +88,9 @@ class Trainer:
             notice("a batch has every target masked. Such a step learns nothing, and its loss is logged as 0")
         divisor = scale * (totals.divisor or 1.0) / sizes.tokens
         norm = totals.gradient_norm / divisor
-        probed = self._probes.before_update(step, divisor)
+        probed = self._probes.before_update(step, divisor) | source_metrics(
+            self.job.train, samples, forward, self.engine
+        )
 
         if self._accepts(step, totals.metrics[self.job.objective.main_metric], norm, batch, squares):
             if limit := self.args.optimization.gradient_clipping:
@@ -103,9 +108,6 @@ class Trainer:
         self._monitor.record_step(step, self._metrics(totals, norm) | probed, seconds, phase)
         if totals.stop_requests:
             self.stopped_by = next(reason for reason in from_all_ranks(self._stop_requested()) if reason)
-
-    def evaluate(self, name: str, stream: SampleStream, first_sample: int = 0) -> None:
-        measure_loss(self.job, self.engine, self._monitor, name, stream, self.state.step, first_sample)
 
     def save(self) -> None:
         state = self.state
@@ -161,10 +163,17 @@ class Trainer:
             self._restore(start, state)
         state.spikes.rollbacks = failed.spikes.rollbacks + 1
         state.order.jump(first_bad, bad_samples[1])
-        self.state = state
+        self.job.train.move_stages(stage_starts(self.args, state.order))
+        self.state, self._loader = state, self._new_loader()  # the batch that was read ahead may be of another mix
         self._start_is_abandoned |= state.step < self.job.state.step
         self._store.go_back_to(state.step)
         self._monitor.record_rollback(failed.step, state.step, bad_samples)
+
+    def _new_loader(self) -> BatchLoader:
+        job, engine = self.job, self.engine
+        return BatchLoader(
+            job.train, job.sizes, job.objective, job.tokenizer.eod_id, engine.mesh.dp.rank, engine.device
+        )
 
     def _rollback_target(self, last_good_step: int) -> tuple[Start | None, TrainState] | None:
         checkpoint, at_start, changed_at = self._store.newest(last_good_step), self.job.state, self.state.changed_at

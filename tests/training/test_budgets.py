@@ -29,13 +29,13 @@ def job_of(folder, world_size=1, **keys):
 
 
 def test_a_token_budget_holds_across_changes_of_batch_and_length(tmp_path, monkeypatch):
-    validated, measure = {}, trainer.measure_loss
+    validated, on_split = {}, trainer.Validation.on_split
 
-    def watch(job, engine, monitor, name, stream, step, first_sample):
+    def watch(validation, name, stream, step, first_sample=0):
         validated[name, step] = first_sample
-        measure(job, engine, monitor, name, stream, step, first_sample)
+        on_split(validation, name, stream, step, first_sample)
 
-    monkeypatch.setattr(trainer, "measure_loss", watch)
+    monkeypatch.setattr(trainer.Validation, "on_split", watch)
     keys = keys_in(tmp_path, train_tokens=640, warmup_iters="160 tokens", checkpoint_factor="25%", min_lr=1e-3)
     keys |= {"eval_iters": 1, "eval_interval": "160 tokens", "allow_data_change": True}
     train_here(tmp_path, **keys, train_batch_size=4, exit_interval=2)

@@ -1,50 +1,104 @@
-"""The loss on held-out samples."""
+"""The loss on held-out data: on batches of a split that reads on, as in GPT-NeoX, and on fixed sets."""
 
 import math
+from typing import NamedTuple
 
-from megatron_lite.data import SampleStream
+import numpy as np
+import torch
+import torch.distributed as dist
+
+from megatron_lite.data import FixedSet, SampleStream
+from megatron_lite.data.targets import TextSize, text_size
 from megatron_lite.monitoring import Monitor
 from megatron_lite.training.batches import BatchLoader
 from megatron_lite.training.engine.engine import Engine
-from megatron_lite.training.evaluation.text_size import TextSize
 from megatron_lite.training.job import Job
+from megatron_lite.training.objectives import Objective
+from megatron_lite.training.objectives.language_model import LanguageModelLoss
 from megatron_lite.training.passes import Pass
-from megatron_lite.training.totals import Sums
+from megatron_lite.training.totals import Sums, Totals
 from megatron_lite.utils.notices import notice
 from megatron_lite.utils.phases import enter_phase
 
+_ONLY_IN_TRAINING = ("z_loss", "logit_mean")
 
-def measure_loss(
-    job: Job, engine: Engine, monitor: Monitor, name: str, stream: SampleStream, step: int, first_sample: int
-) -> None:
-    """Collective. Reads `eval_iters` batches of a stream, and records their loss under `name`."""
-    args, mesh, batch_size = job.args, engine.mesh, job.sizes.samples
-    sizes, batches = args.batch.eval_sizes(job.sizes), args.run.eval_iters
-    loader = BatchLoader(stream, sizes, job.objective, job.tokenizer.eod_id, mesh.dp.rank, engine.device)
-    text = TextSize(job.tokenizer) if args.evaluation.char_level_ppl else None
 
-    sums, divisor, documents = Sums(mesh, engine.device), 0.0, 0
-    for index in range(batches):
-        enter_phase(f"{name} after step {step}")
-        monitor.show_activity(f"{name} {index + 1}/{batches}")
-        first = first_sample + index * batch_size
-        local = loader.load(first, first + batch_size if index + 1 < batches else None)
-        forward = Pass(engine, job.objective, loader.to_device(local))
-        engine.forward(forward.micro_batches)
-        forward.add_to(sums)
-        divisor += local.divisor
-        documents += local.document_count()
-        for micro_batch in local.micro_batches if text else ():
-            text.add(micro_batch.targets)
+class Measured(NamedTuple):
+    totals: Totals
+    text: TextSize
+    """Zero unless it was asked for."""
 
-    totals = sums.all_reduce(divisor, documents=documents)
-    if not totals.divisor:
-        notice(f"every target of the {name} batches is masked, so their loss of 0 means nothing")
-    metrics = {key: value for key, value in totals.metrics.items() if key not in ("z_loss", "logit_mean")}
-    if "lm_loss" in metrics:
-        summed = metrics["lm_loss"] * totals.divisor
-        metrics["lm_loss_ppl"] = math.exp(metrics["lm_loss"]) if metrics["lm_loss"] < 700 else math.inf
-        metrics |= text.metrics(summed, mesh.dp, engine.device) if text else {}
-        if args.data.pack_impl != "packed":  # whose samples cut documents apart
-            metrics["loss_per_document"] = summed / max(1.0, totals.documents)
-    monitor.record_evaluation(name, step, metrics)
+    @property
+    def nats(self) -> float:
+        return self.totals.metrics["lm_loss"] * self.totals.divisor
+
+
+class Validation:
+    """Every method is collective."""
+
+    def __init__(self, job: Job, engine: Engine, monitor: Monitor) -> None:
+        self._job, self._engine, self._monitor = job, engine, monitor
+        self._sums = Sums(engine.mesh, engine.device)
+        self._bytes_by_set: dict[str, int] = {}
+
+    def on_split(self, name: str, stream: SampleStream, step: int, first_sample: int = 0) -> None:
+        """`eval_iters` global batches."""
+        job, per_text = self._job, self._job.args.evaluation.char_level_ppl
+        samples = range(first_sample, first_sample + job.args.run.eval_iters * job.sizes.samples)
+        measured = self._measure(name, step, stream, samples, job.objective, per_text)
+        metrics = {key: value for key, value in measured.totals.metrics.items() if key not in _ONLY_IN_TRAINING}
+        if "lm_loss" in metrics:
+            metrics["lm_loss_ppl"] = _exp(metrics["lm_loss"])
+            if per_text:
+                metrics["lm_loss_char_lvl_ppl"] = _exp(measured.nats / max(1, measured.text.characters))
+                metrics["bits_per_byte"] = _bits_per_byte(measured.nats, measured.text.utf8_bytes)
+            if job.args.data.pack_impl != "packed":  # whose samples cut documents apart
+                metrics["loss_per_document"] = measured.nats / max(1.0, measured.totals.documents)
+        self._monitor.record_evaluation(step, {name: metrics})
+
+    def on_fixed_sets(self, step: int) -> None:
+        """The language-model loss, whatever the run's objective."""
+        results = {}
+        for name, data in self._job.valid_sets.items():
+            label, objective = f"validation/{name}", LanguageModelLoss(self._job.args)
+            measured = self._measure(label, step, data, range(len(data)), objective, name not in self._bytes_by_set)
+            size = self._bytes_by_set.setdefault(name, measured.text.utf8_bytes)
+            loss = measured.totals.metrics["lm_loss"]
+            results[label] = {"lm_loss": loss, "bits_per_byte": _bits_per_byte(measured.nats, size)}
+        if results:
+            self._monitor.record_evaluation(step, results)
+
+    def _measure(
+        self, name: str, step: int, data: SampleStream | FixedSet, samples: range, objective: Objective, per_text: bool
+    ) -> Measured:
+        job, engine, dp = self._job, self._engine, self._engine.mesh.dp
+        sizes = job.args.batch.eval_sizes(job.sizes)
+        loader = BatchLoader(data, sizes, objective, job.tokenizer.eod_id, dp.rank, engine.device, samples.stop)
+        divisor, documents, text, starts = 0.0, 0, np.zeros(2, np.int64), samples[:: sizes.samples]
+        for number, first in enumerate(starts, 1):
+            enter_phase(f"{name} after step {step}")
+            self._monitor.show_activity(f"{name} {number}/{len(starts)}")
+            local = loader.load(first, starts[number] if number < len(starts) else None)
+            forward = Pass(engine, objective, loader.to_device(local))
+            engine.forward(forward.micro_batches)
+            forward.add_to(self._sums)
+            divisor += local.divisor
+            documents += local.document_count()
+            for micro_batch in local.micro_batches if per_text else ():
+                text += text_size(micro_batch.targets.numpy(), job.tokenizer)
+
+        totals = self._sums.all_reduce(divisor, documents=documents)
+        if not totals.divisor:
+            notice(f"every target of the {name} batches is masked, so their loss of 0 means nothing")
+        all_text = torch.from_numpy(text).to(engine.device)
+        if per_text and dp.size > 1:
+            dist.all_reduce(all_text, group=dp.handle)
+        return Measured(totals, TextSize(*all_text.tolist()))
+
+
+def _exp(loss: float) -> float:
+    return math.exp(loss) if loss < 700 else math.inf
+
+
+def _bits_per_byte(nats: float, utf8_bytes: int) -> float:
+    return nats / max(1, utf8_bytes) / math.log(2)

@@ -151,7 +151,7 @@ def build_schedule(args: NeoXArgs, sizes: BatchSizes, total_steps: int) -> Sched
 def schedule_for(args: NeoXArgs, budget: Budget, start: int = 0) -> Schedule:
     """The config's schedule, begun after step `start`."""
     schedule = unchecked_schedule(args, budget, start)
-    if schedule.anneal and schedule.warmup + schedule.cooldown + schedule.anneal > schedule.length:
+    if budget.steps and schedule.anneal and schedule.warmup + schedule.cooldown + schedule.anneal > schedule.length:
         with args.explaining():
             raise KeyProblem(
                 f"the phases take more than the schedule's {schedule.length:,} steps; shorten them",
