@@ -16,8 +16,8 @@ sys.dont_write_bytecode = False
 atexit.register(gc.freeze)  # spares the collections at exit, which take seconds with all these libraries loaded
 
 LONGEST_FILES = (
-    *("test_rehearsal.py", "test_layouts.py", "test_slurm_cluster.py"),
-    *("test_processes.py", "test_against_plain_loop.py"),
+    *("test_rehearsal.py", "test_layouts.py", "test_slurm_cluster.py", "test_backends.py", "test_local.py"),
+    *("test_compiled_backends.py", "test_acceptance.py", "test_compile.py", "test_against_plain_loop.py"),
 )
 
 

@@ -24,6 +24,18 @@ OTHER_RUNS = {
 """Changes to hybrid-180m."""
 PLAIN_AND_COMPILED = [{}, {"compile": True, "document_masking": True}]
 
+RESIZED = {
+    *(f"mamba-{size}" for size in ("370m", "790m", "1.4b", "2.8b")),
+    *(f"pythia-{size}" for size in ("160m", "410m", "1b", "1.4b", "2.8b", "12b")),
+}
+"""mamba-130m, pythia-70m and pythia-6.9b at other widths. Those take every combination of the three switches."""
+# Widths, `compile` and `document_masking` choose the kernels. Activation checkpointing only launches them again.
+EVERY_CHOICE_OF_KERNELS = [
+    {"compile": compile, "document_masking": masks, "checkpoint_activations": masks}
+    for compile in (False, True)
+    for masks in (False, True)
+]
+
 
 def check(choices, binaries, capabilities):
     assert [problem for binary in binaries for problem in binary.problems] == []
@@ -36,7 +48,8 @@ def check(choices, binaries, capabilities):
 
 @pytest.mark.parametrize("config", [name for name in shipped_configs() if load_config(name).has_model])
 def test_a_shipped_config(apart, config):
-    check(*apart("runs:rehearse", config), (80, 90, 100))
+    variants = [EVERY_CHOICE_OF_KERNELS] if config in RESIZED else []
+    check(*apart("runs:rehearse", config, {}, *variants), (80, 90, 100))
 
 
 @pytest.mark.parametrize("name", OTHER_RUNS)
