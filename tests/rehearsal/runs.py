@@ -21,7 +21,6 @@ from megatron_lite.inference.steps import StaticSteps
 from megatron_lite.kernels import KernelSelector, selector, tuning
 from megatron_lite.kernels.comparison import results_and_gradients
 from megatron_lite.model import LanguageModel
-from megatron_lite.parallel.mesh import Mesh
 from megatron_lite.training import assembly
 from megatron_lite.training.batches import BatchLoader
 from megatron_lite.training.engine.runners import StageModule
@@ -101,8 +100,8 @@ def _rows(seq_length, first, count):
 def train(gpu, args, with_loss=True):
     """A micro-batch forward and backward, and one more forward. Returns the choices of backend."""
     sizes = args.batch_sizes(dist.get_world_size())._replace(accumulation=2)
-    with mock.patch.object(assembly, "Engine", lambda args, model, *others: model):
-        model, kernels = assembly.assemble(args, sizes, DEVICE, None)
+    with mock.patch.object(assembly, "Engine", lambda args, model, mesh, *others: (model, mesh)):
+        (model, mesh), kernels = assembly.assemble(args, sizes, DEVICE, None)
     gpu.allocate(model, assembly.working_dtype(args, DEVICE))
     stage = StageModule(model)
     if not with_loss:  # as on a pipeline stage before the last
@@ -111,8 +110,8 @@ def train(gpu, args, with_loss=True):
     loader = BatchLoader(SimpleNamespace(rows=partial(_rows, sizes.seq_length)), sizes, objective, 0, 0, DEVICE)
 
     with gpu.without_waiting():
-        local, alone = loader.load(0), SimpleNamespace(device=DEVICE, mesh=Mesh())
-        forward = Pass(alone, objective, loader.to_device(local, seed=1))
+        local, engine = loader.load(0), SimpleNamespace(device=DEVICE, mesh=mesh)
+        forward = Pass(engine, objective, loader.to_device(local, seed=1))
         forward.weigh_for_training(sizes, 1.0, local.divisor)
         first, second = forward.micro_batches
         stage.contexts.extend([first.context, second.context])
