@@ -6,7 +6,7 @@ They are imported when first used, so that importing the package does not load t
 __version__ = "0.1.0"
 
 _NAMES_BY_MODULE = {
-    "api": "build_model load_model load_tokenizer train",
+    "api": "build_model load_model load_tokenizer open_tokens save_model train",
     "config": "NeoXArgs load_config",
     "config.layers.shared": "SAME_FUNCTION",
     "config.layers.sublayer": "FFNConfig MixerConfig",
@@ -38,6 +38,8 @@ if TYPE_CHECKING:  # the same names, for type checkers and editors
     from megatron_lite.api import build_model as build_model
     from megatron_lite.api import load_model as load_model
     from megatron_lite.api import load_tokenizer as load_tokenizer
+    from megatron_lite.api import open_tokens as open_tokens
+    from megatron_lite.api import save_model as save_model
     from megatron_lite.api import train as train
     from megatron_lite.config import NeoXArgs as NeoXArgs
     from megatron_lite.config import load_config as load_config

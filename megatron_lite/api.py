@@ -1,6 +1,7 @@
 """The Python API. Its names are imported from `megatron_lite` itself."""
 
 import os
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -11,6 +12,7 @@ from megatron_lite.checkpoint.model import plain_model, stored_model
 from megatron_lite.config import NeoXArgs
 from megatron_lite.data import Tokenizer
 from megatron_lite.data import load_tokenizer as read_tokenizer
+from megatron_lite.data.documents import TokenDocuments, open_documents
 from megatron_lite.launch import launch
 from megatron_lite.launch.environment import prepare_environment
 from megatron_lite.launch.identity import Identity, given_identity
@@ -19,11 +21,15 @@ from megatron_lite.launch.rules import check_job
 from megatron_lite.model import Build, LanguageModel
 from megatron_lite.plugins.loading import without_plugin
 from megatron_lite.plugins.registry import LAYER_KINDS, Registration
+from megatron_lite.surgery.saving import write_model
 from megatron_lite.training.job import with_vocabulary
 from megatron_lite.utils.errors import CheckpointError, ConfigError, TrainingError, UserError
+from megatron_lite.utils.notices import notice
 
 PathLike = str | os.PathLike[str]
 Device = str | torch.device
+
+_SOURCE = "_made_from"  # on a model: its checkpoint's folder, or its config as JSON
 
 
 def build_model(config: NeoXArgs, device: Device = "cpu", dtype: torch.dtype = torch.float32) -> LanguageModel:
@@ -32,14 +38,45 @@ def build_model(config: NeoXArgs, device: Device = "cpu", dtype: torch.dtype = t
         config = with_vocabulary(config, read_tokenizer(config.tokenizer, demo=config.data.is_demo))
     declared = LanguageModel(Build(config.model))
     seed = config.run.seed if config.run.init_seed is None else config.run.init_seed
-    return plain_model(
-        config.model, lambda name: declared.initial_values(name, seed), torch.device(device), dtype
-    ).train()
+    model = plain_model(config.model, lambda name: declared.initial_values(name, seed), torch.device(device), dtype)
+    vars(model)[_SOURCE] = config.to_json()
+    return model.train()
 
 
 def load_model(checkpoint: PathLike, device: Device = "cpu", dtype: torch.dtype = torch.float32) -> LanguageModel:
     """A checkpoint's model, whatever layout saved it, as an `nn.Module` in evaluation mode."""
-    return plain_model(*stored_model(Checkpoint.open(checkpoint)), torch.device(device), dtype)
+    opened = Checkpoint.open(checkpoint)
+    model = plain_model(*stored_model(opened), torch.device(device), dtype)
+    vars(model)[_SOURCE] = opened.path.resolve()
+    return model
+
+
+def save_model(model: LanguageModel, folder: PathLike, tokenizer: Tokenizer | None = None) -> None:
+    """Write a model of `load_model` or `build_model` to a new folder, as a checkpoint of weights alone.
+
+    It gets the tokenizer of the model's checkpoint or config, unless one is given.
+    """
+    if not isinstance(model, LanguageModel):
+        raise TypeError(f"save_model takes a model of load_model or build_model, not a {type(model).__name__}")
+    source, prepend_bos = vars(model).get(_SOURCE), None
+    if isinstance(source, str):
+        config = NeoXArgs.from_json(source)
+        prepend_bos = config.data.prepend_bos
+        tokenizer = tokenizer or (read_tokenizer(config.tokenizer) if config.tokenizer.is_set else None)
+    elif source is not None and source.exists():
+        checkpoint = Checkpoint.open(source)
+        prepend_bos, tokenizer = checkpoint.config.get("prepend_bos"), tokenizer or checkpoint.load_tokenizer()
+    if tokenizer is None:
+        notice(f"{folder} gets no tokenizer, so it cannot generate or be evaluated. To give one, pass `tokenizer`")
+    write_model(model, Path(folder).expanduser(), tokenizer, prepend_bos)
+
+
+def open_tokens(path: PathLike, eod_id: int | None = None, dtype: str | None = None) -> TokenDocuments:
+    """Token files, named as in `data_path`, as a sequence of documents.
+
+    `eod_id` finds the documents of files without an index, and `dtype` is for those without a header.
+    """
+    return open_documents(os.path.expanduser(path), eod_id, dtype)
 
 
 def load_tokenizer(checkpoint: PathLike) -> Tokenizer:

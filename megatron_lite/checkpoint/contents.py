@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from megatron_lite.checkpoint.requirements import plugin_state
+from megatron_lite.config.checkpoint_config import keys_that_ran
 from megatron_lite.config.stored import storable_config, storable_texts
 
 if TYPE_CHECKING:
@@ -37,9 +38,14 @@ class Description(NamedTuple):
     config_files: dict[str, str]  # the files' texts, by name
     tokenizer: Tokenizer | None
     state: dict[str, Any]  # the trainer's; its "run_id" tells one run's checkpoints from another's
+    keys_that_ran: dict[str, Any] | None = None  # for the config.yml of a run's checkpoint
 
     @classmethod
     def of_run(cls, args: NeoXArgs, tokenizer: Tokenizer, state: dict[str, Any]) -> Description:
         return cls(
-            storable_config(args.resolved()), storable_texts(args.config_files), tokenizer, state | plugin_state()
+            storable_config(args.resolved()),
+            storable_texts(args.config_files),
+            tokenizer,
+            state | plugin_state(),
+            keys_that_ran(args),
         )

@@ -15,6 +15,7 @@ from typing import Annotated, Any, NamedTuple, Self
 import xxhash
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError, model_validator
 
+from megatron_lite.config.checkpoint_config import CONFIG_FILE
 from megatron_lite.utils.errors import CheckpointError
 
 MANIFEST = "manifest.json"
@@ -148,6 +149,8 @@ def read_manifest(folder: Path) -> Manifest:
 
 
 def check_file(folder: Path, name: str, expected: StoredFile) -> None:
+    if name == CONFIG_FILE:  # people edit it, and nothing is restored from it
+        return
     try:
         if (size := (folder / name).stat().st_size) != expected.size:
             raise DamagedCheckpoint(folder, f"{name} has {size:,} bytes instead of {expected.size:,}")

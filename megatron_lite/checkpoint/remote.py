@@ -13,6 +13,7 @@ from typing import Any
 from megatron_lite.checkpoint.folder import LATEST, step_name, step_named
 from megatron_lite.checkpoint.manifest import MANIFEST, DamagedCheckpoint, Manifest, check_file, parse_manifest
 from megatron_lite.config.checkpoint import CheckpointConfig
+from megatron_lite.config.checkpoint_config import CONFIG_FILE
 from megatron_lite.utils.errors import CheckpointError, UserError
 from megatron_lite.utils.extras import import_extra
 from megatron_lite.utils.files import flush_to_disk
@@ -85,7 +86,7 @@ class Remote:
             return False
         with self._reaching():
             found = self._fs.find(self._path(step), detail=True)
-        files = parse_manifest(content, path).files
+        files = {name: file for name, file in parse_manifest(content, path).files.items() if name != CONFIG_FILE}
         return all(found.get(self._path(step, name), {}).get("size") == file.size for name, file in files.items())
 
     def download(self, manifest: Manifest, staging: Path) -> None:

@@ -126,7 +126,7 @@ class CheckpointStore:
 
         self._ranks.on_each(take_shards, then=lambda _: None)
         config, state = json.loads(json.dumps([description.config, description.state]))
-        description = Description(config, dict(description.config_files), description.tokenizer, state)
+        description = description._replace(config=config, config_files=dict(description.config_files), state=state)
         arguments = (directory, step, own, description, keep, began)
         if in_background:
             paused = time.monotonic() - began

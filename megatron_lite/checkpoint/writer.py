@@ -14,6 +14,7 @@ from megatron_lite.checkpoint.folder import publish, refuse_foreign, staging_fol
 from megatron_lite.checkpoint.lock import FolderLock
 from megatron_lite.checkpoint.manifest import MANIFEST, Manifest, StoredFile, StoredShard, describe_file, first_problem
 from megatron_lite.checkpoint.reader import TOKENIZER_FOLDER
+from megatron_lite.config.checkpoint_config import CONFIG_FILE, config_text
 from megatron_lite.config.stored import stored_file_name
 from megatron_lite.utils.errors import CheckpointError
 from megatron_lite.utils.files import flush_to_disk
@@ -99,6 +100,8 @@ def write_manifest(
     if description.tokenizer is not None:
         (staging / TOKENIZER_FOLDER).mkdir()
         tokenizer = description.tokenizer.save(staging / TOKENIZER_FOLDER).model_dump(mode="json", exclude_none=True)
+    if description.keys_that_ran is not None:
+        (staging / CONFIG_FILE).write_text(config_text(description.keys_that_ran, step, tokenizer), encoding="utf-8")
     for path in sorted(staging.rglob("*")):
         if (name := path.relative_to(staging).as_posix()) not in files:
             flush_to_disk(path)

@@ -18,6 +18,8 @@ VERBS = (
     "report",
     "generate",
     "eval",
+    "inspect",
+    "average",
     "import",
     "export",
     "train-tokenizer",

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from megatron_lite.config.args import NeoXArgs
+from megatron_lite.config.checkpoint_config import with_places_of_the_run
 from megatron_lite.config.finding import PathLike, find_config
 from megatron_lite.config.implied import with_implied_keys
 from megatron_lite.config.merging import EXTENDS, merge_files
@@ -31,6 +32,7 @@ def load_variant(paths: Iterable[PathLike], variant: PathLike | None, overrides:
     settings, texts = merge_files(files, None if variant is None else find_config(variant), replaced)
     for key, setting in overrides.items():
         _override(settings, key, setting)
+    settings = with_places_of_the_run(settings)
     if "log_dir" not in settings or settings["log_dir"].value in (None, "None"):
         settings["log_dir"] = Setting(f"logs/{files[0].stem if files else 'run'}", "the default")
     for key, (value, origin) in settings.items():

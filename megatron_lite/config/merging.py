@@ -6,6 +6,7 @@ from functools import reduce
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from megatron_lite.config.checkpoint_config import MARKER, located
 from megatron_lite.config.finding import find_config
 from megatron_lite.config.neox_keys import canonical_key
 from megatron_lite.config.reader import Setting, parse_settings, read_text
@@ -57,6 +58,9 @@ class _Reader:
             return known
         text = read_text(path)
         entries = parse_settings(text, str(path))
+        if MARKER in dict(entries):
+            entries = list(located(dict(entries), path).items())
+            text = json.dumps({key: setting.value for key, setting in entries if key != MARKER}, indent=1)
         extends = dict(entries).get(EXTENDS)
         bases = [self.read(base, (*trail, path)) for base in _find_bases(extends, (*trail, path))] if extends else []
         own = _side_by_side({canonical_key(key): [[setting]]} for key, setting in entries if key != EXTENDS)

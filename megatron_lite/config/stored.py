@@ -34,8 +34,12 @@ def storable_texts(texts: Mapping[str, str]) -> dict[str, str]:
         if name.endswith(".json"):
             stored[name] = json.dumps(keys, indent=2, ensure_ascii=False) + "\n"
         else:
-            stored[name] = yaml.dump(keys, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=1 << 20)
+            stored[name] = dump_yaml(keys)
     return stored
+
+
+def dump_yaml(keys: Mapping[str, Any]) -> str:
+    return yaml.dump(keys, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=1 << 20)
 
 
 def stored_file_name(number: int, name: str) -> str:

@@ -6,6 +6,7 @@ the lock, however long that takes. The kernel frees the lock of a process that d
 
 import json
 import os
+import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -26,6 +27,14 @@ _VERSION = 1  # part of every key: raise it when the content of any entry change
 _WORTH_REMEMBERING = 1 << 26  # bytes; smaller files are read again faster than a stale answer could be ruled out
 
 
+ENTRY_NAME = re.compile(r"[a-z_]+-[0-9a-f]{32}")
+"""How the files of an entry begin."""
+
+
+def description_of(stem: Path) -> Path:
+    return Path(f"{stem}.about")
+
+
 class Cache:
     def __init__(self, chosen: str | None, beside: Path | None = None) -> None:
         """Entries go to the `chosen` folder; else beside the data; else to the user's cache folder."""
@@ -33,9 +42,18 @@ class Cache:
         self._folders = [Path(chosen)] if chosen is not None else [*near, cache_folder() / "data"]
 
     def fetch(
-        self, kind: str, key: Any, load: Callable[[Path], Entry], build: Callable[[Path], None], doing: str
+        self,
+        kind: str,
+        key: Any,
+        load: Callable[[Path], Entry],
+        build: Callable[[Path], None],
+        doing: str,
+        about: dict[str, str] | None = None,
     ) -> Entry:
-        """`build` writes files, atomically, whose names begin with the path it is given; `load` reads them."""
+        """`build` writes files, atomically, whose names begin with the path it is given; `load` reads them.
+
+        `doing` and `about` are kept beside the entry, for `inspect`.
+        """
         name = f"{kind}-{digest_of(_VERSION, key)}"
         for folder in self._folders:
             if (entry := _try(load, folder / name)) is not None:
@@ -48,6 +66,8 @@ class Cache:
                 for abandoned in stem.parent.glob(f".{name}*.partial"):
                     abandoned.unlink()
                 build(stem)
+                described = {"version": 1, "made_by": doing, "working_dir": os.getcwd()} | (about or {})
+                write_text_atomically(description_of(stem), json.dumps(described))
                 return load(stem)
         except OSError as error:
             raise DataError(

@@ -2,6 +2,7 @@
 
 import glob
 import json
+import os
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import partial
@@ -46,7 +47,7 @@ def open_source(given: str, data: DataConfig, tokenizer: Tokenizer, vocab_size: 
     if is_url(given):
         inputs, cache = download(find_inputs(given), Cache(data.data_cache_dir)), Cache(data.data_cache_dir)
     else:
-        inputs = [f"{prefix}.bin"] if (prefix := _pair_named(given)) else find_inputs(given)
+        inputs = [f"{prefix}.bin"] if (prefix := pair_named(given)) else find_inputs(given)
         cache = Cache(data.data_cache_dir, Path(inputs[0]).parent)
     reading = Reading(
         [data.jsonl_key],
@@ -86,7 +87,7 @@ def open_demo_source(data: DataConfig, tokenizer: Tokenizer, vocab_size: int) ->
     return _tokenised(demo.NAME, content, records, reading, cache, data, tokenizer, vocab_size)
 
 
-def _pair_named(name: str) -> Path | None:
+def pair_named(name: str) -> Path | None:
     """The prefix of the `.bin`/`.idx` pair that a name stands for, with or without its extension, if it is one."""
     bare = name.removesuffix(".bin") if name.endswith(".bin") else name.removesuffix(".idx")
     for prefix in (Path(name), Path(bare)):
@@ -178,7 +179,8 @@ def _tokenised(
         )
 
     key = [content, tokenizer.fingerprint, data.prepend_bos, data.append_eod, rows_stay_whole, _READERS_VERSION]
-    file, labels, summary = cache.fetch("tokens", key, load, build, f"Tokenising {name}")
+    about = {"source": os.path.abspath(name) if exists(name) else name, "tokenizer": tokenizer.saved_type}
+    file, labels, summary = cache.fetch("tokens", key, load, build, f"Tokenising {name}", about)
     for remark in summary["remarks"]:
         notice(remark)
     source = _checked(name, file, cache, data, vocab_size)

@@ -13,7 +13,7 @@ from megatron_lite.config.section import Count, Positive
 from megatron_lite.data.index_size import samples_to_plan
 from megatron_lite.data.samples import EarlierPacking, Packing
 from megatron_lite.data.source import Source
-from megatron_lite.utils.errors import CheckpointError, DataError
+from megatron_lite.utils.errors import CheckpointError, DataChanged
 from megatron_lite.utils.notices import notice
 from megatron_lite.utils.redaction import redact
 
@@ -178,9 +178,10 @@ def resumed_plan(stored: Plan, served: Sequence[int], wanted: Plan, allow_change
     """`served` is what each member of the stored plan has given by now."""
     changes = changes_between(stored, wanted)
     if changes and not allow_change:
-        raise DataError(
+        raise DataChanged(
             f"The data differs from the checkpoint's: {'; '.join(changes)}. "
-            "Restore it, or set allow_data_change: true if this is meant."
+            "Restore it, or set allow_data_change: true if this is meant.",
+            "allow_data_change",
         )
     if wanted.seed != stored.seed and allow_change:
         changes.append(f"the data seed was {stored.seed} and is {wanted.seed}")

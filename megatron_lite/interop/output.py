@@ -14,6 +14,8 @@ from megatron_lite.checkpoint import WEIGHT, Description, NamedShard, write_chec
 from megatron_lite.checkpoint.model import Weights
 from megatron_lite.checkpoint.reader import TOKENIZER_FOLDER, Checkpoint
 from megatron_lite.checkpoint.requirements import plugin_state
+from megatron_lite.checkpoint.writer import FILE_BYTES
+from megatron_lite.config.checkpoint_config import CONFIG_FILE, MARKER, Marker
 from megatron_lite.config.model import ModelConfig
 from megatron_lite.data import Tokenizer
 from megatron_lite.model import Build, LanguageModel
@@ -21,7 +23,6 @@ from megatron_lite.parallel.sharding import Shard
 from megatron_lite.utils.errors import CheckpointError
 from megatron_lite.utils.notices import notice
 
-CONFIG_FILE = "config.yml"
 _KERNEL_KEYS = (
     "mamba_selective_scan_fusion",
     "mamba_causal_conv_fusion",
@@ -58,6 +59,8 @@ def write_base_model(
     weights: Weights,
     tokenizer: Tokenizer | None,
     prepend_bos: bool | None = None,
+    state: Mapping[str, Any] | None = None,
+    file_bytes: int = FILE_BYTES,
 ) -> Checkpoint:
     """Write weights without a run into `scratch`, with a config.yml that will be right once it has become `out`.
 
@@ -75,13 +78,14 @@ def write_base_model(
             yield NamedShard(name, WEIGHT, shape, Shard((0,) * len(shape), weights(name)))
 
     stored = config.model_dump(mode="json") | ({} if prepend_bos is None else {"prepend_bos": prepend_bos})
-    description = Description(stored, {}, tokenizer, plugin_state())
-    checkpoint = Checkpoint.open(write_checkpoint(scratch, 0, shards(), description))
+    description = Description(stored, {}, tokenizer, {**plugin_state(), **(state or {})})
+    checkpoint = Checkpoint.open(write_checkpoint(scratch, 0, shards(), description, file_bytes))
 
     given = {key: value for key, value in keys.items() if value != config.default_of(key) and key not in _KERNEL_KEYS}
     given |= checkpoint.manifest.tokenizer or {}
     if "vocab_file" in given:
         given["vocab_file"] = os.fspath(out.resolve() / checkpoint.path.name / TOKENIZER_FOLDER / given["vocab_file"])
+        given[MARKER] = Marker(tokenizer=f"{checkpoint.path.name}/{TOKENIZER_FOLDER}").model_dump(exclude_none=True)
     advice = (
         "# The model and its tokenizer. To train on, merge this with a config that has `load` and `finetune: true`.\n"
     )

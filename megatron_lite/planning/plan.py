@@ -1,6 +1,8 @@
 """The plan of a run, as plain data, from the config alone."""
 
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -18,6 +20,7 @@ from megatron_lite.planning.matching import Quantity, matches, size_of
 from megatron_lite.planning.memory import peak_memory
 from megatron_lite.planning.search import Candidate, rank_layouts
 from megatron_lite.planning.timing import TimeModel, traffic
+from megatron_lite.planning.tracing import UntraceableLayer
 from megatron_lite.planning.workload import ModelStatistics, Workload
 from megatron_lite.training.job import run_length, with_vocabulary
 from megatron_lite.utils.errors import ConfigError, UserError
@@ -48,24 +51,26 @@ def make_plan(
     """
     world_size = world_size or args.launch.global_num_gpus or args.layout.tensor_size * args.layout.pipe_size
     args = _with_some_vocabulary(args)
-    times = _time_model(args, gpu_name, memory_gib, measured)
+    times = None
+    with _unless_untraceable():
+        times = _time_model(args, gpu_name, memory_gib, measured)
     gpu = times.gpu if times and times.gpu is not CPU else None
     device = torch.device("cuda" if gpu else "cpu") if times else own_device(args.launch.device)
-    statistics = ModelStatistics(args, device)
-    if times and isinstance(measured, float | int):
-        args.check_layout(world_size)
-        times = scaled_to_rate(times, Workload.of(statistics, args, world_size), measured)
-
-    ranking = None
-    if times and gpu:
-        samples = args.batch.train_batch_size or args.batch_sizes(world_size).samples
-        ranking = rank_layouts(statistics, samples, world_size, times)
+    statistics, ranking = ModelStatistics(args, device), None
+    with _unless_untraceable():
+        if times and isinstance(measured, float | int):
+            args.check_layout(world_size)
+            times = scaled_to_rate(times, Workload.of(statistics, args, world_size), measured)
+        if times and gpu:
+            samples = args.batch.train_batch_size or args.batch_sizes(world_size).samples
+            ranking = rank_layouts(statistics, samples, world_size, times)
     args = _with_a_working_layout(args, world_size, ranking)
 
     flops = flops_per_token(statistics.whole, statistics.seq_length, args.layout)
     plan = {
         "version": PLAN_VERSION,
         "parameters": statistics.whole.parameter_count,
+        "layers": dict(Counter(layer.name for layer in args.model.layers)),
         "world_size": world_size,
         "device": gpu.name if gpu else device.type,
         "precision": str(statistics.dtype).removeprefix("torch."),
@@ -74,7 +79,11 @@ def make_plan(
         **dict.fromkeys(_NEEDING_A_BATCH),
     }
     if args.batch.is_given:
-        plan |= _describe(Workload.of(statistics, args, world_size), gpu, times)
+        work, run = Workload.of(statistics, args, world_size), args.run
+        steps = run_length(args, work.sizes, None) if run.budget_keys and run.train_epochs is None else None
+        plan |= {"tokens_per_step": work.sizes.tokens, "steps": steps, "layout": _describe_layout(work)}
+        with _unless_untraceable():
+            plan |= _describe_costs(work, steps, gpu, times)
     targets = {
         quantity: size_of(_with_some_vocabulary(target))[quantity] if isinstance(target, NeoXArgs) else target
         for quantity, target in (match or {}).items()
@@ -109,15 +118,18 @@ def _time_model(
     return TimeModel(find_gpu(gpu_name or USUAL_GPU, memory_gib))
 
 
-def _describe(work: Workload, gpu: Gpu | None, times: TimeModel | None) -> dict[str, Any]:
-    run, sizes, memory = work.args.run, work.sizes, peak_memory(work)
-    steps = run_length(work.args, sizes, None) if run.budget_keys and run.train_epochs is None else None
-    sent = [traffic(work, stage)._asdict() for stage in work.stages]
+@contextmanager
+def _unless_untraceable() -> Iterator[None]:
+    try:
+        yield
+    except UntraceableLayer as error:
+        notice(f"memory and time cannot be planned: {error}")
+
+
+def _describe_costs(work: Workload, steps: int | None, gpu: Gpu | None, times: TimeModel | None) -> dict[str, Any]:
+    memory, sent = peak_memory(work), [traffic(work, stage)._asdict() for stage in work.stages]
     fits = gpu and memory.total <= gpu.usable_bytes
     return {
-        "tokens_per_step": sizes.tokens,
-        "steps": steps,
-        "layout": _describe_layout(work),
         "peak_memory_bytes": memory.total,
         "memory": {
             "bytes": memory.kinds,

@@ -30,7 +30,8 @@ def plan_lines(plan: dict[str, Any]) -> list[str]:
 def _answer(plan: dict[str, Any]) -> Entries:
     tokens, steps, time = plan["tokens_per_step"], plan["steps"], plan["time"]
     yield "parameters", f"{plan['parameters']:,}"
-    hint = "" if time else ". Name a GPU with --gpu for estimated times and layouts"
+    yield "layers", " + ".join(f"{count} {name}" for name, count in plan["layers"].items())
+    hint = "" if time or plan["usable_memory_bytes"] else ". Name a GPU with --gpu for estimated times and layouts"
     yield "device", f"{plan['world_size']:,} x {plan['device']} in {plan['precision']}{hint}"
     if not tokens:
         yield "memory", "unknown without seq_length and a batch size"
@@ -47,6 +48,8 @@ def _answer(plan: dict[str, Any]) -> Entries:
         utilization = f", MFU {mfu:.0f}%" if (mfu := time["model_flops_utilization"]) else ""
         yield "time per step", f"an estimated {time['step_seconds']:.3g} s, {speed}{utilization}"
 
+    if not plan["memory"]:
+        return
     usable = plan["usable_memory_bytes"]
     verdict = f", which {'fits' if plan['fits'] else 'DOES NOT FIT'} in {format_bytes(usable)}" if usable else ""
     yield "memory per rank", f"{format_bytes(plan['peak_memory_bytes'])}{verdict}"

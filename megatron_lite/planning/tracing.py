@@ -5,7 +5,8 @@ So a block type needs no formula here, and the figures follow every change to it
 
 import math
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import Any, NamedTuple
@@ -29,6 +30,7 @@ from megatron_lite.parallel import tensor as collectives
 from megatron_lite.parallel.mesh import Group
 from megatron_lite.parallel.tensor import Collective, TensorParallel
 from megatron_lite.planning.operators import Access, Call, Launch, describe_call, fused, launch_of
+from megatron_lite.utils.errors import UserError
 
 UNFUSED_BACKENDS = ("reference", "chunked")
 
@@ -52,6 +54,10 @@ class BlockCost(NamedTuple):
     """The kernels of both passes, with what activation checkpointing repeats."""
     repeats: float
     """How often they run. It is 1 unless a layer loops over its tokens, and was traced on a few of them."""
+
+
+class UntraceableLayer(Exception):
+    """It reads a tensor's values, or its shapes depend on them. It may train well all the same."""
 
 
 def trace_block(
@@ -97,7 +103,7 @@ def trace_block(
         x = tp.local_tokens(torch.empty(length, config.hidden_size, dtype=dtype)).clone().requires_grad_()
         documents = torch.zeros(1, length, dtype=torch.int32) if args.loss.document_masking else None
 
-        with _Recorder(x, list(model.parameters())) as recorder:
+        with _needing_no_values(config.layers[1].name), _Recorder(x, list(model.parameters())) as recorder:
             y = model.transform(x, Context((1, length), documents))
             forward = [size for _, size in recorder.entries]
             forward_flops = sum(call.flops for call in recorder.calls)
@@ -114,6 +120,17 @@ def trace_block(
     discarded = tuple(-scale * size for size in forward if size < 0)
     kept, peak, sent = (scale * figure for figure in (sum(forward), max(accumulate(changes)), sum(tp.sent)))
     return BlockCost(kept, peak, sent, allocations, discarded, tuple(launches), scale)
+
+
+@contextmanager
+def _needing_no_values(name: str) -> Iterator[None]:
+    try:
+        yield
+    except UserError:
+        raise
+    except Exception as error:  # fake tensors raise errors of many kinds
+        cause = f"{type(error).__name__}: {str(error).partition(chr(10))[0]}"
+        raise UntraceableLayer(f"the layer '{name}' cannot run on tensors that have no values ({cause})") from error
 
 
 class _Recorder(TorchDispatchMode):

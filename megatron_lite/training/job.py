@@ -21,7 +21,7 @@ from megatron_lite.training.changes import point_out_held_out_data, point_out_ot
 from megatron_lite.training.objectives import Objective, build_objective
 from megatron_lite.training.optim.schedules import schedule_for
 from megatron_lite.training.progress import BatchHistory, Budget, Interval
-from megatron_lite.training.resume import check_same_model, resumed_state
+from megatron_lite.training.resume import Permissions, check_same_model, resumed_state
 from megatron_lite.training.state import ReadingOrder, TrainState
 from megatron_lite.utils.errors import ConfigError, DataError
 from megatron_lite.utils.notices import notice, say
@@ -77,7 +77,7 @@ def open_job(args: NeoXArgs, world_size: int, start: Start | None) -> Job:
         seed=run.seed,
         validates=run.eval_iters > 0,
     )
-    budget_under = partial(budget_of, args, corpus)
+    budget_under, permissions = partial(budget_of, args, corpus), Permissions()
     described = redact_data(corpus.describe())
     held_out = {split: described[split] for split in ("valid", "test")}
     held_out |= {f"valid_sets/{name}": [each] for name, each in described.get("valid_sets", {}).items()}
@@ -86,7 +86,7 @@ def open_job(args: NeoXArgs, world_size: int, start: Start | None) -> Job:
         schedule, optimizer = schedule_for(args, budget_under(order.batches)), args.optimization.choice.family
         state = TrainState(schedule=schedule, optimizer=optimizer, world_size=world_size, order=order)
     else:
-        state = resumed_state(args, start, sizes, budget_under)
+        state = resumed_state(args, start, sizes, budget_under, permissions)
         if run.eval_iters:
             point_out_held_out_data(args, start, state, held_out)
             point_out_other_sets(state, held_out)
@@ -99,7 +99,9 @@ def open_job(args: NeoXArgs, world_size: int, start: Start | None) -> Job:
     _check_steps_are_left(args, start, state.step, budget)
 
     samples = state.order.first_sample(max(budget.steps, state.step) + 1)
-    train = training_stream(args, corpus, state.order, samples, state.stream)
+    with permissions.collecting():
+        train = training_stream(args, corpus, state.order, samples, state.stream)
+    permissions.require()
     for number, step in enumerate(stage_steps(args, state.order), 1):
         if step > budget.steps:
             notice(

@@ -1,6 +1,7 @@
 """Take over from a checkpoint: check that it fits the config, and read its state and tensors."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from fnmatch import fnmatchcase
 
 from pydantic import ValidationError
@@ -26,7 +27,7 @@ from megatron_lite.training.engine.engine import StateSource
 from megatron_lite.training.optim.schedules import Schedule, schedule_for, unchecked_schedule
 from megatron_lite.training.progress import BatchHistory, Budget
 from megatron_lite.training.state import TrainState
-from megatron_lite.utils.errors import CheckpointError, ConfigError
+from megatron_lite.utils.errors import CheckpointError, ConfigError, PermissionNeeded
 from megatron_lite.utils.notices import notice
 
 _FREE_WHEN_FINETUNING = {
@@ -35,6 +36,30 @@ _FREE_WHEN_FINETUNING = {
 }
 _SCHEDULE_FIELDS = ("style", "peak", "floor", "warmup", "length", "anneal", "cooldown", "plateau", "options")
 _SCHEDULE_KEYS = {*ScheduleConfig.model_fields, "train_iters", "train_tokens", "train_epochs", "chinchilla_multiple"}
+
+
+class Permissions:
+    """Those that a resume lacks. One message lists them all, since each failed start can cost a wait in a queue."""
+
+    def __init__(self) -> None:
+        self._lacking: list[PermissionNeeded] = []
+
+    @contextmanager
+    def collecting(self) -> Iterator[None]:
+        try:
+            yield
+        except PermissionNeeded as error:
+            self._lacking.append(error)
+
+    def require(self) -> None:
+        if len(self._lacking) > 1:
+            reasons = "".join(f"\n- {error}" for error in self._lacking)
+            flags = " ".join(f"--set {error.key}=true" for error in self._lacking)
+            raise ConfigError(
+                f"This resume needs {len(self._lacking)} permissions:{reasons}\nTo give them all: {flags}"
+            )
+        if self._lacking:
+            raise self._lacking[0]
 
 
 def check_same_model(args: NeoXArgs, tokenizer: Tokenizer, start: Start) -> None:
@@ -61,7 +86,11 @@ def check_same_model(args: NeoXArgs, tokenizer: Tokenizer, start: Start) -> None
 
 
 def resumed_state(
-    args: NeoXArgs, start: Start, sizes: BatchSizes, budget_under: Callable[[BatchHistory], Budget]
+    args: NeoXArgs,
+    start: Start,
+    sizes: BatchSizes,
+    budget_under: Callable[[BatchHistory], Budget],
+    permissions: Permissions,
 ) -> TrainState:
     """The checkpoint's state, brought in line with the config."""
     checkpoint = start.checkpoint
@@ -78,19 +107,22 @@ def resumed_state(
         state.optimizer, state.optimizer_updates = family, 0
         if not new_optimizer:
             notice(f"{checkpoint.path} was saved with no_save_optim, so the optimizer's moments start anew")
-    if state.optimizer != family:
-        raise ConfigError(
-            f"{checkpoint.path} was trained with {state.optimizer}, and the config asks for {family}. "
-            "To start that optimizer anew, set no_load_optim: true."
-        )
+    with permissions.collecting():
+        if state.optimizer != family:
+            raise PermissionNeeded(
+                f"{checkpoint.path} was trained with {state.optimizer}, and the config asks for {family}. "
+                "To start that optimizer anew, set no_load_optim: true.",
+                "no_load_optim",
+            )
 
     planned = budget_under(state.order.batches)
     state.order.continue_with(state.step + 1, sizes)
     budget = budget_under(state.order.batches)
     if new_optimizer and not args.schedule.use_checkpoint_lr_scheduler:
         _begin_schedule_anew(args, state, budget)
-    else:
-        state.schedule = _continued_schedule(args, checkpoint, state, planned, budget)
+    elif state.optimizer == family:  # else no_load_optim is needed, which begins the schedule anew too
+        with permissions.collecting():
+            state.schedule = _continued_schedule(args, checkpoint, state, planned, budget)
     if budget.batches != planned.batches:
         point_out_new_batch(state.step, planned, budget)
     if new_optimizer or budget.batches != planned.batches:
@@ -129,9 +161,10 @@ def _continued_schedule(
     has_same_keys = not differences(vars(stored), vars(wanted), ("peak", "options"))
     has_same_keys &= not differences(checkpoint.config, args.resolved(), keys)
     if not (config.override_lr_scheduler or has_same_keys):
-        raise ConfigError(
+        raise PermissionNeeded(
             f"The learning-rate schedule differs from that of {checkpoint.path}: {changes}. "
-            "Set override_lr_scheduler: true to follow the config, or use_checkpoint_lr_scheduler: true to keep it."
+            "Set override_lr_scheduler: true to follow the config, or use_checkpoint_lr_scheduler: true to keep it.",
+            "override_lr_scheduler",
         )
     notice(f"the learning-rate schedule changes after step {state.step:,}: {changes}")
     return wanted

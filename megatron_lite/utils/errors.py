@@ -16,8 +16,20 @@ class ConfigError(UserError):
     """A config file, key or value is wrong."""
 
 
+class PermissionNeeded(ConfigError):
+    """A resume changes something, which the boolean `key` would allow."""
+
+    def __init__(self, message: str, key: str = "") -> None:
+        super().__init__(message)
+        self.key = key
+
+
 class DataError(UserError):
     """A corpus, token file or tokenizer is wrong."""
+
+
+class DataChanged(PermissionNeeded, DataError):
+    pass
 
 
 class CheckpointError(UserError):

@@ -97,6 +97,21 @@ def test_a_layer_of_ones_own_costs_its_matmuls_its_passes_and_what_else_it_decla
     assert ("vector", 0, 2 * stream, 0) in launches
 
 
+def test_a_layer_that_reads_values_leaves_the_rest_of_the_plan(tmp_path, capsys):
+    class Mixer(megatron_lite.Sublayer):
+        def __init__(self, build):
+            super().__init__()
+
+        def forward(self, x, context):
+            return x * x.max().item()
+
+    megatron_lite.register_mixer("peek", Mixer)
+    assert main(["plan", str(write_config(tmp_path, attention_config=["peek"] * 2)), "--gpu", "H100"]) == 0
+    shown = capsys.readouterr()
+    assert shown.err.count("the layer 'peek' cannot run") == 1
+    assert "2 peek" in shown.out and "tokens per step  128" in shown.out and "memory per rank" not in shown.out
+
+
 def test_the_key_that_saves_memory_is_named_and_saves_as_much_as_it_says():
     keys = UNFUSED | KEEPING_ALL
     plan = make_plan(load_config("hybrid-180m", keys), gpu_name="H100")

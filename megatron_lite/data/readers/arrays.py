@@ -67,14 +67,14 @@ class ArrayFile:
         """Whether only its tokens can show where documents end."""
         return not self.row_length and not self.beside.keys() & {"index", "starts", "ends", "spans"}
 
-    def lengths(self, eod_id: int, bos_id: int | None) -> np.ndarray:
-        """Of the documents, which fill the array."""
+    def lengths(self, eod_id: int | None, bos_id: int | None) -> np.ndarray:
+        """Of the documents, which fill the array. Without an `eod_id`, an unmarked array is one document."""
         if "index" in self.beside:
             blocks = TokenFile.open(self.tokens.file.path.with_suffix("")).checked_lengths()
             return np.concatenate([np.empty(0, np.int32), *blocks])
         ends = self._listed_ends()
         if ends is None:
-            ends = self._ends_at_markers(eod_id, bos_id)
+            ends = np.empty(0, np.int64) if eod_id is None else self._ends_at_markers(eod_id, bos_id)
         lengths = np.diff(ends, prepend=0, append=len(self.tokens))
         if lengths.max() > _LONGEST_DOCUMENT:
             ends = np.union1d(ends, np.arange(0, len(self.tokens), _LONGEST_DOCUMENT))
