@@ -118,7 +118,9 @@ def resumed_state(
     planned = budget_under(state.order.batches)
     state.order.continue_with(state.step + 1, sizes)
     budget = budget_under(state.order.batches)
-    if new_optimizer and not args.schedule.use_checkpoint_lr_scheduler:
+    if args.run.train_iters == 0:
+        pass  # it only evaluates, so no schedule is read
+    elif new_optimizer and not args.schedule.use_checkpoint_lr_scheduler:
         _begin_schedule_anew(args, state, budget)
     elif state.optimizer == family:  # else no_load_optim is needed, which begins the schedule anew too
         with permissions.collecting():

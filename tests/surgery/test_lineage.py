@@ -89,3 +89,6 @@ def test_one_message_lists_every_permission_that_a_resume_needs(project):
         assert flags == {needed: True, "allow_data_change": True}
         train_from("save/global_step4/config.yml", **keys | flags)
         assert not flags.keys() & yaml.safe_load(Path(needed, "global_step5/config.yml").read_text()).keys()
+
+    evaluated = train_from("save/global_step4/config.yml", train_iters=0, eval_iters=1, save=None, log_dir="scores")
+    assert len(series(evaluated.logging.log_dir, "validation/lm_loss")) == 1
