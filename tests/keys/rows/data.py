@@ -3,7 +3,7 @@
 from pathlib import Path
 from unittest.mock import patch
 
-from tests.keys.runs import ends_with, names_in, opened, served
+from tests.keys.runs import ends_with, metric, names_in, opened, served
 from tests.keys.table import Observation, row, rows
 
 
@@ -23,6 +23,7 @@ SHORT = {"data_path": "../short.jsonl"}
 TWO = ["../corpus.jsonl", "../short.jsonl"]
 BLEND = listed(train_data_paths=TWO, valid_data_paths=TWO, test_data_paths=TWO)
 IDS = listed(valid_data_paths="../ids", test_data_paths="../ids")
+SCORED = {"eval_iters": 1, "valid_sets": {"held": "../short.jsonl"}}
 OTHER_DATA = {"load": "../trunk", "save": "saved", "train_iters": 6} | SHORT
 
 ROWS = [
@@ -50,6 +51,8 @@ ROWS = [
             row(f"{split}_data_weights", [1, 9], served(split), BLEND),
         )
     ),
+    *rows(metric("validation/held/lm_loss"), {"valid_sets": {"held": "../ids"}, "valid_tokens": 20}, SCORED),
+    row("data_stages", [{"from_step": 2, "train_data_weights": [0, 1]}], TRAIN, BLEND),
     row("weight_by_num_documents", True, TRAIN, BLEND),
     row("weighted_sampler_alpha", 0, TRAIN, BLEND | {"weight_by_num_documents": True}),
     row("use_labels", False, TRAIN, {"data_path": "../labelled.jsonl"}),

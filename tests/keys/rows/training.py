@@ -92,6 +92,7 @@ ROWS = [
         {"min_lr": 5e-3, "warmup": 0.5, "warmup_iters": 5, "lr_decay_iters": 10, "lr_decay_fraction": 0.5},
         TWENTY,
     ),
+    row("warmup_from_zero", True, RATES, TWENTY | {"warmup_iters": 5}),
     *rows(RATES, {"lr_anneal_iters": 8, "lr_plateau": 2e-3, "lr_cooldown_iters": 8}, INFINITE),
     *rows(
         ends_with("schedule differs"),
