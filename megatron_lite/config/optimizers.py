@@ -56,7 +56,7 @@ class OptimizerChoice(Section):
     """`adam`, `lion`, `sgd`, or one that a plugin registers. `adam`, `adamw`, `cpu_adam` and `cpu_torch_adam` are all
     AdamW; where it runs is set by `zero_optimization.offload_optimizer`."""
 
-    params: SerializeAsAny[BuiltInParams] = Field(default={}, validate_default=True)  # type: ignore[assignment]
+    params: SerializeAsAny[BuiltInParams] = Field(default={}, validate_default=True)
     """The optimizer's own settings. A plugin's optimizer has `lr`, and the keys that it declares."""
 
     @property

@@ -207,7 +207,7 @@ def _checked(
 
 def _inert_keys(met: set[str], data: DataConfig) -> dict[str, str]:
     """The keys that made no difference to a dataset, given what its readers met, each with the reason."""
-    inert = {}
+    inert: dict[str, str] = {}
     if "text" not in met and ("ids" not in met or data.pack_impl == "prepacked"):
         kind = "prepacked rows" if "ids" in met else "token files"
         inert |= dict.fromkeys(("prepend_bos", "append_eod"), f"{kind} are read as they are")

@@ -78,9 +78,9 @@ def _attempt(
         "program": program,
         "variables": huge_page_variables(args) | late,
         "notices": notices_so_far(),
+        "plugins": for_other_processes(),
+        "inert_keys": inert_keys,
     }
-    job_spec["plugins"] = for_other_processes()
-    job_spec["inert_keys"] = inert_keys
     supervisor = Supervisor(
         placement.world_size,
         placement.launcher_address,

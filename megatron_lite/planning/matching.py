@@ -61,7 +61,7 @@ def _nearest(
                         sublayer.config.check_tensor_parallel(args.layout.tensor_size)
             except ConfigError:
                 continue
-            return {"keys": keys, **size_of(changed)}
+            return {"keys": keys} | {str(name): size for name, size in size_of(changed).items()}
         return None
 
     def is_enough(index: int) -> bool:

@@ -79,7 +79,7 @@ def _point_out_settings(args: NeoXArgs) -> None:
 
 def _inert_on(job: Job, device: torch.device, dtype: torch.dtype) -> dict[str, str]:
     """The keys that this device and this number of ranks leave without effect, whether or not they are set."""
-    inert = {}
+    inert: dict[str, str] = {}
     if device.type == "cpu":
         pinned = (f"zero_optimization.offload_{what}.pin_memory" for what in ("optimizer", "param"))
         inert |= dict.fromkeys(("allow_tf32", *pinned), "the run is on a CPU")

@@ -18,7 +18,8 @@ _INPUT_SCALE = 0.1  # small, so that adding the residual does not round the laye
 @torch.no_grad()
 def check_registered_layers(model: LanguageModel, seq_length: int) -> list[Measurement]:
     """For the first layer of each kind that has a registered mixer or FFN. `model` is whole, and in fp32."""
-    config, found = model.config, []
+    config = model.config
+    found: list[Measurement] = []
     length = min(_LONGEST, seq_length, config.max_position_embeddings)
     model.eval()
     for depth, layer in enumerate(config.layers):

@@ -11,10 +11,9 @@ from pathlib import Path
 import pytest
 
 from megatron_lite.checkpoint import Checkpoint, lock
+from megatron_lite.cli import main
 from megatron_lite.config import load_config
 from megatron_lite.monitoring.metrics_file import MetricsFile
-from megatron_lite.monitoring.report.logs import read_runs
-from megatron_lite.monitoring.report.page import render_page
 from megatron_lite.training.evaluation.task_jobs import TaskJobs, results_file
 from megatron_lite.training.guards import SpikeHistory
 from megatron_lite.utils.errors import ConfigError
@@ -79,7 +78,7 @@ def test_a_branch_is_another_run_and_leaves_its_trunk_alone(trunk):
     parent = {"run_id": trunk, "checkpoint": str(Path.cwd() / "trunk/global_step2"), "step": 2, "finetune": False}
     assert (record["run_id"], record["resume_count"], record["events"][0]["event"]) == (branch, 1, "started")
     assert record["parent"] == Checkpoint.open("branch").state["parent"] == parent
-    assert "trunk/global_step2, step 2" in render_page(read_runs([logs]))
+    assert main(["report", str(logs)]) == 0 and "trunk/global_step2, step 2" in Path("report.html").read_text()
 
     train(load="trunk")  # without `save`
     assert len(list(Path("logs").iterdir())) == 3 and files_in(DEFAULT) == before

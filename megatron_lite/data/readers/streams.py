@@ -46,13 +46,13 @@ def open_bytes(path: str) -> Iterator[Any]:
 
 def decompressed(file: Any) -> io.BufferedReader:
     """By content, not by name: browsers unpack a `.gz` and keep its name."""
-    file = io.BufferedReader(_Stream(file), 1 << 16)
-    head = file.peek(10)
+    buffered: io.BufferedReader = io.BufferedReader(_Stream(file), 1 << 16)
+    head = buffered.peek(10)
     if head.startswith(b"BZh") and head[4:10] != b"1AY&SY":  # text that xopen would take for bzip2
-        return file
+        return buffered
     from_pzstd = head[1:4] == b"*M\x18"  # it begins with a skippable frame, which xopen does not know
-    unpacked = xopen(file, "rb", threads=0, format="zst" if from_pzstd else None)
-    return file if unpacked is file else io.BufferedReader(_Stream(unpacked), 1 << 16)
+    unpacked: object = xopen(buffered, "rb", threads=0, format="zst" if from_pzstd else None)
+    return buffered if unpacked is buffered else io.BufferedReader(_Stream(unpacked), 1 << 16)
 
 
 @contextmanager

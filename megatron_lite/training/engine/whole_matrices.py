@@ -122,7 +122,7 @@ class WholeMatrices:
             received, sent = (torch.empty(sum(each), dtype=torch.float32, device=self._device) for each in counts)
             for view, source in zip(_views(sent, sources), sources, strict=True):
                 view.copy_(source)
-            dist.all_to_all_single(received, sent, *counts, group=self._group.handle)
+            dist.all_to_all_single(received, sent, counts[0], counts[1], group=self._group.handle)
             sources = _views(received, targets)
         for target, source in zip(targets, sources, strict=True):
             target.copy_(source)
