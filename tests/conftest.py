@@ -1,5 +1,3 @@
-import atexit
-import gc
 import os
 import sys
 
@@ -13,7 +11,6 @@ os.environ["WANDB_ERROR_REPORTING"] = "false"
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # each of the many processes would compile the package again
 sys.dont_write_bytecode = False
-atexit.register(gc.freeze)  # spares the collections at exit, which take seconds with all these libraries loaded
 
 LONGEST_FILES = (
     *("test_rehearsal.py", "test_layouts.py", "test_slurm_cluster.py", "test_backends.py", "test_local.py"),

@@ -24,7 +24,7 @@ def test_validation_in_other_micro_batches_gives_each_documents_likelihood(tmp_p
     log = train_here(tmp_path, **data, **keys, train_iters=5, save=tmp_path / "save", checkpoint_factor="256 tokens")
 
     model = plain_model(*stored_model(Checkpoint.open(tmp_path / "save")), torch.device("cpu"))
-    ((tokens, _),) = seen
+    (tokens,) = (each.data.tokens for each in seen)
     rows = [torch.tensor([*row[row > 0], 0]) for row in tokens]  # 0 ends a document, and pads
     nats = sum(F.cross_entropy(model(row[None, :-1])[0], row[1:], reduction="sum").item() for row in rows)
     assert series(log, "validation/loss_per_document") == pytest.approx([nats / 8], rel=1e-5)

@@ -187,7 +187,7 @@ def test_the_wheels_and_a_stock_image_hold_all_that_training_needs():
     ours = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
     needed = map(Requirement, [*ours, *metadata.requires("deepspeed")])  # pip finds the dependencies of the others
     names = {canonicalize_name(each.name) for each in needed if not each.marker or each.marker.evaluate({"extra": ""})}
-    assert names - image == {"deepspeed", *gathered}
+    assert names - image - {"matplotlib"} == {"deepspeed", *gathered}  # only `report` imports that
 
 
 @pytest.mark.slow

@@ -25,7 +25,7 @@ def documents_of(opened, count, split="train"):
 
 
 def cached(folder=".megatron-lite"):
-    return {path.name: path.stat().st_ino for path in Path(folder).iterdir() if path.suffix != ".lock"}
+    return {path.name: path.stat().st_ino for path in Path(folder).iterdir() if path.suffix not in (".lock", ".about")}
 
 
 def test_raw_data_is_tokenised_once_and_again_when_it_changes(corpus, write_jsonl):

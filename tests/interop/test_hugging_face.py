@@ -235,6 +235,7 @@ def test_models_trained_on_two_tensor_ranks_go_out_and_imported_ones_train_on(tm
     theirs = saved(tmp_path / "hf", "llama")
     run(capsys, "import", tmp_path / "hf", tmp_path / "base")
     base = yaml.safe_load((tmp_path / "base/config.yml").read_text())
+    del base["saved_checkpoint"]
     assert set(base) <= {*ModelConfig.with_layer_keys().model_fields, *TokenizerConfig.model_fields}
     base |= split | {"load": tmp_path / "base", "finetune": True, "save": tmp_path / "own", "exit_interval": 1}
     runs = {name: keys | split | {"save": tmp_path / f"{name}-saved"} for name, keys in trained.items()}

@@ -129,7 +129,7 @@ def launches_of_steps(keys):
         for _ in range(trainer.job.total_steps):
             trainer.train_step()
         if trainer.job.valid is not None:
-            trainer.evaluate("validation", trainer.job.valid)
+            trainer.validation.on_split("validation", trainer.job.valid, trainer.state.step)
     torch.backends.cuda.matmul.fp32_precision = tf32
     return launches.calls
 

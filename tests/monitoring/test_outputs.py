@@ -57,7 +57,7 @@ def test_every_sink_gets_the_same_metrics_and_no_key(tmp_path):
     log_dir = tmp_path / "run"
 
     assert result.stdout == ""
-    labels = "notice:|model|data|batch|layout|kernels|steps|output|step|validation|test|finished|Tokenising"
+    labels = "notice:|model|optimizer|data|batch|layout|kernels|steps|output|step|validation|test|finished|Tokenising"
     assert [line for line in result.stderr.splitlines() if not re.match(f"({labels}| ) ", line)] == []
     assert re.findall(r"^step (\d+)/10", result.stderr, re.M) == ["1", "4", "8", "10"]
     for words in ("39,200 parameters", "wandb sync", "num_workers: one thread"):

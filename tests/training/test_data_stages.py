@@ -65,7 +65,8 @@ def test_stages_begin_where_they_are_declared_and_resume_exactly(tmp_path, read,
 
     read.clear()
     for interval in (2, 3, 5, None):  # before, at and within a stage
-        parts = train_here(tmp_path, "parts", **keys, save=tmp_path / "parts-saved", exit_interval=interval)
+        saved = tmp_path / "parts-saved"
+        parts = train_here(tmp_path, "parts", **keys, save=saved, load=saved, exit_interval=interval)
     assert read == planned and series(parts) == series(whole)
     assert not [each for each in notices_so_far() if "data changes" in each]
 
@@ -86,7 +87,7 @@ def test_stages_begin_where_they_are_declared_and_resume_exactly(tmp_path, read,
 
 
 def test_a_resume_may_change_only_the_stages_that_have_not_begun(tmp_path, read):
-    keys = keys_for(tmp_path, save=tmp_path / "saved")
+    keys = keys_for(tmp_path, save=tmp_path / "saved", load=tmp_path / "saved")
     train_here(tmp_path, **keys | {"data_stages": STAGES[:1]}, exit_interval=5)
     for stages, change in (
         ([], "have changed the mix were 24 and are none"),

@@ -290,5 +290,5 @@ def test_where_overlap_comm_has_no_effect(tmp_path, keys, ranks, why):
 
 @pytest.mark.parametrize("asked", [True, False])
 def test_dropping_overlap_comm_is_announced(tmp_path, asked):
-    train_here(tmp_path, train_iters=1, **zero(1, overlap_comm=asked))
-    assert any("zero_optimization.overlap_comm: " in each for each in notices_so_far()) == asked
+    train_here(tmp_path, train_iters=1, **zero(1, **{"overlap_comm": True} if asked else {}))
+    assert any("zero_optimization.overlap_comm" in each for each in notices_so_far()) == asked

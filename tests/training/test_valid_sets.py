@@ -65,6 +65,7 @@ def test_each_set_is_scored_whole_in_training_and_by_eval(tmp_path, pack_impl, c
 
 def test_valid_tokens_takes_the_start_and_a_change_is_named(tmp_path):
     keys = keys_for(tmp_path, save=tmp_path / "saved", valid_tokens=50, exit_interval=2, split="8,2")
+    keys["load"] = keys["save"]
     log_dir = train_here(tmp_path, **keys)
     loss, targets = plain_loss(tmp_path / "saved", TEXTS["prose"], first=50)
     assert series(log_dir, "validation/prose/lm_loss") == pytest.approx([loss], abs=1e-5) and targets == 49

@@ -31,6 +31,7 @@ def attention(
         return sdpa.attention(
             q, k, v, scale=scale, window=window, alibi_slopes=alibi_slopes, dropout=dropout, documents=documents
         )
+    v = v.contiguous()  # as a view of a fused projection, it would keep the unrotated q and k until the backward pass
     return _forward(q, k, v, alibi_slopes, documents, scale, window)[0]
 
 

@@ -52,7 +52,14 @@ ROWS = [
         )
     ),
     *rows(metric("validation/held/lm_loss"), {"valid_sets": {"held": "../ids"}, "valid_tokens": 20}, SCORED),
-    row("data_stages", [{"from_step": 2, "train_data_weights": [0, 1]}], TRAIN, BLEND),
+    *(
+        row(f"data_stages.{key}", value, TRAIN, BLEND | {"data_stages": {"train_data_weights": [0, 1]} | start})
+        for key, value, start in (
+            ("from_step", 3, {"from_step": 2}),
+            ("from_tokens", 64, {"from_tokens": 32}),
+            ("train_data_weights", [1, 0], {"from_step": 2}),
+        )
+    ),
     row("weight_by_num_documents", True, TRAIN, BLEND),
     row("weighted_sampler_alpha", 0, TRAIN, BLEND | {"weight_by_num_documents": True}),
     row("use_labels", False, TRAIN, {"data_path": "../labelled.jsonl"}),
