@@ -139,4 +139,5 @@ def rehearse_steps():
 @pytest.mark.wide
 def test_a_step_on_the_gpus_own_kernels_never_waits_for_it():
     pytest.importorskip("triton")
-    python("-c", f"from {__name__} import rehearse_steps; rehearse_steps()", cwd=ROOT, fresh=False)
+    # Not forked: autograd counts the GPUs at its first backward pass, which the fork server has run.
+    python("-c", f"from {__name__} import rehearse_steps; rehearse_steps()", cwd=ROOT)

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import megatron_lite as ml
-from tests.support import ROOT, metric_lines, python, run_record, series
+from tests.support import ROOT, python, run_record, series
 
 pytestmark = [pytest.mark.slow, pytest.mark.wide]
 
@@ -60,9 +60,11 @@ def test_an_ablation_an_anneal_and_its_average(tmp_path, monkeypatch):
     steps = [ml.load_model(f"anneal/global_step{step}").state_dict() for step in (110, 120, 130)]
     for name, values in ml.load_model("averaged").state_dict().items():
         torch.testing.assert_close(values, sum(each[name] for each in steps) / 3)
-    scores = json.loads(Path("averaged.json").read_text())["data"]
-    last = {key: value for line in metric_lines("logs/anneal") for key, value in line.items()}
-    for domain in DOMAINS:
-        score = scores[f"data/{domain}-valid.jsonl"]
-        assert (score["seq_length"], score["loss"]) == (16, pytest.approx(last[f"validation/{domain}/lm_loss"], 0.1))
+    paths = [f"data/{domain}-valid.jsonl" for domain in DOMAINS]
+    python("-m", "megatron_lite", "eval", "anneal", "--data", *paths, "--output", "last.json", fresh=False)
+    averaged, last = (json.loads(Path(f"{name}.json").read_text())["data"] for name in ("averaged", "last"))
+    for domain, path in zip(DOMAINS, paths, strict=True):
+        assert last[path]["loss"] == pytest.approx(series("logs/anneal", f"validation/{domain}/lm_loss")[-1], abs=1e-5)
+        assert averaged[path]["tokens"] == last[path]["tokens"] and averaged[path]["loss"] != last[path]["loss"]
+        assert averaged[path]["loss"] < series(trunk, f"validation/{domain}/lm_loss")[0]
     assert "anneal" in Path("anneal.html").read_text()

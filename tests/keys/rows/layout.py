@@ -46,7 +46,7 @@ def _starting_with(*prefixes):
 
 COLLECTIVES = _starting_with("c10d::")
 ORDER = _starting_with("c10d::", "aten::mm", "aten::addmm")
-EVERYTHING = Observation(on_two_ranks)
+EVERYTHING = Observation(on_two_ranks, sorted)  # ZeRO-3 frees a layer's parameters in the order of a set
 PINNED = Observation(pinned_tensors)
 
 ONE_STEP = {"train_iters": 1, "num_layers": 2}
@@ -85,12 +85,14 @@ ROWS = [
             "stage3_param_persistence_threshold": 100,
             "stage3_prefetch_bucket_size": 0,
             "stage3_max_live_parameters": 0,
-            "stage3_max_reuse_distance": 0,
         },
         STAGE_3,
         wide=True,
     ),
-    *zero(EVERYTHING, {"sub_group_size": 1000, "offload_param.device": "cpu"}, STAGE_3, wide=True),
+    # Prefetching would keep all of so small a model for the backward pass.
+    *zero(ORDER, {"stage3_max_reuse_distance": 0}, STAGE_3 | {"stage3_prefetch_bucket_size": 0}, wide=True),
+    *zero(EVERYTHING, {"sub_group_size": 1000}, STAGE_3, wide=True),
+    *zero(PINNED, {"offload_param.device": "cpu"}, OFFLOADED | {"offload_param": {"pin_memory": True}}, wide=True),
     *zero(PINNED, {"offload_optimizer.pin_memory": True, "offload_param.pin_memory": True}, OFFLOADED, wide=True),
     ShownBy("zero_optimization.overlap_comm", "tests/training/test_overlap.py::test_bucket_sizes_follow_the_model"),
 ]
