@@ -20,11 +20,11 @@ from megatron_lite.utils.redaction import redact
 _BLEND_MARGIN = 1.005  # NeoX plans this much more for each dataset of a list; it can change the number of passes
 
 
-class _Record(BaseModel):
+class _PlanModel(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", strict=True, allow_inf_nan=False)
 
 
-class Member(_Record):
+class Member(_PlanModel):
     """One dataset of a mix."""
 
     name: str
@@ -42,7 +42,7 @@ class Member(_Record):
         return bool(self.weight or any(self.stage_weights))
 
 
-class Plan(_Record):
+class Plan(_PlanModel):
     version: Literal[1] = 1
     consumed: Count
     start: Count  # the sample at which this mix began: 0, unless the data was changed on purpose

@@ -15,7 +15,7 @@ class Access(NamedTuple):
     bytes: int
 
 
-class Call(NamedTuple):
+class OperatorCall(NamedTuple):
     """One operator as it was traced."""
 
     unit: Unit
@@ -68,7 +68,7 @@ _KERNELS: dict[str, tuple[Unit, Callable[..., float], float]] = {
 
 def describe_call(
     name: str, args: tuple[Any, ...], result: Any, reads: Iterable[Access], writes: Iterable[Access]
-) -> Call:
+) -> OperatorCall:
     """`name` is such as `aten::mm`."""
     library, _, operator = name.partition(".")[0].partition("::")
     unit: Unit = "vector"
@@ -80,10 +80,10 @@ def describe_call(
         unit, formula, times = _KERNELS[operator]
         flops = times * formula(*args)
     is_fusible = library == "aten" and not flops and not any(word in operator for word in _NOT_FUSIBLE)
-    return Call(unit, flops, tuple(reads), tuple(writes), is_fusible)
+    return OperatorCall(unit, flops, tuple(reads), tuple(writes), is_fusible)
 
 
-def fused(calls: list[Call]) -> Iterator[Call]:
+def fused(calls: list[OperatorCall]) -> Iterator[OperatorCall]:
     """As a compiler would: a run of element-wise operators becomes one kernel, with no temporaries in memory."""
     last_read = {access.storage: index for index, call in enumerate(calls) for access in call.reads}
     for is_fusible, numbered in groupby(enumerate(calls), key=lambda pair: pair[1].is_fusible):
@@ -95,10 +95,10 @@ def fused(calls: list[Call]) -> Iterator[Call]:
         reads = {access for call in group for access in call.reads if access.storage not in written}
         # What nothing reads is a result of the whole pass.
         writes = [access for access in written.values() if last_read.get(access.storage, len(calls)) > indices[-1]]
-        yield Call("vector", 0, tuple(reads), tuple(writes), True)
+        yield OperatorCall("vector", 0, tuple(reads), tuple(writes), True)
 
 
-def launch_of(call: Call, per_sample: set[int | None]) -> Launch:
+def launch_of(call: OperatorCall, per_sample: set[int | None]) -> Launch:
     """`per_sample` has the storages whose size grows with the micro-batch."""
     accesses = call.reads + call.writes
     growing = sum(access.bytes for access in accesses if access.storage in per_sample)

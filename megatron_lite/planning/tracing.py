@@ -29,7 +29,7 @@ from megatron_lite.model.recompute_activations import recompute_activations
 from megatron_lite.parallel import tensor as collectives
 from megatron_lite.parallel.mesh import Group
 from megatron_lite.parallel.tensor import Collective, TensorParallel
-from megatron_lite.planning.operators import Access, Call, Launch, describe_call, fused, launch_of
+from megatron_lite.planning.operators import Access, Launch, OperatorCall, describe_call, fused, launch_of
 from megatron_lite.utils.errors import UserError
 
 UNFUSED_BACKENDS = ("reference", "chunked")
@@ -140,7 +140,7 @@ class _Recorder(TorchDispatchMode):
         super().__init__()
         self.entries: list[tuple[int, int]] = []
         """A storage's number, and the change in bytes."""
-        self.calls: list[Call] = []
+        self.calls: list[OperatorCall] = []
         self._numbers = weakref.WeakKeyDictionary(
             {each.untyped_storage(): -index for index, each in enumerate([x, *weights], start=1)}
         )

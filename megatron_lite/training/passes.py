@@ -14,7 +14,7 @@ from megatron_lite.model.output import ModelOutput
 from megatron_lite.training.batches import MicroBatch
 from megatron_lite.training.engine.engine import Engine
 from megatron_lite.training.objectives import Batch, Objective
-from megatron_lite.training.totals import Kind, Sums
+from megatron_lite.training.totals import MetricKind, Sums
 
 
 class Pass:
@@ -51,13 +51,15 @@ class Pass:
         mesh = self._engine.mesh
         for recorded in self._recorded if mesh.tp.rank == 0 else ():
             for name, total in recorded.items():
-                sums.add(Kind.OBJECTIVE, name, total)
+                sums.add(MetricKind.OBJECTIVE, name, total)
         for _, context in self.micro_batches:
             for (_, name, is_loss), mean in context.auxiliary.values.items() if context.auxiliary else ():
                 if is_loss:
-                    sums.add(Kind.LAYER_LOSS, name, mean / (len(self.micro_batches) * mesh.dp.size * mesh.tp.size))
+                    sums.add(
+                        MetricKind.LAYER_LOSS, name, mean / (len(self.micro_batches) * mesh.dp.size * mesh.tp.size)
+                    )
                 else:
-                    sums.add(Kind.LAYER_METRIC, name, mean)
+                    sums.add(MetricKind.LAYER_METRIC, name, mean)
 
     def _loss(self, batch: Batch, recorded: dict[str, Tensor], output: ModelOutput) -> Tensor:
         loss = self._objective.loss(output, batch)

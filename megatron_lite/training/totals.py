@@ -17,7 +17,7 @@ from megatron_lite.utils.errors import ConfigError
 LARGEST_NORM = 1e18  # its square is still finite in fp32, so DeepSpeed agrees on what has overflowed
 
 
-class Kind(IntEnum):
+class MetricKind(IntEnum):
     """How a sum over all ranks becomes a metric."""
 
     OBJECTIVE = 0
@@ -48,10 +48,10 @@ class Sums:
 
     def __init__(self, mesh: Mesh, device: torch.device) -> None:
         self._mesh, self._device = mesh, device
-        self._agreed: list[tuple[Kind, str]] = []
-        self._terms: dict[tuple[Kind, str], list[Tensor]] = defaultdict(list)
+        self._agreed: list[tuple[MetricKind, str]] = []
+        self._terms: dict[tuple[MetricKind, str], list[Tensor]] = defaultdict(list)
 
-    def add(self, kind: Kind, name: str, value: Tensor) -> None:
+    def add(self, kind: MetricKind, name: str, value: Tensor) -> None:
         self._terms[kind, name].append(value.double())
 
     def all_reduce(
@@ -70,7 +70,8 @@ class Sums:
         names = len(self._agreed)
         squared_norm, (divisor, all_documents, stop_requests, _, peak) = figures[names], figures[-5:]
         metrics = {
-            name: total / {Kind.OBJECTIVE: divisor or 1, Kind.LAYER_LOSS: 1, Kind.LAYER_METRIC: terms}[kind]
+            name: total
+            / {MetricKind.OBJECTIVE: divisor or 1, MetricKind.LAYER_LOSS: 1, MetricKind.LAYER_METRIC: terms}[kind]
             for (kind, name), total, terms in zip(self._agreed, figures, figures[names + 1 :], strict=False)
             if terms
         }

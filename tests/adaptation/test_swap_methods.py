@@ -19,7 +19,7 @@ from megatron_lite.interop.tokenizer_swap.options import SwapOptions
 from megatron_lite.interop.tokenizer_swap.overlap import find_overlap
 from megatron_lite.interop.tokenizer_swap.rows import NewEmbeddings
 from megatron_lite.interop.tokenizer_swap.vectors import by_word, load_vectors, train_vectors
-from megatron_lite.interop.tokenizer_swap.vocabulary import Kind, Vocabulary
+from megatron_lite.interop.tokenizer_swap.vocabulary import TokenKind, Vocabulary
 from megatron_lite.utils.errors import UserError
 
 
@@ -82,7 +82,7 @@ def test_every_kind_of_tokenizer_spells_out_the_text(trained_tokenizers, tmp_pat
         tokenizer = load_tokenizer(config)
         tokens = Vocabulary.of(tokenizer).tokens
         assert b"".join(tokens[id_].content for id_ in tokenizer.encode(text)).decode().lstrip(" ") == text
-        assert tokens[tokenizer.eod_id].kind == Kind.SPECIAL
+        assert tokens[tokenizer.eod_id].kind == TokenKind.SPECIAL
 
 
 def with_merges(merges, added=(), special=("<|endoftext|>",), **keys):
@@ -111,7 +111,7 @@ def test_only_what_no_text_gives_counts_as_hidden(trained_tokenizers):
     )
     pieces = Vocabulary.of(load_tokenizer(TokenizerConfig(vocab_file=str(trained_tokenizers["sentencepiece"]))))
     hidden = find_hidden(pieces)
-    assert {pieces.tokens[id_].kind for id_ in hidden} == {Kind.FALLBACK}
+    assert {pieces.tokens[id_].kind for id_ in hidden} == {TokenKind.FALLBACK}
     assert hidden[pieces.tokenizer.token_id("<0x65>")] == [pieces.tokenizer.token_id("e")]
 
 

@@ -6,7 +6,7 @@ Pythia's added runs of spaces, for one, are cut out of a text first, which hides
 from itertools import accumulate
 
 from megatron_lite.data.tokenizers import UnencodableText
-from megatron_lite.interop.tokenizer_swap.vocabulary import Kind, Vocabulary
+from megatron_lite.interop.tokenizer_swap.vocabulary import TokenKind, Vocabulary
 
 # What may come before and after a token: a piece that continues a word needs one, and whitespace depends on both.
 _CONTEXTS = (("", ""), ("\n", ""), ("0", "0"), ("a", ""), ("a", "\n"), ("", "a"), ("", " a"), ("狐", ""), (".", ""))
@@ -18,7 +18,7 @@ def find_hidden(vocabulary: Vocabulary) -> dict[int, list[int]]:
     texts = {
         id_: token.content.decode()
         for id_, token in tokens.items()
-        if token.word is not None and token.kind != Kind.SPECIAL
+        if token.word is not None and token.kind != TokenKind.SPECIAL
     }
     for before, after in _CONTEXTS:
         encodings = _encode(vocabulary, [before + text + after for text in texts.values()])

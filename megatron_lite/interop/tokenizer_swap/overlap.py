@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Collection
 
-from megatron_lite.interop.tokenizer_swap.vocabulary import Kind, Token, Vocabulary
+from megatron_lite.interop.tokenizer_swap.vocabulary import Token, TokenKind, Vocabulary
 
 
 def find_overlap(old: Vocabulary, new: Vocabulary, match: Collection[str]) -> dict[int, int]:
@@ -15,7 +15,7 @@ def find_overlap(old: Vocabulary, new: Vocabulary, match: Collection[str]) -> di
     overlap = {}
     for id_, token in new.tokens.items():
         is_loose = "fuzzy" in match or ("symbols" in match and _is_symbol(token))
-        is_exact = "exact" in match or token.kind == Kind.SPECIAL
+        is_exact = "exact" in match or token.kind == TokenKind.SPECIAL
         candidates = [
             (_distance(token, other := old.tokens[each]), other.kind, each)
             for each in alike.get(_loose_form(token), ())
@@ -35,7 +35,7 @@ def find_overlap(old: Vocabulary, new: Vocabulary, match: Collection[str]) -> di
 
 
 def _loose_form(token: Token) -> str | bytes:
-    return token.word.casefold() if token.word and token.kind != Kind.SPECIAL else token.content
+    return token.word.casefold() if token.word and token.kind != TokenKind.SPECIAL else token.content
 
 
 def _is_symbol(token: Token) -> bool:

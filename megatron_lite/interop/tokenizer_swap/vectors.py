@@ -14,7 +14,7 @@ from megatron_lite.data.readers.streams import READ_ERRORS, open_text
 from megatron_lite.data.tokenizer_training import read_passages
 from megatron_lite.interop.tokenizer_swap.options import SwapOptions
 from megatron_lite.interop.tokenizer_swap.rows import TokenVectors
-from megatron_lite.interop.tokenizer_swap.vocabulary import Kind, Vocabulary
+from megatron_lite.interop.tokenizer_swap.vocabulary import TokenKind, Vocabulary
 from megatron_lite.utils.errors import DataError
 from megatron_lite.utils.extras import import_extra
 from megatron_lite.utils.notices import notice, say
@@ -39,7 +39,9 @@ def by_word(vocabulary: Vocabulary, vectors: WordVectors) -> TokenVectors:
     if vectors.from_ngrams is None:
         notice("vectors in a text file have no character n-grams, so only tokens that are whole words get one")
     look_up = vectors.from_ngrams or vectors.known.get
-    words = {id_: (token.word or "").strip() for id_, token in vocabulary.tokens.items() if token.kind != Kind.SPECIAL}
+    words = {
+        id_: (token.word or "").strip() for id_, token in vocabulary.tokens.items() if token.kind != TokenKind.SPECIAL
+    }
     return _usable({id_: look_up(word) for id_, word in words.items() if word})
 
 

@@ -16,7 +16,7 @@ _FALLBACK = re.compile(r"<0x([0-9A-F]{2})>")
 _BYTE_OF_LETTER = {letter: byte for byte, letter in LETTER_OF_BYTE.items()}
 
 
-class Kind(IntEnum):
+class TokenKind(IntEnum):
     """Of two tokens with the same bytes, the one of the lower kind is the one that text gives."""
 
     SPECIAL = 0
@@ -29,7 +29,7 @@ class Token(NamedTuple):
     spelling: str
     """As its own vocabulary writes it."""
     content: bytes
-    kind: Kind = Kind.PIECE
+    kind: TokenKind = TokenKind.PIECE
 
     @property
     def begins_word(self) -> bool:
@@ -85,7 +85,7 @@ def _hugging_face_tokens(backend: Any) -> dict[int, Token]:
     tokens = {id_: read(spelling) for spelling, id_ in backend.get_vocab(with_added_tokens=False).items()}
     for id_, added in backend.get_added_tokens_decoder().items():
         text = added.content if is_byte_level else added.content.replace("▁", " ")
-        tokens[id_] = _special(added.content) if added.special else Token(added.content, text.encode(), Kind.ADDED)
+        tokens[id_] = _special(added.content) if added.special else Token(added.content, text.encode(), TokenKind.ADDED)
     return tokens
 
 
@@ -95,9 +95,9 @@ def _byte_level(spelling: str) -> Token:
 
 def _piece(spelling: str) -> Token:
     if fallback := _FALLBACK.fullmatch(spelling):
-        return Token(spelling, bytes.fromhex(fallback[1]), Kind.FALLBACK)
+        return Token(spelling, bytes.fromhex(fallback[1]), TokenKind.FALLBACK)
     return Token(spelling, spelling.replace("▁", " ").encode())
 
 
 def _special(spelling: str) -> Token:
-    return Token(spelling, spelling.encode(), Kind.SPECIAL)
+    return Token(spelling, spelling.encode(), TokenKind.SPECIAL)

@@ -13,7 +13,7 @@ from torch import Tensor
 from megatron_lite.kernels.attention import sdpa
 
 
-class Call(NamedTuple):
+class FlashArguments(NamedTuple):
     offsets: Tensor
     longest: int
     scale: float
@@ -37,7 +37,7 @@ class InTorch:
     ) -> Tensor | None:
         return sdpa.attention(q, k, v, scale=scale, dropout=dropout) if window is None else None
 
-    def forward(self, q: Tensor, k: Tensor, v: Tensor, call: Call) -> Sequence[Tensor]:
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, call: FlashArguments) -> Sequence[Tensor]:
         output, logsumexp, random_state, *_ = torch.ops.aten._flash_attention_forward(
             q,
             k,
@@ -52,7 +52,15 @@ class InTorch:
         return output, logsumexp, random_state.view(torch.int64)
 
     def backward(
-        self, q: Tensor, k: Tensor, v: Tensor, out: Tensor, grad: Tensor, logsumexp: Tensor, random: Tensor, call: Call
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        out: Tensor,
+        grad: Tensor,
+        logsumexp: Tensor,
+        random: Tensor,
+        call: FlashArguments,
     ) -> Sequence[Tensor]:
         return torch.ops.aten._flash_attention_backward(
             *(grad, q, k, v, out, logsumexp, *call.sequences),
@@ -76,14 +84,22 @@ class Version2:
             deterministic=torch.are_deterministic_algorithms_enabled(),
         )
 
-    def forward(self, q: Tensor, k: Tensor, v: Tensor, call: Call) -> Sequence[Tensor]:
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, call: FlashArguments) -> Sequence[Tensor]:
         from flash_attn.flash_attn_interface import _flash_attn_varlen_forward
 
         output, logsumexp, _, random_state = _flash_attn_varlen_forward(q, k, v, *call.sequences, **self._named(call))
         return output, logsumexp, random_state
 
     def backward(
-        self, q: Tensor, k: Tensor, v: Tensor, out: Tensor, grad: Tensor, logsumexp: Tensor, random: Tensor, call: Call
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        out: Tensor,
+        grad: Tensor,
+        logsumexp: Tensor,
+        random: Tensor,
+        call: FlashArguments,
     ) -> Sequence[Tensor]:
         from flash_attn.flash_attn_interface import _flash_attn_varlen_backward
 
@@ -96,7 +112,7 @@ class Version2:
         )
         return gradients
 
-    def _named(self, call: Call) -> dict[str, Any]:
+    def _named(self, call: FlashArguments) -> dict[str, Any]:
         named = {"dropout_p": call.dropout, "softmax_scale": call.scale, "causal": True, "softcap": 0.0}
         return named | {"alibi_slopes": call.slopes} | call.window_sizes(-1)
 
@@ -117,21 +133,29 @@ class Version4:
             deterministic=torch.are_deterministic_algorithms_enabled(),
         )[0]
 
-    def forward(self, q: Tensor, k: Tensor, v: Tensor, call: Call) -> Sequence[Tensor]:
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, call: FlashArguments) -> Sequence[Tensor]:
         from flash_attn.cute.interface import _flash_attn_fwd
 
         output, logsumexp, *_ = _flash_attn_fwd(q, k, v, **self._named(call), return_lse=True)
         return output, logsumexp, q.new_empty(2, dtype=torch.int64)
 
     def backward(
-        self, q: Tensor, k: Tensor, v: Tensor, out: Tensor, grad: Tensor, logsumexp: Tensor, random: Tensor, call: Call
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        out: Tensor,
+        grad: Tensor,
+        logsumexp: Tensor,
+        random: Tensor,
+        call: FlashArguments,
     ) -> Sequence[Tensor]:
         from flash_attn.cute.interface import _flash_attn_bwd
 
         deterministic = torch.are_deterministic_algorithms_enabled()
         return _flash_attn_bwd(q, k, v, out, grad, logsumexp, **self._named(call), deterministic=deterministic)
 
-    def _named(self, call: Call) -> dict[str, Any]:
+    def _named(self, call: FlashArguments) -> dict[str, Any]:
         named = dict(zip(("cu_seqlens_q", "cu_seqlens_k", "max_seqlen_q", "max_seqlen_k"), call.sequences, strict=True))
         return named | {"softmax_scale": call.scale, "causal": True} | call.window_sizes(None)
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from megatron_lite.kernels.attention import sdpa
-from megatron_lite.kernels.attention.flash import LIBRARIES, Call
+from megatron_lite.kernels.attention.flash import LIBRARIES, FlashArguments
 from megatron_lite.kernels.attention.packing import PackedSequences
 from megatron_lite.kernels.tensors import with_dense_rows
 
@@ -68,7 +68,7 @@ def _forward(
     library: str,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Returns the output, each query's logsumexp, and the random state from which dropout drew."""
-    call = Call(*_sequences(q, offsets, extent), scale, window, slopes, dropout)
+    call = FlashArguments(*_sequences(q, offsets, extent), scale, window, slopes, dropout)
     output, logsumexp, random_state = LIBRARIES[library].forward(*_flat(q, k, v), call)
     return output.contiguous().view(q.shape), logsumexp, random_state
 
@@ -97,7 +97,7 @@ def _backward(
     dropout: float,
     library: str,
 ) -> list[Tensor]:
-    call = Call(*_sequences(q, offsets, extent), scale, window, slopes, dropout)
+    call = FlashArguments(*_sequences(q, offsets, extent), scale, window, slopes, dropout)
     tensors = _flat(q, k, v, output, grad_output.contiguous())
     gradients = LIBRARIES[library].backward(*tensors, logsumexp, random_state, call)
     return [gradient.contiguous().view(like.shape) for gradient, like in zip(gradients, (q, k, v), strict=True)]
