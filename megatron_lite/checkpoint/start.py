@@ -100,7 +100,11 @@ def decide(config: CheckpointConfig, damage: Damage) -> Decision:
                 raise would_overwrite(config, save)
             if _is_restart(origin, own, in_save=same_folder(source.folder, save)):
                 if base is None or base.path.resolve() != own.path.resolve():
-                    notice(f"this run has already left {config.load} behind, so it resumes from its own {own.path}")
+                    began = config.load if config.iteration is None else f"step {config.iteration} of {config.load}"
+                    notice(
+                        f"this run has already started from {began}, so it resumes from its own {own.path}. "
+                        "To start from there again, set another save"
+                    )
                 return _resume(own, config, origin)
             if base is not None:
                 if config.finetune or base.manifest.run_id != own.manifest.run_id:

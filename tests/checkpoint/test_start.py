@@ -54,6 +54,8 @@ def test_going_back_sets_later_steps_aside_and_survives_a_restart(run, by_folder
     toy.assert_holds(Checkpoint.open(run / "global_step10.superseded"), 10)
     start = toy.train([], **keys)
     assert (start.checkpoint.step, start.restart) == (6, True)
+    assert f"already started from {keys['load'] if by_folder else f'step 2 of {run}'}," in notices_so_far()[-1]
+    assert "set another save" in notices_so_far()[-1]
 
 
 def test_finetune_takes_weights_once_then_resumes_itself(run, tmp_path):
