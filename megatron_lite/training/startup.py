@@ -1,6 +1,7 @@
 """Everything between a config and a trainer that is ready for its first step."""
 
 import gc
+import shlex
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
@@ -11,8 +12,10 @@ import torch.distributed as dist
 
 from megatron_lite.allocator import reuse_freed_memory
 from megatron_lite.checkpoint import CheckpointStore
+from megatron_lite.checkpoint.folder import steps_in
 from megatron_lite.checkpoint.ranks import Ranks
 from megatron_lite.config import NeoXArgs
+from megatron_lite.config.checkpoint_config import CONFIG_FILE
 from megatron_lite.config.precision import HalfPrecision
 from megatron_lite.monitoring import Monitor
 from megatron_lite.parallel.mesh import GROUP_TIMEOUT
@@ -33,6 +36,8 @@ def open_trainer(args: NeoXArgs, device: torch.device, stop_requested: Callable[
     with ExitStack() as locks, Monitor(args, device, store.take_events) as monitor, store:
         locks.callback(take_inert_keys)  # a start that fails leaves none to the next run in this process
         start = store.find_start()
+        if start is None:
+            _point_out_unused_weights(args)
         job = open_job(args, dist.get_world_size(), start)
         enter_phase("waiting for the other ranks' data", bounded=False)
         run = Ranks(dist.group.WORLD).on_first(lambda: identify_run(job.args, start, job.state, locks))
@@ -75,6 +80,14 @@ def _point_out_settings(args: NeoXArgs) -> None:
     for mixer in args.model.mixers if args.loss.document_masking else ():
         if not mixer.config.masks_documents:
             notice(f"document_masking works in '{mixer.name}' layers only if they stop at context.documents")
+
+
+def _point_out_unused_weights(args: NeoXArgs) -> None:
+    """The config of an imported or averaged model also serves to train that architecture anew, so this is no error."""
+    origin = Path(args.origin_of("hidden_size") or "")
+    if origin.name.startswith(CONFIG_FILE) and steps_in(origin.parent):
+        options = shlex.join(["--set", f"load={origin.parent}", "--set", "finetune=true"])
+        notice(f"the run starts from RANDOM WEIGHTS, and not from those in {origin.parent}. To use them, add {options}")
 
 
 def _inert_on(job: Job, device: torch.device, dtype: torch.dtype) -> dict[str, str]:

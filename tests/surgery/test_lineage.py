@@ -10,9 +10,11 @@ import torch.distributed as dist
 import yaml
 
 import megatron_lite as ml
+from megatron_lite.cli import main
 from megatron_lite.config import load_config
 from megatron_lite.config.loading import parse_override
 from megatron_lite.training import train
+from megatron_lite.utils.notices import notices_so_far
 from tests.support import run_record, series, write_config, write_corpus
 
 
@@ -74,6 +76,17 @@ def test_a_checkpoints_config_goes_on_from_wherever_it_is(project, tmp_path, mon
 
     ml.save_model(ml.load_model("best"), "weights")
     assert Path(load_config(Path("weights").rename("shipped") / "config.yml").tokenizer.vocab_file).is_file()
+
+
+def test_the_config_of_an_average_says_when_its_weights_go_unused(project):
+    assert main(["average", "save/global_step2", "save/global_step4", "--output", "mean of two"]) == 0
+    keys = {"data_path": "corpus.jsonl", "seq_length": 16, "train_batch_size": 4, "train_iters": 1, "eval_iters": 0}
+    keys |= {"optimizer": {"type": "adam", "params": {"lr": 1e-3}}}
+    train_from("mean of two/config.yml", **keys, save="tuned", load="mean of two", finetune=True)
+    assert not any("RANDOM WEIGHTS" in each for each in notices_so_far())
+    train_from("mean of two/config.yml", **keys, save="anew", load="anew")
+    (said,) = (each for each in notices_so_far() if "RANDOM WEIGHTS" in each)
+    assert said.endswith("add --set 'load=mean of two' --set finetune=true")
 
 
 def test_one_message_lists_every_permission_that_a_resume_needs(project):
