@@ -5,13 +5,15 @@ from itertools import pairwise
 
 import torch
 from torch import Tensor
+from torch.func import functional_call
 
 from megatron_lite.model import Context, DecodingCache, LanguageModel
 from megatron_lite.model.stack import decode
+from megatron_lite.utils.errors import UserError
 from megatron_lite.verification.tolerances import Measurement
 
 _LONGEST = 128
-_SHORTEST = 8
+_SHORTEST = 12  # so that decoding has a call of several tokens
 _INPUT_SCALE = 0.1  # small, so that adding the residual does not round the layer's own output away
 
 
@@ -49,9 +51,10 @@ class _LayerCheck:
 
     def _differences(self, expected: Tensor) -> Iterator[tuple[str, Tensor]]:
         x, other, middle = self._x, self._other, self._length // 2 | 1  # odd, so inside any chunk
-        for cut in (1, middle, self._length - 1):
-            changed = torch.cat([x[:, :cut], other[:, cut:]], dim=1)
-            yield "causal", (self._forward(changed) - expected)[:, :cut]
+        for forward in (self._forward, self._forward_in_training):
+            for cut in (1, middle, self._length - 1):
+                changed = torch.cat([x[:, :cut], other[:, cut:]], dim=1)
+                yield "causal", (forward(changed) - forward(x))[:, :cut]
         yield "rows", torch.cat([self._forward(row) for row in x.split(1)]) - expected
         yield "cache", self._decode(x, middle) - expected
 
@@ -60,18 +63,29 @@ class _LayerCheck:
             starts = torch.tensor([[middle - 2], [middle + 1]], device=self._device)
             is_second = torch.arange(self._length, device=self._device) >= starts
             documents, changed = is_second.int(), torch.where(is_second[..., None], x, other)
-            masked = self._forward(x, documents)
-            yield "documents", (self._forward(changed, documents) - masked)[is_second]
-            yield "cache", self._decode(x, middle, documents) - masked
+            for forward in (self._forward, self._forward_in_training):
+                yield "documents", (forward(changed, documents) - forward(x, documents))[is_second]
+            yield "cache", self._decode(x, middle, documents) - self._forward(x, documents)
 
     def _forward(self, x: Tensor, documents: Tensor | None = None) -> Tensor:
         return self._layer(x.flatten(0, 1).clone(), Context((len(x), x.shape[1]), documents)).view_as(x)
 
+    def _forward_in_training(self, x: Tensor, documents: Tensor | None = None) -> Tensor:
+        """Every call draws the same random numbers, and leaves the layer's running statistics as they were."""
+        buffers = {name: values.clone() for name, values in self._layer.named_buffers()}
+        with torch.random.fork_rng([self._device] if self._device.type == "cuda" else []):
+            torch.manual_seed(0)
+            self._layer.train()
+            context = Context((len(x), x.shape[1]), documents, seed=torch.tensor(0))
+            y = functional_call(self._layer, buffers, (x.flatten(0, 1).clone(), context))
+            self._layer.eval()
+        return y.view_as(x)
+
     def _decode(self, x: Tensor, prompt: int, documents: Tensor | None = None) -> Tensor:
-        """A prompt, two single tokens, and the rest at once. In between the rows swap places, as in a batch of
-        prompts of which some have ended."""
+        """A prompt, two single tokens, many at once, and one that reads the state which those left. In between the
+        rows swap places, as in a batch of prompts of which some have ended."""
         cache, outputs, order = DecodingCache(), [], [0, 1]
-        for first, end in pairwise(sorted({0, prompt, prompt + 1, prompt + 2, self._length})):
+        for first, end in pairwise(sorted({0, prompt, prompt + 1, prompt + 2, self._length - 1, self._length})):
             part = x[order, first:end]
             context = Context((2, end - first), None if documents is None else documents[order, :end])
             context = cache.admit(context, self._device).for_layer(self._depth, cache)
@@ -81,6 +95,12 @@ class _LayerCheck:
                 y = decode(self._layer, self._spec.name, part.flatten(0, 1), context)
             outputs.append(y.view_as(part)[order])
             state, order = cache.states[self._depth], order[::-1]
+            for name, values in state.items():
+                if not isinstance(values, Tensor) or values.dim() == 0:
+                    raise UserError(
+                        f"'{self._spec.name}' keeps context.state['{name}'], which is not a tensor with the batch as "
+                        "its first axis. Make it one; the number of earlier tokens is in context.past"
+                    )
             state.update({name: values.flip(0) for name, values in state.items()})
         return torch.cat(outputs, dim=1)
 

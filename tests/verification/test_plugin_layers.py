@@ -14,6 +14,9 @@ EXAMPLE = (ROOT / "examples/min_gru.py").read_text()
 MODEL = {"attention_config": ["global", "min_gru"], "train_batch_size": 4, "model_parallel_size": 2}
 FAULTS = {
     "look-ahead": ("(1 - forget) * candidate", "(1 - forget) * (candidate + 0.01 * F.pad(candidate, (0, 0, -1, 1)))"),
+    "look-ahead in training": ("* candidate", "* (candidate + self.training * F.pad(candidate, (0, 0, -1, 1)))"),
+    "state after many tokens": ("= h[:, -1:].clone()", "= (h[:, :1] if context.past else h[:, -1:]).clone()"),
+    "a number in the state": ("= h[:, -1:].clone()", '= h[:, -1:].clone(); context.state["n"] = 1'),
     "chunk mean": ("(1 - forget) * candidate", "(1 - forget) * (candidate - candidate.mean(1, keepdim=True))"),
     "batch mean": ("(1 - forget) * candidate", "(1 - forget) * (candidate - candidate.mean(0, keepdim=True))"),
     "stale cache": ('context.state["h"] = h[:, -1:].clone()', 'context.state.setdefault("h", h[:, -1:].clone())'),
@@ -36,6 +39,8 @@ def plugin(folder, fault=None):
     [
         (None, None),
         ("look-ahead", "causal"),
+        ("look-ahead in training", "causal"),
+        ("state after many tokens", "cache"),
         ("chunk mean", "causal"),
         ("batch mean", "rows"),
         ("stale cache", "cache"),
@@ -52,14 +57,22 @@ def test_each_property_is_checked(tmp_path, fault, check):
     assert (first and (first[0].check, first[1])) == (check and (check, "blocks.1"))
 
 
+def test_a_state_that_is_no_tensor_is_named(tmp_path):
+    ml.load_plugin(plugin(tmp_path, "a number in the state"))
+    with pytest.raises(ml.UserError, match=r"'min_gru' keeps context.state\['n'\]"):
+        check_registered_layers(ml.build_model(ml.load_config(write_config(tmp_path, **MODEL))), 16)
+
+
 def test_sound_layers_without_a_state_or_beside_built_in_mixers_pass(tmp_path):
     class Square(ml.Sublayer):
         def __init__(self, build):
             super().__init__()
             self.out = torch.nn.Linear(32, 32)
+            self.register_buffer("steps", torch.zeros(()))
 
         def forward(self, x, context):
-            return self.out(x).square()
+            self.steps += self.training
+            return torch.nn.functional.dropout(self.out(x).square(), 0.5, self.training) + self.steps
 
     class Sum(Square):
         def forward(self, x, context):
@@ -68,9 +81,9 @@ def test_sound_layers_without_a_state_or_beside_built_in_mixers_pass(tmp_path):
     ml.register_ffn("square", Square)
     ml.register_mixer("sum", Sum)
     keys = {"num_layers": 4, "attention_config": ["sum", "global", "mamba", "none"], "ffn_config": "square"}
-    findings = judge(
-        check_registered_layers(ml.build_model(ml.load_config(write_config(tmp_path, **keys))), 16), "fp32"
-    )
+    model = ml.build_model(ml.load_config(write_config(tmp_path, **keys, hidden_dropout=0.1, attention_dropout=0.1)))
+    findings = judge(check_registered_layers(model, 16), "fp32")
+    assert model.blocks["0"].mlp.steps == 0
     assert len({each.name for each in findings}) == 4 and all(each.agrees for each in findings)
 
 
