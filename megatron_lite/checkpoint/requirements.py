@@ -14,6 +14,7 @@ from megatron_lite.config.model import ModelConfig
 from megatron_lite.plugins.loading import load_installed, provider_of
 from megatron_lite.plugins.registry import LAYER_KINDS, REGISTRATIONS, registered
 from megatron_lite.utils.errors import CheckpointError
+from megatron_lite.utils.notices import notice
 
 if TYPE_CHECKING:
     from megatron_lite.checkpoint.reader import Checkpoint
@@ -29,12 +30,14 @@ def plugin_state() -> dict[str, Any]:
     return {"registered": entries} if entries else {}
 
 
-def stored_model_config(checkpoint: "Checkpoint") -> ModelConfig:
+def stored_model_config(checkpoint: "Checkpoint", new_keys: dict[str, Any] | None = None) -> ModelConfig:
+    """A key that the checkpoint lacks has its value in `new_keys`, or else its default."""
     load_installed()
     config, entries = checkpoint.config, checkpoint.state.get("registered", [])
     types = {name_of(entry) for key in ("attention_config", "ffn_config") for entry in config.get(key) or ()}
     layers = [each for each in entries if each["kind"] in LAYER_KINDS and each["name"] in types]
     _require(checkpoint, layers)
+    point_out_changed_code(checkpoint, layers)
 
     # The keys of a plugin's callback, say, or of a type that no layer has, cannot change the model.
     owners = {key: each for each in layers for key in each["keys"]}
@@ -48,7 +51,7 @@ def stored_model_config(checkpoint: "Checkpoint") -> ModelConfig:
             f"{checkpoint.path} has keys that are unknown here and may change its model: {', '.join(unknown)}. {advice}"
         )
     try:
-        return ModelConfig.from_resolved(config)
+        return ModelConfig.from_resolved((new_keys or {}) | config)
     except ValidationError as error:
         problem = error.errors()[0]
         reason = ": ".join([*map(str, problem["loc"]), problem["msg"].removeprefix("Value error, ")])
@@ -56,6 +59,24 @@ def stored_model_config(checkpoint: "Checkpoint") -> ModelConfig:
             f"{checkpoint.path} holds a model that cannot be built here ({reason}). "
             "Register its layer types first, or upgrade megatron-lite"
         ) from None
+
+
+def keys_added_to_layers(checkpoint: "Checkpoint") -> list[str]:
+    """Those that its registered mixers and FFNs have gained since it was saved."""
+    saved = {(each["kind"], each["name"]) for each in checkpoint.state.get("registered", [])}
+    layers = (each for each in REGISTRATIONS if each.kind in LAYER_KINDS and (each.kind, each.name) in saved)
+    return [key for each in layers for key in each.keys if key not in checkpoint.config]
+
+
+def point_out_changed_code(checkpoint: "Checkpoint", entries: list[dict[str, Any]]) -> None:
+    """For those of the checkpoint's entries whose plugin is loaded."""
+    loaded = {(each["kind"], each["name"]): each for each in plugin_state().get("registered", [])}
+    for old in entries:
+        new = loaded.get((old["kind"], old["name"]))
+        if new and old["plugin"] and new["plugin"] and old["plugin"]["checksum"] != new["plugin"]["checksum"]:
+            notice(f"the code of the plugin {new['plugin']['source']} has changed since {checkpoint.path} was saved")
+            if added := [key for key in new["keys"] if key not in checkpoint.config]:
+                notice(f"'{new['name']}' has keys that it lacked then, which may change its result: {', '.join(added)}")
 
 
 def require_registered(checkpoint: "Checkpoint", kind: str, name: str) -> None:

@@ -4,11 +4,12 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from megatron_lite.checkpoint import Checkpoint, Start
-from megatron_lite.checkpoint.requirements import describe_missing, plugin_state
+from megatron_lite.checkpoint.requirements import describe_missing, point_out_changed_code
 from megatron_lite.config import NeoXArgs
 from megatron_lite.config.args import PLUGIN_SECTIONS
 from megatron_lite.config.optimization import LossConfig
 from megatron_lite.config.stored import storable_config
+from megatron_lite.plugins.registry import registered
 from megatron_lite.training.progress import Budget
 from megatron_lite.training.state import TrainState
 from megatron_lite.utils.notices import notice
@@ -54,12 +55,8 @@ def point_out_training_keys(args: NeoXArgs, checkpoint: Checkpoint) -> None:
 def point_out_changed_plugins(args: NeoXArgs, checkpoint: Checkpoint) -> None:
     """Their code, their keys, and callbacks that are gone. Any other missing plugin is unused, or was refused."""
     before = checkpoint.state.get("registered", [])
-    now = {(each["kind"], each["name"]): each["plugin"] for each in plugin_state().get("registered", [])}
-    for entry in before:
-        old, new = entry["plugin"], now.get((entry["kind"], entry["name"]))
-        if old and new and old["checksum"] != new["checksum"]:
-            notice(f"the code of the plugin {new['source']} has changed since {checkpoint.path} was saved")
-    if gone := [each for each in before if each["kind"] == "callback" and ("callback", each["name"]) not in now]:
+    point_out_changed_code(checkpoint, before)
+    if gone := [each for each in before if each["kind"] == "callback" and each["name"] not in registered("callback")]:
         notice(f"the run goes on without {describe_missing(gone)}")
     stored = storable_config(args.resolved())
     keys = (key for each in PLUGIN_SECTIONS.values() for key in each.model_fields if key in checkpoint.config)

@@ -8,7 +8,7 @@ from pydantic import ValidationError
 
 from megatron_lite.checkpoint import WEIGHT, Checkpoint, Start
 from megatron_lite.checkpoint.merging import adapter_rows, is_adapter, merged_weight
-from megatron_lite.checkpoint.requirements import require_registered, stored_model_config
+from megatron_lite.checkpoint.requirements import keys_added_to_layers, require_registered, stored_model_config
 from megatron_lite.config import NeoXArgs
 from megatron_lite.config.adaptation import AdaptationConfig
 from megatron_lite.config.model import ModelConfig
@@ -64,7 +64,9 @@ class Permissions:
 
 def check_same_model(args: NeoXArgs, tokenizer: Tokenizer, start: Start) -> None:
     checkpoint = start.checkpoint
-    before, now = stored_model_config(checkpoint).function(), args.model.function()
+    # Only the user knows which value of a plugin's new key gives the model that was saved.
+    new_keys = {key: getattr(args.model, key) for key in keys_added_to_layers(checkpoint)}
+    before, now = stored_model_config(checkpoint, new_keys).function(), args.model.function()
     free = _FREE_WHEN_FINETUNING if start.weights_only else set()
     if changes := differences(before, now, (key for key in before | now if key not in free)):
         raise ConfigError(f"{checkpoint.path} holds another model: {changes}. Restore that, or remove `load`.")

@@ -152,6 +152,18 @@ def test_a_resume_points_out_changed_code_and_keys(here):
     assert f"the code of the plugin {here}/pooling.py has changed" in code
     assert "own_size was 1 and is now 2" in keys
 
+    as_in_a_new_process()
+    (here / "pooling.py").write_text(
+        POOLING.replace("    pooling_window:", "    pooling_scale: int = 2\n    pooling_window:")
+    )
+    ml.load_plugin("pooling.py")
+    ml.load_model("saved")
+    code, keys = notices_so_far()[-2:]
+    assert "pooling.py has changed" in code and keys.endswith("may change its result: pooling_scale")
+    assert any("pooling_scale" in each for each in resume(4, pooling_scale=1) + notices_so_far())
+    with pytest.raises(ml.UserError, match="pooling_scale was 1 and is now 2"):
+        resume(5)
+
 
 def test_keys_of_a_later_release_are_refused_by_name(here, capsys):
     train_here(here, train_iters=1, save="saved")
