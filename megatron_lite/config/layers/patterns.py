@@ -4,6 +4,7 @@ from collections.abc import Collection
 from difflib import get_close_matches
 from typing import Any
 
+from megatron_lite.config.layers.registry import FFN_TYPES, MIXER_TYPES
 from megatron_lite.config.layers.shared import MAX_LAYERS
 from megatron_lite.config.section import KeyProblem
 
@@ -29,8 +30,7 @@ def entry_list(value: Any, layers: int, key: str, known: Collection[str]) -> lis
                 f"'{name}' layers are not supported. The types here ({', '.join(known)}) give another model"
             )
         if name not in known:
-            nearest = " or ".join(get_close_matches(name, known, n=1) or known)
-            raise ValueError(f"there is no type '{name}'. Did you mean {nearest}? For one of your own, add --plugin")
+            raise ValueError(_unknown_type(name, known))
     if len(entries) != layers:
         raise KeyProblem(
             f"it has {len(entries)} entries for {layers} layers; make them agree, or use `all` as the count",
@@ -38,6 +38,16 @@ def entry_list(value: Any, layers: int, key: str, known: Collection[str]) -> lis
             "num_layers",
         )
     return entries
+
+
+def _unknown_type(name: str, known: Collection[str]) -> str:
+    if name in MIXER_TYPES:
+        return f"'{name}' is a mixer; name it in attention_config"
+    if name in FFN_TYPES:
+        return f"'{name}' is an FFN; name it in ffn_config"
+    nearest = get_close_matches(name, known, n=1)
+    hint = f"Did you mean {nearest[0]}?" if nearest else f"The types are {', '.join(known)}."
+    return f"there is no type '{name}'. {hint} For one of your own, add --plugin"
 
 
 def _expand(value: Any, layers: int) -> list[Entry]:

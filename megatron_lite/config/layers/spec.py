@@ -9,7 +9,7 @@ from pydantic import ValidationError
 from megatron_lite.config import messages
 from megatron_lite.config.conditions import OnlyIf, unmet_condition
 from megatron_lite.config.layers.patterns import Entry, keys_of, name_of
-from megatron_lite.config.layers.registry import FFN_TYPES, MIXER_TYPES, NONE
+from megatron_lite.config.layers.registry import FFN_TYPES, MIXER_TYPES, NONE, types_that_read
 from megatron_lite.config.layers.sublayer import FFNConfig, MixerConfig, SublayerConfig
 from megatron_lite.config.section import KeyProblem
 
@@ -80,6 +80,9 @@ def _sublayer_spec(
     if whole := [key for key in _OF_THE_WHOLE_MODEL if key in own]:
         raise KeyProblem(f"{where}, {whole[0]} cannot differ from the other layers'; set it at the top level", list_key)
     config = types[name]
+    for key in own:
+        if key not in config.model_fields and (owners := types_that_read(key)):
+            raise KeyProblem(f"{where}, {key} cannot be set: it is a key of {' and '.join(owners)}", list_key)
     keys = {key: top_level[key] for key in config.model_fields if key in top_level} | own
     try:
         checked = config(**{key: value for key, value in keys.items() if value is not None})
