@@ -90,7 +90,8 @@ class State(BaseModel):
                 self._point_out_change(name, point)
             named[name] = point
         if dropped := [name for name in self.grid if name not in named]:
-            notice(f"{len(dropped)} earlier run(s), such as {dropped[0]}, are kept but are not in these results")
+            kept = len(self.runs) - len(named)
+            notice(f"{kept} earlier run(s), such as {dropped[0]}, are kept but are not in these results")
         self.grid = {name: redact_data(point.settings) for name, point in named.items()}
         return named
 
@@ -100,7 +101,8 @@ class State(BaseModel):
         return next(r.name for r in runs if r.name.lower() not in taken and not (r.save.exists() or r.log_dir.exists()))
 
     def _point_out_change(self, name: str, point: Point) -> None:
-        if earlier := next((other for other, settings in self.grid.items() if settings == point.settings), None):
+        earlier = next((other for other, settings in self.grid.items() if settings == point.settings), point.name)
+        if earlier != name and earlier in self.runs:
             keys = differing_keys([dict(dotted(self.runs[each].config)) for each in (earlier, name)])
             notice(
                 f"the config has changed in {', '.join(keys) or 'a hidden value'}, so new runs start, under new names"

@@ -102,6 +102,10 @@ def test_a_changed_grid_trains_only_what_is_new_and_a_changed_config_gets_new_na
     assert list(sweep("--grid train_iters=[5] --set optimizer.params.lr=1")) == ["train_iters-5_v2"]
     assert "has changed in optimizer.params.lr" in capsys.readouterr().err and column("name") == ["train_iters-5_v2"]
     assert sweep("--grid train_iters=[5]") == {} and column("name") == ["train_iters-5"]
+    capsys.readouterr()
+    assert list(sweep("--grid train_iters=[6] --set weight_decay=0.3")) == ["train_iters-6_v2"]
+    printed = capsys.readouterr().err
+    assert "has changed in weight_decay" in printed and "4 earlier run(s)" in printed
 
     Path("out").rename("moved")
     assert sweep("--grid train_iters=[5] --output moved") == {}
