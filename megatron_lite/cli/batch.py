@@ -7,6 +7,7 @@ from operator import itemgetter
 from typing import Any
 
 from megatron_lite.cli.options import add_config_arguments, config_from, positive_integer, world_size
+from megatron_lite.utils.notices import notice
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -32,6 +33,11 @@ def run(arguments: argparse.Namespace) -> None:
     )
     require_room_for_batch(args, samples)
     batch = batch_of_step(args, arguments.step, arguments.world_size)
+    if arguments.text and (largest := max(map(max, batch.tokens))) >= batch.tokenizer.vocab_size:
+        notice(
+            f"the batch has ids up to {largest:,}, and the tokenizer only {batch.tokenizer.vocab_size:,}, so the text "
+            "leaves some out. Name the tokenizer that made the data"
+        )
     key, show = ("text", batch.tokenizer.decode) if arguments.text else ("tokens", list)
 
     def in_detail(row: int) -> dict[str, Any]:

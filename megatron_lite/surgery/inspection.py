@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import shlex
 from collections import defaultdict
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ from megatron_lite.checkpoint.folder import is_step_folder, refuse_foreign, step
 from megatron_lite.checkpoint.manifest import MANIFEST
 from megatron_lite.data.cache import ENTRY_NAME, description_of
 from megatron_lite.data.documents import open_documents
+from megatron_lite.monitoring.record_format import RECORD_FILE
 from megatron_lite.utils.errors import CheckpointError, DataError
 
 INSPECT_VERSION = 1
@@ -31,12 +33,20 @@ def inspect(name: str, eod_id: int | None = None, token_dtype: str | None = None
         kind, facts = "save folder", _save_folder(path)
     elif path.is_dir() and (entries := _cache_entries(path)):
         kind, facts = "cache", {"entries": entries, "bytes": sum(each["bytes"] for each in entries)}
+    elif inner := _first_of(path, f"*/global_step*/{MANIFEST}", f"checkpoints/*/global_step*/{MANIFEST}"):
+        raise CheckpointError(f"{path} holds save folders. Name one of them, such as {inner.parents[1]}")
+    elif _first_of(path, RECORD_FILE, f"*/{RECORD_FILE}"):
+        raise DataError(f"{path} holds logs. To see them, run `megatron-lite report {shlex.quote(name)}`.")
     else:
         try:
             kind, facts = "token file", _token_file(os.fspath(path), eod_id, token_dtype)
         except DataError as error:
             raise DataError(f"{error} `inspect` takes a checkpoint, a save folder, token files or a cache.") from None
     return {"version": INSPECT_VERSION, "kind": kind, "path": os.path.abspath(path)} | facts
+
+
+def _first_of(folder: Path, *patterns: str) -> Path | None:
+    return min((path for pattern in patterns for path in folder.glob(pattern)), default=None)
 
 
 def _checkpoint(checkpoint: Checkpoint) -> Facts:

@@ -2,6 +2,7 @@
 
 import json
 
+import numpy as np
 import pytest
 
 from megatron_lite.cli import main
@@ -96,6 +97,13 @@ def test_hostfiles_of_other_launchers(tmp_path):
         select_slots(LaunchConfig(), read("a\nb\n"))
     with pytest.raises(ConfigError, match=r"line 2: .* each host of a range"):
         read("a slots=2\nnode[1-4] slots=2\n")
+
+
+def test_the_text_of_a_batch_says_when_it_leaves_ids_out(tmp_path, capsys):
+    np.save(tmp_path / "ids.npy", np.array([97, 98, 50256] * 200, dtype="uint16"))
+    run = write_config(tmp_path, data_path=tmp_path / "ids.npy")
+    assert main(["batch", str(run), "--step", "1", "--text"]) == 0
+    assert "ids up to 50,256, and the tokenizer only 512" in capsys.readouterr().err
 
 
 def test_command_lines_as_people_type_them(tmp_path, capsys):

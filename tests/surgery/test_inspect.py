@@ -71,6 +71,14 @@ def test_files_without_an_index(tmp_path, inspect):
     assert documents[-2].tolist() == [7, 0] and documents.lengths.tolist() == [3, 2, 3] * 2
 
 
+def test_a_folder_of_runs_points_to_what_to_ask(tmp_path, capsys):
+    train_here(tmp_path, save=tmp_path / "sweep/checkpoints/a", log_dir=tmp_path / "sweep/logs/a", train_iters=1)
+    for folder in ("sweep", "sweep/checkpoints", "sweep/logs", "sweep/logs/a"):
+        assert main(["inspect", str(tmp_path / folder)]) == 2
+        advice = "megatron-lite report" if "logs" in folder else f"such as {tmp_path}/sweep/checkpoints/a"
+        assert advice in capsys.readouterr().err
+
+
 def test_anything_else_is_refused(tmp_path, capsys):
     (tmp_path / "empty").mkdir()
     for path in (write_corpus(tmp_path), tmp_path / "absent", tmp_path / "empty", tmp_path / "global_step3"):
