@@ -1,4 +1,5 @@
 import os
+import signal
 import sys
 
 import pytest
@@ -11,6 +12,8 @@ os.environ["WANDB_ERROR_REPORTING"] = "false"
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # each of the many processes would compile the package again
 sys.dont_write_bytecode = False
+# Started as a background job, the suite would hand an ignored Ctrl-C down to the commands that it interrupts.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 LONGEST_FILES = (
     *("test_rehearsal.py", "test_layouts.py", "test_slurm_cluster.py", "test_backends.py", "test_local.py"),
