@@ -42,7 +42,10 @@ def preload():
 
 
 def serve(listener):
-    while sys.stdin not in select.select([sys.stdin, listener], [], [])[0]:
+    events = select.poll()  # select() refuses descriptors above 1023
+    events.register(sys.stdin, select.POLLIN)
+    events.register(listener, select.POLLIN)
+    while sys.stdin.fileno() not in dict(events.poll()):
         client, _ = listener.accept()
         if os.fork() == 0:
             listener.close()
