@@ -1,6 +1,7 @@
 import base64
 import json
 import weakref
+from pathlib import Path
 
 import pytest
 import sentencepiece
@@ -11,12 +12,13 @@ from safetensors.torch import load_file, save_file
 
 from megatron_lite import load_config
 from megatron_lite.checkpoint import Checkpoint
+from megatron_lite.cli import main
 from megatron_lite.config.data import TokenizerConfig
 from megatron_lite.config.model import ModelConfig
 from megatron_lite.data import load_tokenizer as read_tokenizer
 from megatron_lite.interop import settings
 from megatron_lite.interop.hf_export import export_model
-from megatron_lite.interop.hf_folder import write_shards
+from megatron_lite.interop.hf_folder import download, write_shards
 from megatron_lite.interop.hf_tokenizer import write_tokenizer
 from megatron_lite.interop.hf_tokenizer_check import compare_tokenizers
 from megatron_lite.utils.notices import forget_notices
@@ -253,21 +255,32 @@ def test_models_trained_on_two_tensor_ranks_go_out_and_imported_ones_train_on(tm
 
 
 @pytest.mark.slow
+def test_a_name_is_fetched_from_the_hub_and_its_weights_only_when_needed(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "hub"))
+    name = "sentence-transformers/all-MiniLM-L6-v2"  # small, and of a kind that is refused
+    assert main(["import", name, str(tmp_path / "ours")]) == 2 and "bert" in capsys.readouterr().err
+    (folder,) = (tmp_path / "hub").glob("*/snapshots/*")
+    assert (folder / "tokenizer.json").exists() and not (folder / "model.safetensors").exists()
+    assert download(name, None, weights=True) == folder and not list(folder.glob("*.bin"))
+    assert load_file(folder / "model.safetensors")["embeddings.word_embeddings.weight"].shape == (30522, 384)
+
+
+@pytest.mark.slow
 def test_pythia_gives_the_same_greedy_text_and_the_same_tensors_back(tmp_path, capsys):
     import huggingface_hub
 
     name, prompt = "EleutherAI/pythia-70m", "The history of mathematics begins"
-    run(capsys, "import", name, tmp_path / "ours")
-    theirs = hf.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
-    tokenizer = hf.AutoTokenizer.from_pretrained(name)
+    # File by file, since a mirror may serve this model without listing it.
+    for file in ("config.json", "tokenizer.json", "tokenizer_config.json", "model.safetensors"):
+        folder = Path(huggingface_hub.hf_hub_download(name, file)).parent
+    run(capsys, "import", folder, tmp_path / "ours")
+    theirs = hf.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    tokenizer = hf.AutoTokenizer.from_pretrained(folder)
     given = tokenizer(prompt, return_tensors="pt").input_ids
     expected = tokenizer.decode(theirs.generate(given, max_new_tokens=50, do_sample=False)[0, given.shape[1] :])
     assert run(capsys, "generate", tmp_path / "ours", "--prompt", prompt, "--max-tokens", 50).out == expected + "\n"
 
     run(capsys, "export", tmp_path / "ours", tmp_path / "back", "--no-check")
-    original, back = (
-        load_file(huggingface_hub.hf_hub_download(name, "model.safetensors")),
-        tensors_in(tmp_path / "back"),
-    )
+    original, back = load_file(folder / "model.safetensors"), tensors_in(tmp_path / "back")
     assert all(key.endswith(("attention.bias", "masked_bias", "inv_freq")) for key in original.keys() - back.keys())
     assert all(torch.equal(value, original[key]) for key, value in back.items())
