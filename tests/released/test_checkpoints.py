@@ -17,9 +17,12 @@ def run(request, release_folder):
     return probes.stored(f"{request.param}.json")
 
 
-def assert_same_curve(log_dir, expected, first_step):
+def assert_same_curve(log_dir, expected, first_step, late_norms=1e-4):
     for name, values in probes.curve(log_dir).items():
-        assert values == pytest.approx(expected[name][first_step:], rel=1e-5 if "loss" in name else 1e-4), name
+        for step, (value, wanted) in enumerate(zip(values, expected[name][first_step:], strict=True), first_step + 1):
+            is_late_norm = name == "train/grad_norm" and step > SAVED_STEP
+            tolerance = late_norms if is_late_norm else 1e-5 if "loss" in name else 1e-4
+            assert value == pytest.approx(wanted, rel=tolerance), (name, step)
 
 
 def assert_same_weights(folder, expected, tolerance):
@@ -47,5 +50,7 @@ def test_its_seed_gives_the_same_initial_values_curve_and_stored_parameters(run)
     assert_same_weights(f"{save}/global_step0", run["initial"], tolerance=1e-5)
     if save == "registered":
         return
-    assert_same_curve(log_dir, run["curve"], first_step=0)
+    # The hybrid amplifies rounding: on another processor, the release itself misses its later norms by up to 1.1e-3.
+    # The test above holds those steps to 1e-4, from the release's own weights.
+    assert_same_curve(log_dir, run["curve"], first_step=0, late_norms=3e-3 if save == "hybrid" else 1e-4)
     assert_same_weights(f"{save}/global_step{SAVED_STEP}", run["saved"], tolerance=1e-3)
