@@ -51,10 +51,11 @@ class _LayerCheck:
 
     def _differences(self, expected: Tensor) -> Iterator[tuple[str, Tensor]]:
         x, other, middle = self._x, self._other, self._length // 2 | 1  # odd, so inside any chunk
-        for forward in (self._forward, self._forward_in_training):
-            for cut in (1, middle, self._length - 1):
-                changed = torch.cat([x[:, :cut], other[:, cut:]], dim=1)
-                yield "causal", (forward(changed) - forward(x))[:, :cut]
+        in_training = self._forward_in_training(x)
+        for cut in (1, middle, self._length - 1):
+            changed = torch.cat([x[:, :cut], other[:, cut:]], dim=1)
+            yield "causal", (self._forward(changed) - expected)[:, :cut]
+            yield "causal", (self._forward_in_training(changed) - in_training)[:, :cut]
         yield "rows", torch.cat([self._forward(row) for row in x.split(1)]) - expected
         yield "cache", self._decode(x, middle) - expected
 
@@ -63,9 +64,10 @@ class _LayerCheck:
             starts = torch.tensor([[middle - 2], [middle + 1]], device=self._device)
             is_second = torch.arange(self._length, device=self._device) >= starts
             documents, changed = is_second.int(), torch.where(is_second[..., None], x, other)
-            for forward in (self._forward, self._forward_in_training):
-                yield "documents", (forward(changed, documents) - forward(x, documents))[is_second]
-            yield "cache", self._decode(x, middle, documents) - self._forward(x, documents)
+            masked, in_training = self._forward(x, documents), self._forward_in_training(x, documents)
+            yield "documents", (self._forward(changed, documents) - masked)[is_second]
+            yield "documents", (self._forward_in_training(changed, documents) - in_training)[is_second]
+            yield "cache", self._decode(x, middle, documents) - masked
 
     def _forward(self, x: Tensor, documents: Tensor | None = None) -> Tensor:
         return self._layer(x.flatten(0, 1).clone(), Context((len(x), x.shape[1]), documents)).view_as(x)
