@@ -50,6 +50,11 @@ def steps_in(folder: Path) -> dict[int, Path]:
     return dict(sorted(steps.items()))
 
 
+def save_folder_below(folder: Path) -> Path | None:
+    """The first subfolder with a checkpoint, to suggest to somebody who named its parent."""
+    return min((each.parents[1] for each in folder.glob(f"*/global_step*/{MANIFEST}")), default=None)
+
+
 def latest_in(folder: Path) -> str | None:
     try:
         return (folder / LATEST).read_text(encoding="utf-8-sig", errors="replace").strip()

@@ -4,8 +4,16 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
-from megatron_lite.checkpoint.folder import LATEST, is_step_folder, latest_in, refuse_foreign, step_named, steps_in
-from megatron_lite.checkpoint.manifest import MANIFEST, DamagedCheckpoint, Origin, read_manifest
+from megatron_lite.checkpoint.folder import (
+    LATEST,
+    is_step_folder,
+    latest_in,
+    refuse_foreign,
+    save_folder_below,
+    step_named,
+    steps_in,
+)
+from megatron_lite.checkpoint.manifest import DamagedCheckpoint, Origin, read_manifest
 from megatron_lite.checkpoint.reader import Checkpoint
 from megatron_lite.config.checkpoint import CheckpointConfig
 from megatron_lite.utils.errors import CheckpointError
@@ -200,5 +208,5 @@ def _stop_unless_fresh(config: CheckpointConfig, source: LoadSource, damage: Dam
             f"no_load_optim goes on from the weights in load, but there is no checkpoint in {config.load}"
         )
     is_above_save = config.save is not None and Path(config.save).resolve().is_relative_to(source.folder.resolve())
-    if not is_above_save and (inner := min(source.folder.glob(f"*/global_step*/{MANIFEST}"), default=None)):
-        raise CheckpointError(f"there is no checkpoint in {config.load} itself. Did you mean load: {inner.parents[1]}?")
+    if not is_above_save and (inner := save_folder_below(source.folder)):
+        raise CheckpointError(f"there is no checkpoint in {config.load} itself. Did you mean load: {inner}?")

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from megatron_lite.checkpoint import WEIGHT, Checkpoint
-from megatron_lite.checkpoint.folder import is_step_folder, refuse_foreign, steps_in
+from megatron_lite.checkpoint.folder import is_step_folder, refuse_foreign, save_folder_below, steps_in
 from megatron_lite.checkpoint.manifest import MANIFEST
 from megatron_lite.data.cache import ENTRY_NAME, description_of
 from megatron_lite.data.documents import open_documents
@@ -33,9 +33,9 @@ def inspect(name: str, eod_id: int | None = None, token_dtype: str | None = None
         kind, facts = "save folder", _save_folder(path)
     elif path.is_dir() and (entries := _cache_entries(path)):
         kind, facts = "cache", {"entries": entries, "bytes": sum(each["bytes"] for each in entries)}
-    elif inner := _first_of(path, f"*/global_step*/{MANIFEST}", f"checkpoints/*/global_step*/{MANIFEST}"):
-        raise CheckpointError(f"{path} holds save folders. Name one of them, such as {inner.parents[1]}")
-    elif _first_of(path, RECORD_FILE, f"*/{RECORD_FILE}"):
+    elif inner := save_folder_below(path) or save_folder_below(path / "checkpoints"):
+        raise CheckpointError(f"{path} holds save folders. Name one of them, such as {inner}")
+    elif any(path.glob(RECORD_FILE)) or any(path.glob(f"*/{RECORD_FILE}")):
         raise DataError(f"{path} holds logs. To see them, run `megatron-lite report {shlex.quote(name)}`.")
     else:
         try:
@@ -43,10 +43,6 @@ def inspect(name: str, eod_id: int | None = None, token_dtype: str | None = None
         except DataError as error:
             raise DataError(f"{error} `inspect` takes a checkpoint, a save folder, token files or a cache.") from None
     return {"version": INSPECT_VERSION, "kind": kind, "path": os.path.abspath(path)} | facts
-
-
-def _first_of(folder: Path, *patterns: str) -> Path | None:
-    return min((path for pattern in patterns for path in folder.glob(pattern)), default=None)
 
 
 def _checkpoint(checkpoint: Checkpoint) -> Facts:
