@@ -190,7 +190,6 @@ def test_ctrl_c_during_an_import_gives_no_traceback(tmp_path, program):
         env={"PYTHONPATH": f"{tmp_path}:{ROOT}"},
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     )
     process.stdout.readline()
     time.sleep(0.05)

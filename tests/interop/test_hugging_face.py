@@ -12,7 +12,6 @@ from safetensors.torch import load_file, save_file
 
 from megatron_lite import load_config
 from megatron_lite.checkpoint import Checkpoint
-from megatron_lite.cli import main
 from megatron_lite.config.data import TokenizerConfig
 from megatron_lite.config.model import ModelConfig
 from megatron_lite.data import load_tokenizer as read_tokenizer
@@ -258,7 +257,7 @@ def test_models_trained_on_two_tensor_ranks_go_out_and_imported_ones_train_on(tm
 def test_a_name_is_fetched_from_the_hub_and_its_weights_only_when_needed(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "hub"))
     name = "sentence-transformers/all-MiniLM-L6-v2"  # small, and of a kind that is refused
-    assert main(["import", name, str(tmp_path / "ours")]) == 2 and "bert" in capsys.readouterr().err
+    assert "bert" in run(capsys, "import", name, tmp_path / "ours", expect=2).err
     (folder,) = (tmp_path / "hub").glob("*/snapshots/*")
     assert (folder / "tokenizer.json").exists() and not (folder / "model.safetensors").exists()
     assert download(name, None, weights=True) == folder and not list(folder.glob("*.bin"))

@@ -17,7 +17,7 @@ from megatron_lite.cli import VERBS, deepy, main
 from megatron_lite.config.args import setting_keys
 from megatron_lite.plugins import loading
 from megatron_lite.plugins.registry import registered, unregister_after
-from megatron_lite.utils.notices import notices_so_far
+from megatron_lite.utils.notices import forget_notices, notices_so_far
 from tests.interop.models import run
 from tests.support import ROOT, command, python, series, train_here, write_config
 
@@ -160,7 +160,9 @@ def test_a_resume_points_out_changed_code_and_keys(here):
     ml.load_model("saved")
     code, keys = notices_so_far()[-2:]
     assert "pooling.py has changed" in code and keys.endswith("may change its result: pooling_scale")
-    assert any("pooling_scale" in each for each in resume(4, pooling_scale=1) + notices_so_far())
+    forget_notices()
+    resume(4, pooling_scale=1)
+    assert keys in notices_so_far()
     with pytest.raises(ml.UserError, match="pooling_scale was 1 and is now 2"):
         resume(5)
 
