@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from megatron_lite.config.optimizers import declares_key
 from megatron_lite.config.reader import Setting
 from megatron_lite.utils.errors import ConfigError
 
@@ -76,7 +77,8 @@ def _tidy_optimizer(settings: dict[str, Setting]) -> None:
     params = {
         name: value
         for name, value in optimizer["params"].items()
-        if name not in _IMPLEMENTATION and not (name in _AS_ALWAYS and value is _AS_ALWAYS[name])
+        if declares_key(optimizer.get("type"), name)
+        or not (name in _IMPLEMENTATION or (name in _AS_ALWAYS and value is _AS_ALWAYS[name]))
     }
     if (decay := params.pop("weight_decay", None)) is not None:
         if _value(settings, "weight_decay") is None:

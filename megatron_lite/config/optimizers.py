@@ -1,6 +1,6 @@
 """The `optimizer` block: the types that it can name, each with the class of its `params`."""
 
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, SerializeAsAny, ValidationInfo, field_validator, model_validator
 
@@ -40,7 +40,53 @@ class BuiltInParams(AdamParams):
     """SGD's momentum. By default none."""
 
 
-OPTIMIZER_TYPES: dict[str, type[OptimizerParams]] = dict.fromkeys((*_ADAM_NAMES, "lion", "sgd"), BuiltInParams)
+class MuonParams(AdamParams):
+    """The names are those of `torch.optim.Muon`, and DeepSpeed's `muon_lr`. `betas` and `eps` are AdamW's."""
+
+    momentum: Momentum = 0.95
+    """The decay rate of the mean gradient that is orthogonalised."""
+
+    nesterov: bool = True
+    """Orthogonalise Nesterov's momentum, and not the plain one."""
+
+    ns_steps: Annotated[int, Field(ge=1, lt=100)] = 5
+    """Newton-Schulz iterations."""
+
+    ns_coefficients: tuple[float, float, float] = (3.4445, -4.775, 2.0315)
+    """An iteration takes each singular value s to a s + b s^3 + c s^5."""
+
+    adjust_lr_fn: Literal["match_rms_adamw", "original"] | None = None
+    """The factor on a step. By default `match_rms_adamw`, 0.2 sqrt(max(rows, columns)), with which AdamW's rate suits
+    Muon. `original` is sqrt(max(1, rows / columns)), as in DeepSpeed and by default in torch."""
+
+    muon_lr: Annotated[float, Field(gt=0)] | None = None
+    """Muon's own peak rate, which the schedule scales like `lr`. By default `lr`. It needs `adjust_lr_fn`."""
+
+    @property
+    def rate_ratio(self) -> float:
+        return self.muon_lr / self.lr if self.muon_lr else 1.0
+
+    @model_validator(mode="after")
+    def _check_own_rate(self) -> Self:
+        if self.muon_lr and not self.adjust_lr_fn:
+            raise ValueError(
+                "muon_lr needs adjust_lr_fn, which says what the rate means: original for a rate such as 0.02 from "
+                "DeepSpeed or torch, or match_rms_adamw for one like AdamW's"
+            )
+        if self.muon_lr and not self.lr:
+            raise ValueError("muon_lr follows the schedule of lr, so lr must be above 0")
+        return self
+
+
+OPTIMIZER_TYPES: dict[str, type[OptimizerParams]] = {
+    **dict.fromkeys((*_ADAM_NAMES, "lion", "sgd"), BuiltInParams),
+    "muon": MuonParams,
+}
+
+_DEEPSPEED_MUON_KEYS = {
+    "adam_lr": "Write AdamW's rate as lr, and Muon's as muon_lr",
+    "ns_method": "Remove it: the iteration is the standard one, which DeepSpeed's gram equals but for rounding",
+}
 
 _UNREAD = {"adam": ["momentum"], "lion": ["eps", "momentum"], "sgd": ["betas", "eps"]}
 
@@ -51,13 +97,17 @@ def add_optimizer_type(name: str, params: type[OptimizerParams]) -> None:
     register("optimizer", name, params, OPTIMIZER_TYPES)
 
 
+def declares_key(optimizer_type: object, key: str) -> bool:
+    return key in OPTIMIZER_TYPES.get(_canonical(str(optimizer_type)), OptimizerParams).model_fields
+
+
 class OptimizerChoice(Section):
     type: str = "adam"
-    """`adam`, `lion`, `sgd`, or one that a plugin registers. `adam`, `adamw`, `cpu_adam` and `cpu_torch_adam` are all
-    AdamW; where it runs is set by `zero_optimization.offload_optimizer`."""
+    """`adam`, `muon`, `lion`, `sgd`, or one that a plugin registers. `adam`, `adamw`, `cpu_adam` and `cpu_torch_adam`
+    are all AdamW; where it runs is set by `zero_optimization.offload_optimizer`."""
 
     params: SerializeAsAny[BuiltInParams] = Field(default={}, validate_default=True)
-    """The optimizer's own settings. A plugin's optimizer has `lr`, and the keys that it declares."""
+    """The optimizer's own settings. Muon has more, below. A plugin's has `lr`, and the keys that it declares."""
 
     @property
     def family(self) -> str:
@@ -81,6 +131,7 @@ class OptimizerChoice(Section):
             for key in (key for key in given if key not in params.model_fields and key != "weight_decay"):
                 nearest = nearest_key(str(key), params.model_fields)
                 advice = f"Did you mean '{nearest}'?" if nearest else f"Its keys are {', '.join(params.model_fields)}"
+                advice = _DEEPSPEED_MUON_KEYS.get(key, advice) if params is MuonParams else advice
                 raise ValueError(f"{name} has no key '{key}'. {advice}")
         return params.model_validate(given)
 

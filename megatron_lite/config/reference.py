@@ -14,6 +14,7 @@ from megatron_lite.config.deepspeed_args import NO_EFFECT, OWN_KEYS, REFUSED, Pa
 from megatron_lite.config.layers.registry import fields_of, sublayer_types, types_that_read
 from megatron_lite.config.neox_keys import HINTS, MIRRORS, UNSUPPORTED, UNSUPPORTED_FAMILIES
 from megatron_lite.config.older_keys import DEEPSPEED_KEYS, OLDER
+from megatron_lite.config.optimizers import MuonParams
 from megatron_lite.config.section import Section, inner_section
 
 INTRODUCTION = """\
@@ -32,6 +33,9 @@ def key_reference() -> str:
         parts.append(_key_table(name.capitalize(), section.model_fields))
         if name == "model":
             parts += [_key_table(title, fields) for title, fields in _layer_keys(section).items()]
+        if name == "optimization":
+            own = {key: field for key, field in MuonParams.model_fields.items() if key not in ("lr", "betas", "eps")}
+            parts.append(_key_table("Muon", {f"optimizer.params.{key}": field for key, field in own.items()}))
 
     rows = _grouped(HINTS)
     text = "These GPT-NeoX keys cannot change a result. They are accepted, and listed at start-up."

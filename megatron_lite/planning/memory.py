@@ -7,6 +7,7 @@ import torch
 from megatron_lite.allocator import largest_reused_bytes
 from megatron_lite.kernels.linear_cross_entropy.chunked import LOGITS_PER_CHUNK
 from megatron_lite.planning.workload import PipelineStage, Workload
+from megatron_lite.training.engine.whole_matrices import ROUND_BYTES_PER_ELEMENT, ROUND_ELEMENTS
 
 CPU_PROCESS_BYTES = 580e6
 """Python with torch, DeepSpeed and the compiled kernels loaded, as measured on Linux."""
@@ -42,7 +43,7 @@ def _moments(work: Workload, stage: PipelineStage) -> list[Memory]:
     on_cpu, offloads = statistics.device.type == "cpu", work.layout.zero_optimization.offloads
     shard = work.zero_shard(stage)
     masters = shard * statistics.master_bytes if zero else 0
-    state = shard * statistics.master_bytes * statistics.state_count
+    state = shard * statistics.state_bytes - (shard - work.owned_share(stage)) * statistics.whole_matrices.state_bytes
     offloaded = state + 2 * masters if offloads else 0  # with the masters' gradients
     lasting = {
         "weights": value * stage.parameters / (work.sizes.dp_size if zero == 3 else 1),
@@ -79,7 +80,11 @@ def _moments(work: Workload, stage: PipelineStage) -> list[Memory]:
             gradients.bucket * (zero > 1) + pending + is_first * is_added * matrix,
         ),
         "the gradients' reduction": (gradients.complete, 0, gradients.bucket + (zero == 1) * value * shard),
-        "the optimizer's step": (gradients.reduced, 0, 0 if offloads else gradients.flattened),
+        "the optimizer's step": (
+            gradients.reduced,
+            0,
+            max(0 if offloads else gradients.flattened, _round_bytes(work, stage)),
+        ),
     }
     by_kind = [lasting | dict(zip(_PASSING, figures, strict=True)) for figures in moments.values()]
     if on_cpu:
@@ -88,6 +93,13 @@ def _moments(work: Workload, stage: PipelineStage) -> list[Memory]:
         Memory({kind: int(size) for kind, size in kinds.items()}, stage.number, moment, 0 if on_cpu else int(offloaded))
         for moment, kinds in zip(moments, by_kind, strict=True)
     ]
+
+
+def _round_bytes(work: Workload, stage: PipelineStage) -> float:
+    """The buffers of an optimizer that works on whole matrices. At ZeRO stage 0, all ranks get each new weight."""
+    matrices, copies = work.statistics.whole_matrices, work.zero_shard(stage) / max(1, work.owned_share(stage))
+    elements = max(matrices.largest, min(ROUND_ELEMENTS, matrices.share * work.owned_share(stage)))
+    return elements * max(ROUND_BYTES_PER_ELEMENT, 8 * copies)
 
 
 def _in_flight(work: Workload, stage: PipelineStage) -> int:

@@ -189,10 +189,12 @@ def _describe_candidate(candidate: Candidate) -> dict[str, Any]:
 
 
 def _checkpoint_bytes(statistics: ModelStatistics) -> int:
-    states = 0 if statistics.args.checkpoint.no_save_optim else statistics.state_count
+    states = 0 if statistics.args.checkpoint.no_save_optim else statistics.state_bytes
     specs, weights = statistics.whole.specs, statistics.whole.weights
     return sum(
-        round(spec.sharding.numel * (4 if spec.fp32 else statistics.master_bytes) * (1 + states))
+        round(
+            spec.sharding.numel * (4 / statistics.master_bytes if spec.fp32 else 1) * (statistics.master_bytes + states)
+        )
         if weights[name].requires_grad
         else spec.sharding.numel * statistics.dtype.itemsize
         for name, spec in specs.items()

@@ -67,8 +67,16 @@ def traffic(work: Workload, stage: PipelineStage) -> Traffic:
         data = 2 * gradients * reductions + (zero > 0) * work.value_bytes * managed
     data *= ring_share(sizes.dp_size)
     data += ring_share(work.expert_copies) * stage.divided_experts * (wire * reductions + work.value_bytes)
+    data += _matrix_traffic(work, stage)
     dispatched = sizes.micro * sum(work.statistics.block_cost(depth, layout).dispatched for depth in stage.depths)
     return Traffic(sizes.accumulation * (blocks + ends), pipeline, data, sizes.accumulation * dispatched)
+
+
+def _matrix_traffic(work: Workload, stage: PipelineStage) -> float:
+    """In fp32: weights and gradients to the owners of whole matrices, and weights back to all that hold them."""
+    owned, held = work.owned_share(stage), work.zero_shard(stage)
+    holders = work.world_size // work.layout.pipe_size if work.zero["stage"] == 3 else work.layout.tensor_size
+    return 4 * work.statistics.whole_matrices.share * (3 * owned * ring_share(holders) + held - owned)
 
 
 @dataclass(frozen=True)
@@ -170,5 +178,6 @@ def _optimizer(work: Workload, stage: PipelineStage) -> tuple[Launch, ...]:
     """Summing the micro-batches' gradients, then updating the master weights and the optimizer's state."""
     statistics, shard = work.statistics, work.zero_shard(stage)
     accumulation = 3 * work.value_bytes * stage.trained * (work.sizes.accumulation - 1)
-    update = 2 * shard * (work.value_bytes + statistics.master_bytes * (2 + statistics.state_count))
-    return (Launch("vector", 0, 0, accumulation + update),)
+    update = 2 * shard * (work.value_bytes + 2 * statistics.master_bytes + statistics.state_bytes)
+    flops = statistics.whole_matrices.flops * work.owned_share(stage) / work.sizes.micro  # a launch's are per sample
+    return Launch("vector", 0, 0, accumulation + update), *[Launch("matmul", flops, 0, 0)] * bool(flops)

@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -16,12 +16,14 @@ from megatron_lite.config.schedule import BatchConfig, BatchSizes
 from megatron_lite.model import Build, LanguageModel
 from megatron_lite.model.adaptation import adapt
 from megatron_lite.model.float8 import choose_layers
+from megatron_lite.model.parameters import ParameterSpec
 from megatron_lite.model.stages import balance_stages
 from megatron_lite.parallel.mesh import Group
 from megatron_lite.planning.tracing import BlockCost, trace_block
 from megatron_lite.training.assembly import DTYPES
 from megatron_lite.training.engine.deepspeed_config import engine_config
 from megatron_lite.training.optim.assignment import Optimizers
+from megatron_lite.training.optim.matrices import matrices_in
 
 
 class PipelineStage(NamedTuple):
@@ -36,6 +38,16 @@ class PipelineStage(NamedTuple):
     largest_block: int
     head_flops: float
     """Per token, forward."""
+
+
+class WholeMatrixCost(NamedTuple):
+    """Of an optimizer such as Muon. All but the last are for each trained parameter, on average."""
+
+    share: float
+    state_bytes: float
+    flops: float
+    largest: int
+    """The elements of one matrix."""
 
 
 class ModelStatistics:
@@ -56,13 +68,31 @@ class ModelStatistics:
         return 2 if self.dtype == torch.bfloat16 and self.args.precision.pure_bf16 else 4
 
     @cached_property
-    def state_count(self) -> float:
-        """The optimizer's numbers for each trained one, on average. Adam's if the config names no optimizer."""
+    def state_bytes(self) -> float:
+        """The optimizer's, for each trained parameter on average. Adam's if the config names no optimizer."""
         if self.args.optimization.optimizer is None:
-            return 2
-        optimizers, whole = Optimizers(self.args.optimization), self.whole
-        trained = [spec for name, spec in whole.specs.items() if whole.weights[name].requires_grad]
-        return sum(map(optimizers.state_size, trained)) / max(1, sum(spec.sharding.numel for spec in trained))
+            return 2 * self.master_bytes
+        optimizers = Optimizers(self.args.optimization)
+        return sum(optimizers.state_bytes(spec, self.master_bytes) for spec in self._trained) / self._trained_count
+
+    @cached_property
+    def whole_matrices(self) -> WholeMatrixCost:
+        optimizers = Optimizers(self.args.optimization) if self.args.optimization.optimizer else None
+        if optimizers is None or optimizers.matrix is None:
+            return WholeMatrixCost(0, 0, 0, 0)
+        taken = list(filter(optimizers.takes_whole, self._trained))
+        shapes = [matrix.region.shape for spec in taken for matrix in matrices_in(spec.sharding)]
+        sizes, flops = list(map(math.prod, shapes)), sum(optimizers.matrix.flops(*shape) for shape in shapes)
+        state, count = sum(optimizers.state_bytes(spec, 4) for spec in taken), self._trained_count
+        return WholeMatrixCost(sum(sizes) / count, state / count, flops / count, max(sizes, default=0))
+
+    @cached_property
+    def _trained(self) -> list[ParameterSpec]:
+        return [spec for name, spec in self.whole.specs.items() if self.whole.weights[name].requires_grad]
+
+    @cached_property
+    def _trained_count(self) -> int:
+        return max(1, sum(spec.sharding.numel for spec in self._trained))
 
     def block_cost(self, depth: int, layout: LayoutConfig) -> BlockCost:
         float8 = self._float8_layers(depth, layout.tensor_size)
@@ -193,6 +223,10 @@ class Workload:
         """The parameters that one rank updates. Divided experts are sharded at every ZeRO stage."""
         others = stage.trained - stage.divided_experts
         return others / (self.sizes.dp_size if self.zero["stage"] else 1) + stage.divided_experts / self.expert_copies
+
+    def owned_share(self, stage: PipelineStage) -> float:
+        """The parameters of which one rank owns the whole matrices. Those are divided at ZeRO stage 0 too."""
+        return replace(self, zero=self.zero | {"stage": 1}).zero_shard(stage)
 
     def kept_gathered(self, stage: PipelineStage) -> float:
         """The parameters that ZeRO-3 does not release after the forward pass, since it will soon need them again."""

@@ -222,10 +222,15 @@ def watched_part(watched: range, first: int, count: int) -> tuple[int, slice]:
 
 
 class ReferenceOptimizer:
-    """The textbook formulas, or a plugin's own on whole tensors. The run rounds its moments to `state_dtype`."""
+    """The textbook formulas, or a plugin's own on whole tensors.
 
-    def __init__(self, config: OptimizerConfig, state_dtype: torch.dtype) -> None:
-        self._config, self._state_dtype, self.updates = config, state_dtype, 0
+    The run rounds its moments to `state_dtype`, and the results of Muon's matmuls to `iteration_dtype`.
+    """
+
+    def __init__(self, config: OptimizerConfig, state_dtype: torch.dtype, iteration_dtype: torch.dtype) -> None:
+        self._config, self._state_dtype, self._iteration_dtype, self.updates = config, state_dtype, iteration_dtype, 0
+        self.rounding: dict[str, float] = {}
+        """For each of Muon's parameters, the summed effect of that rounding on its last update."""
         self._moments: dict[tuple[str, int], Tensor] = {}
         self._optimizers = Optimizers(config)
         self._states: dict[str, list[State]] = {}
@@ -240,9 +245,9 @@ class ReferenceOptimizer:
             weight, spec = model.weights[name].data, model.specs[name]
             decay = 0.0 if spec.role.replace("convolution", "matrix") in config.no_weight_decay else config.weight_decay
             step = OptimizerStep(rate * spec.lr_multiplier, decay, self.updates)
-            if self._optimizers.name_for(spec) in registered("optimizer"):
-                before = weight.clone()
-                self._plugin_update(name, spec, weight, gradient * clip, step)
+            if (chosen := self._optimizers.name_for(spec)) in ("Muon", *registered("optimizer")):
+                before, update = weight.clone(), self._muon_update if chosen == "Muon" else self._plugin_update
+                update(name, spec, weight, gradient * clip, step)
                 sizes[name] = float(before.sub_(weight).abs_().sum())
                 continue
             old = [self._moments.get((name, index), gradient.new_zeros(())).float() for index in range(2)]
@@ -254,13 +259,33 @@ class ReferenceOptimizer:
             sizes[name] = float(change.abs_().sum())
         return sizes
 
+    def _muon_update(
+        self, name: str, spec: ParameterSpec, weight: Tensor, gradient: Tensor, step: OptimizerStep
+    ) -> None:
+        settings: Any = self._config.choice.params
+        beta, lr = settings.momentum, step.lr * (settings.muon_lr / settings.lr if settings.muon_lr else 1)
+        mean = self._moments[name, 0] = beta * self._moments.get((name, 0), 0) + (1 - beta) * gradient.double()
+        direction = beta * mean + (1 - beta) * gradient if settings.nesterov else mean
+        self.rounding[name] = 0.0
+        for matrix, own in zip(_matrices(spec, weight), _matrices(spec, direction), strict=True):
+            rows, columns = matrix.shape
+            is_original = settings.adjust_lr_fn == "original"
+            scale = max(1, rows / columns) ** 0.5 if is_original else 0.2 * max(rows, columns) ** 0.5
+            exact, rounded = (_newton_schulz(own, settings, each) for each in (torch.float64, self._iteration_dtype))
+            matrix.copy_(matrix - lr * (scale * exact + step.weight_decay * matrix))
+            self.rounding[name] += lr * scale * float((rounded - exact).abs().sum())
+
     def _plugin_update(
         self, name: str, spec: ParameterSpec, weight: Tensor, gradient: Tensor, step: OptimizerStep
     ) -> None:
         optimizers = self._optimizers
         if optimizers.takes_whole(spec):
-            states = self._states.get(name) or optimizers.new_matrix_states(spec, weight.device)
-            optimizers.update_matrices(spec, weight, gradient, states, step)
+            assert optimizers.matrix is not None
+            weights, gradients = (_matrices(spec, each) for each in (weight, gradient))
+            shapes = ((len(each), each.shape[1]) for each in weights)
+            states = self._states.get(name) or [optimizers.new_matrix_state(1, each, weight.device) for each in shapes]
+            for matrix, own_gradient, state in zip(weights, gradients, states, strict=True):
+                optimizers.matrix.update_stack(matrix[None], own_gradient[None], state, step)
         else:
             kinds = optimizers.elementwise.state_names
             states = self._states.get(name) or [{kind: torch.zeros_like(weight) for kind in kinds}]
@@ -286,6 +311,29 @@ class ReferenceOptimizer:
                 mean = (settings.momentum or 0.0) * mean + gradient
                 return mean, [mean]
         raise NotImplementedError(f"the reference has no {self._config.choice.family}")
+
+
+def _matrices(spec: ParameterSpec, logical: Tensor) -> list[Tensor]:
+    """Views of each fused part, and of each matrix in a stack."""
+    parts, axis = spec.sharding.parts, spec.sharding.axis or 0
+    found = list(logical.split(list(parts), axis)) if parts else [logical]
+    while found[0].dim() > 2:
+        found = [inner for each in found for inner in each]
+    return [each for each in found if each.numel()]
+
+
+def _newton_schulz(matrix: Tensor, settings: Any, rounds_to: torch.dtype) -> Tensor:
+    """X becomes a X + (b A + c A A) X, where A = X X^T. The sums are in fp32 unless `rounds_to` is wider."""
+
+    def stored(values: Tensor) -> Tensor:
+        return values.to(rounds_to).to(torch.promote_types(rounds_to, torch.float32))
+
+    (a, b, c), is_tall = settings.ns_coefficients, len(matrix) > matrix.shape[1]
+    X = stored((matrix.T if is_tall else matrix) / max(float(matrix.norm()), 1e-7))
+    for _ in range(settings.ns_steps):
+        A = stored(X @ X.T)
+        X = stored(a * X + stored(b * A + c * (A @ A)) @ X)
+    return X.T if is_tall else X
 
 
 @contextmanager

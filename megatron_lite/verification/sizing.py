@@ -17,6 +17,8 @@ from megatron_lite.config.schedule import BatchSizes
 from megatron_lite.model import Build, Context, LanguageModel
 from megatron_lite.model.float8 import ALIGNMENT
 from megatron_lite.model.linear import Linear
+from megatron_lite.training.optim.assignment import Optimizers
+from megatron_lite.training.optim.matrices import matrices_in
 from megatron_lite.utils.errors import UserError
 from megatron_lite.utils.units import format_bytes
 from megatron_lite.verification.reference import reference_build
@@ -35,6 +37,7 @@ class _Speed(NamedTuple):
 
 _SPEEDS = {"cuda": _Speed(7, 1.5e5, 7e11, 3e13, 2e8), "cpu": _Speed(10, 1e5, 3e9, 5e10, 1e7)}
 _PASSES = 8  # forward, again, and backward at twice that; in fp32, and in the run's precision
+_UPDATE_PASSES = 3  # Muon's iteration in float64 at half the speed, and with the run's rounding
 _BYTES_PER_PARAMETER = 28  # the weights and gradients of both, and two moments
 _MEMORY_SHARE = 0.4  # the rest is the run's
 _LARGEST_CPU_PASS = 1 << 30
@@ -138,6 +141,7 @@ class _Costs:
     def __init__(self, args: NeoXArgs, device: torch.device) -> None:
         self._whole = LanguageModel(Build(args.model))
         self._types = [args.model.first_like(depth) for depth in range(args.model.num_layers)]
+        self._optimizers = Optimizers(args.optimization)
         self._curves = {depth: _fit_layer(args, depth, device) for depth in set(self._types)}
 
     def parameters(self, depths: list[int]) -> int:
@@ -155,7 +159,14 @@ class _Costs:
             + sizes.samples * (written + self._logit_bytes(length) / 4) / speed.bytes
             + sizes.tokens * sum(layer.flops_per_token(length) for layer in layers) / speed.flops
         )
-        return _PASSES * forward + self._in_layers(set(depths)) / speed.parameters
+        updates = _UPDATE_PASSES * self._update_flops(depths) / speed.flops
+        return _PASSES * forward + updates + self._in_layers(set(depths)) / speed.parameters
+
+    def _update_flops(self, depths: list[int]) -> int:
+        names, optimizer = tuple(f"blocks.{depth}." for depth in depths), self._optimizers.matrix
+        specs = (spec for name, spec in self._whole.specs.items() if name.startswith(names))
+        matrices = (each for spec in filter(self._optimizers.takes_whole, specs) for each in matrices_in(spec.sharding))
+        return sum(optimizer.flops(*each.region.shape) for each in matrices) if optimizer else 0
 
     def _in_layers(self, depths: set[int]) -> int:
         names = tuple(f"blocks.{depth}." for depth in depths)

@@ -83,7 +83,7 @@ class StepCheck:
                 self._references.append(Reference(args, self._device, rounds_to))
         has_bf16_moments = args.precision.pure_bf16 and self._engine.dtype == torch.bfloat16
         self._master_dtype = torch.bfloat16 if has_bf16_moments else torch.float32
-        self._optimizer = ReferenceOptimizer(args.optimization, self._master_dtype)
+        self._optimizer = ReferenceOptimizer(args.optimization, self._master_dtype, self._iteration_dtype())
         self._reference_loss = self._reference_norm = self._rounded_loss = self._rounded_norm = math.nan
         self._update_sizes: dict[str, float] = {}
 
@@ -109,6 +109,13 @@ class StepCheck:
                 self._note("grad_norm", "", abs(total - expected), expected, abs(self._rounded_norm - expected))
             self._follow_weights()
         return self._found, None
+
+    def _iteration_dtype(self) -> torch.dtype:
+        """Of Muon's matmuls. TF32 has the digits of fp16."""
+        if self._engine.dtype != torch.float32:
+            return torch.bfloat16
+        uses_tf32 = self._engine.device.type == "cuda" and self._trainer.args.precision.allow_tf32
+        return torch.float16 if uses_tf32 else torch.float32
 
     @contextmanager
     def _comparing_before_each_update(self) -> Iterator[None]:
@@ -245,7 +252,7 @@ class StepCheck:
                 dtype = torch.float32 if spec.fp32 else self._master_dtype
                 error = _excess(whole.to(self._device), expected, dtype)
                 if spec.update is None:
-                    self._note("update", name, error, size)
+                    self._note("update", name, error, size, self._optimizer.rounding.get(name, 0.0))
                 else:  # each reference has summed its own statistics
                     rounding = _excess(self._references[-1].model.weights[name], expected, dtype)
                     self._note("buffer", name, error, size, rounding)

@@ -22,7 +22,7 @@ from megatron_lite.parallel.sharding import Sharding
 from megatron_lite.planning.workload import ModelStatistics
 from megatron_lite.training.engine.whole_matrices import assign_owners
 from megatron_lite.training.lookup import batch_of_step
-from megatron_lite.training.optim.assignment import Optimizers
+from megatron_lite.training.optim.matrices import matrices_in
 from megatron_lite.training.optim.optimizers import OPTIMIZERS
 from megatron_lite.training.trainer import Trainer
 from megatron_lite.verification.reference import reference_build
@@ -155,7 +155,7 @@ def test_summary_metrics_plan_and_resume_know_both_optimizers(tmp_path, monkeypa
         sizes |= {kind: sizes[kind] + saved.read(name, kind).numel() for kind in saved.kinds_of(name)}
     parameters = sizes.pop("weight") - 2 * (16 + 48 + 1)
     assert summary["model"].startswith(f"{parameters:,} parameters")
-    assert ModelStatistics(config(tmp_path), CPU).state_count * parameters == pytest.approx(sum(sizes.values()))
+    assert ModelStatistics(config(tmp_path), CPU).state_bytes * parameters == pytest.approx(4 * sum(sizes.values()))
 
     with pytest.raises(ml.UserError, match=r"trained with adafactor.*no_load_optim"):
         run(tmp_path, "other", load=saved.path, optimizer=RMS_PROP)
@@ -319,18 +319,20 @@ def test_the_config_of_an_optimizer_needs_no_torch():
     assert json.loads(subprocess.check_output([sys.executable, "-c", code], cwd=ROOT)) == 0
 
 
-def test_each_of_a_stack_and_each_fused_part_is_a_matrix(tmp_path):
-    shape = (3, 10, 4)
-    spec = ParameterSpec(shape, {"tp": Sharding(shape, 1, (2, 8))}, None, "matrix")
-    states = Optimizers(config(tmp_path).optimization).new_matrix_states(spec, CPU)
-    assert [tuple(state["momentum"].shape) for state in states] == [(2, 4)] * 3 + [(8, 4)] * 3
+def test_each_of_a_stack_and_each_fused_part_is_a_matrix():
+    logical = torch.arange(120).view(3, 10, 4)
+    found = [each.of(logical).tolist() for each in matrices_in(Sharding((3, 10, 4), 1, (2, 8)))]
+    assert found == logical[:, :2].tolist() + logical[:, 2:].tolist()
 
 
-def test_owners_have_equal_loads():
-    sizes = {f"{depth}.{index}": size for depth in range(5) for index, size in enumerate((16, 12, 4, 16))}
-    owned = assign_owners(sizes, 4)
-    assert sorted(itertools.chain(*owned)) == sorted(sizes)
-    assert [sum(map(sizes.get, names)) for names in owned] == [60] * 4
+def test_owners_have_equal_loads_and_hold_their_matrices_where_they_can():
+    sizes = {(depth, index): size for depth in range(5) for index, size in enumerate((16, 12, 4, 16))}
+    for holders in (range(4), [0]):
+        owned = assign_owners(sizes, dict.fromkeys(sizes, holders), 4)
+        assert sorted(itertools.chain(*owned)) == sorted(sizes)
+        assert [sum(map(sizes.get, keys)) for keys in owned] == [60] * 4
+    owned = assign_owners(sizes, {key: [key[0]] for key in sizes}, 5)
+    assert [{depth for depth, _ in keys} for keys in owned] == [{rank} for rank in range(5)]
 
 
 def test_a_parameter_can_be_split_along_two_mesh_axes():

@@ -12,7 +12,7 @@ from megatron_lite.kernels.operations import OPERATIONS
 from megatron_lite.parallel.tensor import TensorParallel
 from megatron_lite.training import trainer
 from megatron_lite.training.engine.engine import Engine
-from megatron_lite.training.optim import optimizers
+from megatron_lite.training.optim import muon, optimizers
 from megatron_lite.verification import sizing
 
 
@@ -146,3 +146,8 @@ def killed_after_saving(patch):
 
     save = trainer.Trainer.save
     patch.setattr(trainer.Trainer, "save", go_no_further)
+
+
+def muon_one_iteration_short(patch):
+    orthogonalise = muon.orthogonalise
+    patch.setattr(muon, "orthogonalise", lambda x, coefficients, steps, dtype: orthogonalise(x, coefficients, 4, dtype))

@@ -52,7 +52,7 @@ class Engine:
         self._shards_weights = config["zero_optimization"]["stage"] == 3
         point_deepspeed_at(device)
 
-        self.optimizers = optimizers = Optimizers(args.optimization)
+        self.optimizers = optimizers = Optimizers(args.optimization, dtype)
         self._unmanaged = kept_from_deepspeed(model, dtype)
         experts = divided_experts(model)
         managed = [name for name in model.weights if name not in (*self._unmanaged, *experts)]

@@ -3,22 +3,24 @@
 import math
 
 import torch
-from torch import Tensor
 
 from megatron_lite.config.optimization import OptimizerConfig
 from megatron_lite.model.parameters import ParameterSpec
-from megatron_lite.training.optim.base import MatrixOptimizer, OptimizerStep, State, matrices_in
-from megatron_lite.training.optim.optimizers import OPTIMIZERS, AdamW, KahanAdamW
+from megatron_lite.training.optim.base import MatrixOptimizer, OptimizerStep, State
+from megatron_lite.training.optim.matrices import matrices_in
+from megatron_lite.training.optim.optimizers import OPTIMIZERS, AdamW, KahanAdamW, Update
 
 
 class Optimizers:
     """The config's optimizer. If it works on whole matrices, also the AdamW that takes the other parameters."""
 
-    def __init__(self, config: OptimizerConfig) -> None:
+    def __init__(self, config: OptimizerConfig, dtype: torch.dtype = torch.float32) -> None:
         self._config, params = config, config.choice.params
         chosen = (KahanAdamW if config.kahan_summation else OPTIMIZERS[config.choice.family])(params)
         self.matrix = chosen if isinstance(chosen, MatrixOptimizer) else None
         self.elementwise = AdamW(params) if self.matrix else chosen
+        if self.matrix:
+            self.matrix.model_dtype = dtype
 
     @property
     def state_names(self) -> list[str]:
@@ -30,36 +32,26 @@ class Optimizers:
 
     def name_for(self, spec: ParameterSpec) -> str:
         family = self._config.choice.family
-        return "AdamW" if family == "adam" or (self.matrix and not self.takes_whole(spec)) else family
+        family = "adam" if self.matrix and not self.takes_whole(spec) else family
+        return {"adam": "AdamW", "muon": "Muon"}.get(family, family)
 
     def weight_decay(self, spec: ParameterSpec) -> float:
         role = "matrix" if spec.role == "convolution" else spec.role  # the key counts them together
         return 0.0 if role in self._config.no_weight_decay else self._config.weight_decay
 
-    def state_size(self, spec: ParameterSpec) -> int:
-        """The elements that are kept for a trained parameter, over all ranks."""
-        if not self.takes_whole(spec):
-            return len(self.elementwise.state_names) * math.prod(spec.shape)
-        states = self.new_matrix_states(spec, torch.device("meta"))
-        return sum(each.numel() for state in states for each in state.values())
+    def state_bytes(self, spec: ParameterSpec, master_bytes: int) -> int:
+        """What is kept for a trained parameter, over all ranks."""
+        if self.matrix is None or not self.takes_whole(spec):
+            return master_bytes * len(self.elementwise.state_names) * math.prod(spec.shape)
+        states = (self.matrix.state_shapes(*each.region.shape) for each in matrices_in(spec.sharding))
+        return 4 * sum(math.prod(shape) for state in states for shape in state.values())
 
-    def new_matrix_states(self, spec: ParameterSpec, device: torch.device) -> list[State]:
-        """One for each matrix in the parameter."""
+    def new_matrix_state(self, count: int, shape: tuple[int, int], device: torch.device) -> State:
+        """Of a stack of `count` matrices."""
         assert self.matrix is not None
-        matrices = _matrices(spec, torch.empty(spec.shape, device="meta"))
-        return [
-            {name: torch.zeros(shape, dtype=torch.float32, device=device) for name, shape in shapes.items()}
-            for shapes in (self.matrix.state_shapes(*each.shape) for each in matrices)
-        ]
+        shapes = self.matrix.state_shapes(*shape)
+        return {kind: torch.zeros(count, *each, dtype=torch.float32, device=device) for kind, each in shapes.items()}
 
-    def update_matrices(
-        self, spec: ParameterSpec, weight: Tensor, gradient: Tensor, states: list[State], step: OptimizerStep
-    ) -> None:
-        """`weight` and `gradient` are the parameter's logical tensors."""
-        assert self.matrix is not None
-        for matrix, own_gradient, state in zip(_matrices(spec, weight), _matrices(spec, gradient), states, strict=True):
-            self.matrix.update(matrix, own_gradient, state, step)
-
-
-def _matrices(spec: ParameterSpec, tensor: Tensor) -> list[Tensor]:
-    return list(matrices_in(tensor, spec.sharding.axis, spec.sharding.parts))
+    def matrix_step(self, spec: ParameterSpec, number: int, update: Update) -> OptimizerStep:
+        """For one of the matrices in a parameter."""
+        return update.for_parameters(self.weight_decay(spec), spec.lr_multiplier)

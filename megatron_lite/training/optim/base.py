@@ -1,6 +1,5 @@
 """The base classes of optimizers. An optimizer is only its formula: the engine stores, shards and saves the state."""
 
-from collections.abc import Iterator
 from typing import Any, ClassVar, NamedTuple
 
 import torch
@@ -59,17 +58,18 @@ class MatrixOptimizer(Optimizer):
 
     roles: ClassVar[tuple[ParameterRole, ...]] = ("matrix",)
     """Of the parameters that it takes."""
+    model_dtype = torch.float32
+    """That of the run's own matmuls."""
 
     def state_shapes(self, outputs: int, inputs: int) -> dict[str, Shape]:
         """Of one matrix's state. Override it for state that is not of the matrix's own shape."""
         return dict.fromkeys(self.state_names, (outputs, inputs))
 
+    def update_stack(self, weights: Tensor, gradients: Tensor, state: State, step: OptimizerStep) -> None:
+        """Matrices of one shape, [matrices, outputs, inputs]. Override it in place of `update` to batch the matmuls."""
+        for index, (weight, gradient) in enumerate(zip(weights, gradients, strict=True)):
+            self.update(weight, gradient, {kind: values[index] for kind, values in state.items()}, step)
 
-def matrices_in(tensor: Tensor, axis: int | None, parts: Shape | None) -> Iterator[Tensor]:
-    """Views of the matrices in a logical tensor [..., outputs, inputs], which has `parts` along `axis`."""
-    for part in (tensor,) if axis is None or parts is None else tensor.split(list(parts), axis):
-        if part.dim() == 2:
-            yield part
-        else:
-            for inner in part:
-                yield from matrices_in(inner, None, None)
+    def flops(self, outputs: int, inputs: int) -> int:
+        """Of the matmuls in one matrix's update, for `plan`."""
+        return 0

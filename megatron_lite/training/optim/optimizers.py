@@ -9,6 +9,7 @@ from torch.optim.adam import adam
 from megatron_lite.config.optimizers import AdamParams, OptimizerParams, add_optimizer_type
 from megatron_lite.plugins.registry import require_subclass
 from megatron_lite.training.optim.base import MatrixOptimizer, Optimizer, OptimizerStep, State
+from megatron_lite.training.optim.muon import Muon
 
 
 class Update(NamedTuple):
@@ -90,7 +91,7 @@ def _adam_constants(params: AdamParams) -> tuple[float, float, float]:
     return *(params.betas or (0.9, 0.999)), params.eps or 1e-8
 
 
-OPTIMIZERS: dict[str, type[Optimizer]] = {"adam": AdamW, "lion": Lion, "sgd": SGD}
+OPTIMIZERS: dict[str, type[Optimizer]] = {"adam": AdamW, "lion": Lion, "sgd": SGD, "muon": Muon}
 
 
 def register_optimizer(name: str, optimizer: type[Optimizer], params: type[OptimizerParams] | None = None) -> None:
