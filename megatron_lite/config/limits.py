@@ -52,7 +52,7 @@ LIMITS = (
         "channels, heads, groups or experts",
         (
             *("hidden_size", "head_size", "num_attention_heads", "num_kv_heads", "expansion_factor"),
-            *("q_lora_rank", "kv_lora_rank", "qk_rope_head_size", "lora.rank"),
+            *("mup_base_hidden_size", "q_lora_rank", "kv_lora_rank", "qk_rope_head_size", "lora.rank"),
             *("mamba_state_size", "mamba_conv_width", "mamba2_state_size", "mamba2_head_size", "mamba2_groups"),
             *("mamba_dt_rank", "mamba3_state_size", "mamba3_head_size", "mamba3_groups", "v_head_size"),
             *("deltanet_key_heads", "deltanet_value_heads", "deltanet_key_head_size", "deltanet_value_head_size"),

@@ -1,6 +1,6 @@
 """The model's keys: its vocabulary and its list of layers. Each mixer and FFN type adds its own, from `layers/`."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from functools import cache, cached_property
 from typing import Annotated, Any, Self
@@ -15,6 +15,7 @@ from megatron_lite.config.layers.shared import SAME_FUNCTION
 from megatron_lite.config.layers.spec import LayerSpec, SublayerSpec, layer_spec
 from megatron_lite.config.layers.sublayer import MixerConfig, SublayerConfig
 from megatron_lite.config.section import ONE_OR_MANY, KeyProblem, Positive
+from megatron_lite.config.spelling import nearest_key
 
 _WITH_BOTH_HALVES = OnlyIf(
     lambda keys: any(layer.mixer and layer.ffn for layer in keys.layer_kinds), "no layer has both a mixer and an FFN"
@@ -93,6 +94,24 @@ class ModelConfig(EmbeddingKeys):
             layers[depth] = layers[depth]._replace(ffn=replace(experts, name=name, config=config))
             outcomes.append(outcome)
         return self._with_layers(layers), list(dict.fromkeys(outcomes))
+
+    def at_base_width(self) -> Self:
+        def narrowed(half: Any) -> Any:
+            return half and replace(half, config=half.config.at_base_width())
+
+        kinds = {id(layer): LayerSpec(*map(narrowed, layer)) for layer in self.layer_kinds}
+        return super().at_base_width()._with_layers([kinds[id(layer)] for layer in self.layers])
+
+    def keys_in_layers(self, keys_for: Callable[[SublayerConfig], Mapping[str, Any]]) -> dict[str, Any]:
+        """The two lists of layers, with what `keys_for` gives for each mixer and FFN written into its entry."""
+
+        def entry(half: SublayerSpec[SublayerConfig] | None) -> Entry:
+            if half is None or half.config.is_whole_layer:
+                return half.name if half else registry.NONE
+            return {"type": half.name, **half.config.model_dump(include={*half.own_keys}), **keys_for(half.config)}
+
+        mixers, ffns = ([entry(half) for half in halves] for halves in zip(*self.layers, strict=True))
+        return {"attention_config": mixers, "ffn_config": ffns, "moe_expert_interval": 1}
 
     def keys_without_dropout(self) -> dict[str, Any]:
         """The keys that turn every dropout off, if there is any. A dropout is a key whose name ends so, or jitter."""
@@ -247,6 +266,22 @@ class ModelConfig(EmbeddingKeys):
         for key in self.model_fields_set:
             if asks_for_something(self, key) and (condition := self._why_inert(key)) and condition.refuse:
                 raise KeyProblem(condition.otherwise, key)
+        return self
+
+    @model_validator(mode="after")
+    def _check_mup(self) -> Self:
+        if self.use_mup and self.mup_base_hidden_size is None:
+            raise KeyProblem(
+                f"set mup_base_hidden_size to the width that you tune on, which for this model is {self.hidden_size}. "
+                "It takes the place of GPT-NeoX's base_shapes_file",
+                "use_mup",
+            )
+        sizes = {key for key, value in self if value is None or type(value) is int} - ModelConfig.model_fields.keys()
+        for part in (self, *(each.config for each in self.sublayers)):
+            if odd := [key for key in part.mup_width_keys or () if key not in sizes]:
+                nearest = nearest_key(odd[0], sizes)
+                advice = f"Did you mean '{nearest}'?" if nearest else "Name keys such as ffn_hidden_size"
+                raise KeyProblem(f"'{odd[0]}' is not a size of a mixer or an FFN. {advice}", "mup_width_keys")
         return self
 
 

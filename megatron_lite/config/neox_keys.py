@@ -49,6 +49,7 @@ _HINTS_BY_REASON = {
     "one thread reads the memory-mapped data ahead": "num_workers",
     "the head is always split by vocabulary, which gives the same logits": "output_layer_parallelism",
     "stages are balanced by cost": "pipe_partition_method",
+    "muP's base shapes follow from `mup_base_hidden_size`": "base_shapes_file mup_width_scale",
     "rotary tables are rebuilt, never stored": "rotary_save_freqs_buffer",
     "`log_interval` paces the log": "steps_per_print",
     "initial weights are the same on every device": "use_cpu_initialization",
@@ -81,9 +82,6 @@ _OPTIONS_BY_FEATURE = {
     "the experts of GPT-NeoX's older releases": " ".join(
         [*OLDER_EXPERT_KEYS, "create_moe_param_group enable_expert_tensor_parallelism moe_type use_tutel"]
     ),
-    "muP": """
-        base_shapes_file mup_attn_temp mup_embedding_mult mup_init_scale mup_output_temp mup_rp_embedding_mult
-        mup_width_scale""",
     "offloading to NVMe": " ".join(
         _inside(f"zero_optimization.offload_{what}", _NVME) for what in ("optimizer", "param")
     ),
@@ -140,7 +138,6 @@ class Unsupported(NamedTuple):
 _TRANSFORMER_ENGINE = Unsupported(
     "Transformer Engine", "Removing the key trains its layers in `precision`, without float8; see `float8_recipe`"
 )
-_MUP = Unsupported("muP", OTHER_MODEL)
 POST_TRAINING_OBJECTIVES = ("dpo", "kto", "rm", "reinforce")
 POST_TRAINING = Unsupported(
     "DPO, KTO, REINFORCE and reward models", "Without its keys, a run trains on the next token instead"
@@ -166,6 +163,9 @@ UNSUPPORTED = {
     "opt_pos_emb_offset": Unsupported("OPT's position offset", OTHER_MODEL, 0),
     "reset_attention_mask": Unsupported("resetting attention alone", _DOCUMENTS),
     "reset_position_ids": Unsupported("resetting positions alone", _DOCUMENTS),
+    "save_base_shapes": Unsupported(
+        "muP's shapes file", "Set `mup_base_hidden_size` in its place. Without this key the run trains"
+    ),
     "scheduler": Unsupported("DeepSpeed's schedulers", "Write the same schedule with `lr_decay_style` and `warmup`"),
     "serve_model_weights": Unsupported("serving weights to a sampler", SAME_RESULT),
     "soft_prompt_tuning": Unsupported("soft prompts", "Removing the key trains all weights instead; see `lora`"),
@@ -177,7 +177,7 @@ UNSUPPORTED = {
         f"zero_optimization.zero_quantized_{what}": Unsupported("ZeRO++", "Removing the key sends them unquantised")
         for what in ("gradients", "weights")
     },
-    **dict.fromkeys(("use_mup", "coord_check", "save_base_shapes"), _MUP),
+    "coord_check": Unsupported("the coordinate check", "Removing the key trains instead"),
     **dict.fromkeys(
         ("te_columnparallel", "te_fp8_mha", "te_layernorm_mlp", "te_mha", "te_rowparallel"), _TRANSFORMER_ENGINE
     ),
@@ -196,7 +196,6 @@ UNSUPPORTED_FAMILIES = {
     "comet_": UNSUPPORTED["use_comet"],
     "dpo_": POST_TRAINING,
     "kto_": POST_TRAINING,
-    "mup_": _MUP,
     "rpe_": Unsupported("T5's relative positions", OTHER_MODEL),
     "te_": _TRANSFORMER_ENGINE,
 }

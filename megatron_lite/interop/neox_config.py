@@ -13,6 +13,7 @@ from megatron_lite.config.older_keys import in_current_spelling
 from megatron_lite.config.reader import Setting
 from megatron_lite.config.section import KeyProblem
 from megatron_lite.interop.layers import attention_of
+from megatron_lite.utils.errors import ConfigError
 from megatron_lite.utils.notices import notice
 
 # Only these keys are read, so a run may have used any optimizer, launcher or logger.
@@ -21,7 +22,7 @@ _READ = {
     *TokenizerConfig.model_fields,
     *("seq_length", "apply_query_key_layer_scaling", "scaled_upper_triang_masked_softmax_fusion"),
     *("mlp_type", "attention_type", "rmsnorm_fusion"),
-    *("use_mup", "num_experts", "opt_pos_emb_offset"),  # to be refused
+    *("num_experts", "opt_pos_emb_offset"),  # to be refused
     *("soft_prompt_tuning", "te_columnparallel", "te_rowparallel", "te_layernorm_mlp", "te_mha"),
 }
 _PLACEMENT = "rms_norm_epsilon_placement"
@@ -59,6 +60,11 @@ def read_neox_config(files: Sequence[Path], overrides: Mapping[str, Any], eviden
     given = {canonical_key(key): Setting(value, f"--set {key}") for key, value in overrides.items()}
     is_old = evidence.has_old_names or "mlp_type" in settings
     settings = _with_old_mlp(settings, evidence) | given
+    if (mup := settings.get("use_mup")) and mup.value:
+        raise ConfigError(
+            f"use_mup ({mup.origin}): GPT-NeoX's muP scales the logits by a shapes file that is not in the checkpoint, "
+            "so its models cannot be imported"
+        )
     args = NeoXArgs(settings, {file.name: "" for file in files})
     config = args.model
     keys = {key: setting.value for key, setting in in_current_spelling(settings).items()}

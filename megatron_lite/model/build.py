@@ -10,7 +10,7 @@ from megatron_lite.config.layers.shared import SharedKeys
 from megatron_lite.config.layout import LayoutConfig
 from megatron_lite.config.precision import KernelConfig
 from megatron_lite.kernels import KernelSelector
-from megatron_lite.model.initialization import Initializer, initializer
+from megatron_lite.model.initialization import Initializer, MethodInit
 from megatron_lite.model.parameters import declare as declare  # its released home
 from megatron_lite.parallel.expert import ExpertParallel
 from megatron_lite.parallel.tensor import TensorParallel
@@ -46,11 +46,11 @@ class Build(Generic[Config]):
 
     @property
     def input_init(self) -> Initializer:
-        return initializer(self.config.init_method, self.config, self.depth)
+        return MethodInit(self.config.init_method, self.config, self.depth)
 
     @property
     def output_init(self) -> Initializer:
-        return initializer(self.config.output_layer_init_method, self.config, self.depth)
+        return MethodInit(self.config.output_layer_init_method, self.config, self.depth)
 
 
 class Constant(nn.Module):

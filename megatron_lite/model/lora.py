@@ -15,6 +15,7 @@ from megatron_lite.model.context import Context
 from megatron_lite.model.dropout import dropout_mask
 from megatron_lite.model.initialization import uniform, zeros
 from megatron_lite.model.linear import ColumnLinear, InnerRowLinear, Linear, RowLinear
+from megatron_lite.model.mup import adapters_with_mup
 from megatron_lite.model.parameters import ParameterSpec, declare
 from megatron_lite.model.vocabulary import Head
 
@@ -35,6 +36,8 @@ class Adapter(nn.Module):
         self.A = declare((config.rank, inputs), init, "matrix", axis=1 if sharding.axis == 1 else None)
         split: dict[str, Any] = {"axis": 0, "parts": own} if sharding.axis == 0 else {}
         self.B = declare((sum(own), config.rank), zeros, "matrix", **split)
+        A, B = vars(self.A), vars(self.B)
+        A["spec"], B["spec"] = adapters_with_mup(A["spec"], B["spec"], spec, part)
 
         # Ranks that hold the same input must drop the same values.
         input_differs = sharding.axis == 1 or (sharding.axis is None and tp.sequence_parallel)

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from typing import Literal, get_args
+from typing import Literal, NamedTuple, get_args
 
 import torch
 from torch import Tensor, nn
@@ -17,6 +17,17 @@ ParameterRole = Literal["embedding", "matrix", "head", "router", "convolution", 
 
 BufferUpdate = Callable[[Tensor, Tensor], object]
 """Changes a buffer in place, given its layer's statistics summed over the global batch."""
+
+
+class Growth(NamedTuple):
+    """A parameter's fan-in and fan-out, as multiples of those in muP's base model.
+
+    Its gradient is multiplied by `outputs`, which makes that the same size at every width, and its rate is divided by
+    `inputs`. That is muP for any optimizer that works element by element (Yang and Littwin 2023).
+    """
+
+    inputs: float = 1.0
+    outputs: float = 1.0
 
 
 @dataclass(frozen=True)
@@ -38,6 +49,9 @@ class ParameterSpec:
     update: BufferUpdate | None = None
     active_share: float = 1.0
     """The part of it that one token passes through."""
+    base: Sharding | None = None
+    """Its shape and parts in muP's base model, if that has another width."""
+    growth: Growth = Growth()  # noqa: RUF009
 
     def __post_init__(self) -> None:
         if self.role not in get_args(ParameterRole):
@@ -51,6 +65,13 @@ class ParameterSpec:
         if self.role == "convolution":
             return math.prod(self.shape[1:])
         return 1 if self.role in ("norm", "bias", "state") else self.shape[-1]
+
+    @property
+    def fan_out(self) -> int:
+        """The outputs of one matrix, or the length of a vector."""
+        if self.role in ("norm", "bias", "state"):
+            return math.prod(self.shape)
+        return self.shape[0 if self.role == "convolution" or len(self.shape) == 1 else -2]
 
     @property
     def sharding(self) -> Sharding:

@@ -17,6 +17,7 @@ from megatron_lite.model.build import Build
 from megatron_lite.model.context import Context, DecodingCache
 from megatron_lite.model.initialization import derived_seed, initial_values
 from megatron_lite.model.layer import build_layer
+from megatron_lite.model.mup import with_mup
 from megatron_lite.model.parameters import ParameterSpec
 from megatron_lite.model.vocabulary import Embedding, Head
 from megatron_lite.utils.errors import ConfigError
@@ -53,6 +54,10 @@ class LanguageModel(nn.Module):
         self.on_progress: Callable[[float], None] | None = None
         """Told of each further fraction of a forward and backward pass."""
         self.specs: dict[str, ParameterSpec] = {name: vars(weight)["spec"] for name, weight in self.weights.items()}
+        if config.width_multiplier != 1:
+            self.specs = with_mup(self.specs, LanguageModel(Build(config.at_base_width()), depths).specs)
+            for name, weight in self.weights.items():
+                vars(weight)["spec"] = self.specs[name]
 
     @property
     def holds_tied_copy(self) -> bool:

@@ -35,7 +35,8 @@ class Embedding(nn.Module):
         super().__init__()
         config = build.config
         self.tp, self.shard, self.pos_emb = build.tp, _shard(build), config.pos_emb
-        self.multiplier = config.embedding_multiplier
+        self.multiplier = config.embedding_multiplier * config.mup_token_factor
+        self.position_multiplier = config.mup_position_factor
         self.weight = declare((config.vocab_size, config.hidden_size), build.input_init, "embedding", axis=0)
         if config.pos_emb == "learned":
             shape = (config.max_position_embeddings, config.hidden_size)
@@ -54,10 +55,11 @@ class Embedding(nn.Module):
             if self.pos_emb == "learned":
                 if context.position is not None:  # a row that has filled the context stays in a static batch
                     positions = positions.clamp_max(len(self.positions) - 1)
-                x = x + F.embedding(positions, self.positions)
+                added = F.embedding(positions, self.positions)
             else:
                 angles = positions[:, None] * self.frequencies.values
-                x = x + torch.cat([angles.sin(), angles.cos()], dim=-1).to(x.dtype)
+                added = torch.cat([angles.sin(), angles.cos()], dim=-1).to(x.dtype)
+            x = x.add(added, alpha=self.position_multiplier)
         return self.dropout(x, context)
 
     def _look_up(self, tokens: Tensor) -> Tensor:
@@ -78,7 +80,8 @@ class Head(nn.Module):
     def __init__(self, build: Build[ModelConfig]) -> None:
         super().__init__()
         config = build.config
-        self.tp, self.shard, self.multiplier = build.tp, _shard(build), config.logits_multiplier
+        self.tp, self.shard = build.tp, _shard(build)
+        self.multiplier = config.logits_multiplier * config.mup_logit_factor
         self.shape = (config.vocab_size, config.hidden_size)
         self.matmul_flops = 2 * config.vocab_size * config.hidden_size
         self.norm = Norm(build, config.hidden_size)

@@ -69,11 +69,11 @@ def test_no_key_of_gpt_neox_is_unknown_at_any_value():
 
 
 def test_an_option_is_a_hint_while_its_feature_is_off():
-    keys = {"moe_loss_coeff": 2, "te_fp8_wgrad": False, "mup_attn_temp": 2.0, "use_flashattn_swiglu": True}
+    keys = {"moe_loss_coeff": 2, "te_fp8_wgrad": False, "mup_width_scale": 4, "use_flashattn_swiglu": True}
     zero = {"stage": 1, "load_from_fp32_weights": False, "offload_optimizer": {"buffer_count": 4, "ratio": 1.0}}
     nested = ["zero_optimization.load_from_fp32_weights", "zero_optimization.offload_optimizer.buffer_count"]
     assert config(**keys, zero_optimization=zero).hints == [*keys, *nested]
-    assert re.fullmatch(r"use_mup .*another model\.", complaint(**keys, use_mup=True))
+    assert re.fullmatch(r"te_mha .*Transformer Engine.*", complaint(**keys, te_mha=True))
     assert "moe_aux_loss_weight" in complaint(**keys, moe_num_experts=8)
     assert "Did you mean 'moe_num_experts'" in complaint(moe_num_expert=8)
     assert "ZeRO++" in complaint(zero_optimization={"stage": 3, "zero_quantized_weights": True})
@@ -158,7 +158,6 @@ def test_spelling_advice_keeps_the_meaning(key, meant):
 @pytest.mark.parametrize(
     "keys",
     [
-        {"use_mup": True},
         {"opt_pos_emb_offset": 2},
         {"pos_emb": "rpe"},
         {"attention_config": ["local", "global"]},

@@ -1,13 +1,15 @@
 """The keys of the mixers `global`, `flash` and `mla`."""
 
 import math
+from collections.abc import Iterator
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
 from megatron_lite.config.conditions import OnlyIf, unmet_condition
-from megatron_lite.config.layers.shared import SAME_FUNCTION, AboveZero, PositionKey, Probability
+from megatron_lite.config.layers.shared import SAME_FUNCTION, WITH_MUP, AboveZero, PositionKey, Probability
 from megatron_lite.config.layers.sublayer import InnerNormKeys, MixerConfig
+from megatron_lite.config.precision import KernelConfig
 from megatron_lite.config.section import Count, Fraction, KeyProblem, Positive, Section
 
 _ROTARY = OnlyIf(lambda keys: keys.pos_emb == "rotary", "pos_emb is not rotary")
@@ -101,6 +103,9 @@ class AttentionConfig(MixerConfig, PositionKey):
     attention_scale: AboveZero | None = None
     """Multiplies the scores before the softmax. By default one over the root of the queries' head size."""
 
+    mup_attn_temp: Annotated[AboveZero, WITH_MUP] = 1.0
+    """Divides the scores before the softmax."""
+
     attention_output_gate: bool = False
     """Multiply the heads' output by the sigmoid of one more projection of the input, as in Qwen3-Next."""
 
@@ -135,15 +140,27 @@ class AttentionConfig(MixerConfig, PositionKey):
         return self.head_width
 
     @property
-    def softmax_scale(self) -> float:
+    def plain_softmax_scale(self) -> float:
         return self.attention_scale or self.query_width**-0.5
+
+    @property
+    def softmax_scale(self) -> float:
+        """Under muP it falls as 1 / head size from the base model's, since queries and keys learn to align."""
+        if not self.use_mup:
+            return self.plain_softmax_scale
+        base = self.at_base_width()
+        return base.plain_softmax_scale * (base.query_width / self.query_width) / self.mup_attn_temp
+
+    @property
+    def width_keys(self) -> tuple[str, ...]:
+        return ("num_attention_heads", "num_kv_heads") if self.head_size else ()
 
     @property
     def has_output_bias(self) -> bool:
         return self.use_bias_in_attn_linear if self.use_bias_in_attn_output is None else self.use_bias_in_attn_output
 
     def function(self) -> dict[str, Any]:
-        is_usual_scale = math.isclose(self.softmax_scale, self.query_width**-0.5)
+        is_usual_scale = math.isclose(self.plain_softmax_scale, self.query_width**-0.5)
         return super().function() | {
             "num_kv_heads": self.kv_heads,
             "head_size": self.head_width,
@@ -155,6 +172,13 @@ class AttentionConfig(MixerConfig, PositionKey):
     def tensor_parallel_sizes(self) -> dict[str, int]:
         return {"num_attention_heads": self.heads, "num_kv_heads": self.kv_heads}
 
+    def notices(self, kernels: KernelConfig) -> Iterator[str]:
+        if self.width_multiplier != 1 and self.head_size is None and self.mup_width_keys is None:
+            yield (
+                f"muP takes the base model to have {self.heads} heads too, of {self.at_base_width().head_width} "
+                f"channels. If its heads have {self.head_width}, as these do, set head_size: {self.head_width}"
+            )
+
     @model_validator(mode="after")
     def _check_heads(self) -> Self:
         if self.num_attention_heads is None:
@@ -162,6 +186,11 @@ class AttentionConfig(MixerConfig, PositionKey):
         if self.head_size is None and self.hidden_size % self.heads:
             raise KeyProblem(
                 "the heads must divide hidden_size; change one, or set head_size", "hidden_size", "num_attention_heads"
+            )
+        if self.use_mup and not self.at_base_width().head_width:
+            raise KeyProblem(
+                f"the base model is too narrow for {self.heads} heads. If it has fewer, set head_size",
+                *("mup_base_hidden_size", "num_attention_heads"),
             )
         if self.heads % self.kv_heads:
             raise KeyProblem("num_kv_heads must divide num_attention_heads", "num_kv_heads", "num_attention_heads")

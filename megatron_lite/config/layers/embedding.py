@@ -3,7 +3,7 @@
 from typing import Annotated
 
 from megatron_lite.config.conditions import OnlyIf
-from megatron_lite.config.layers.shared import SAME_FUNCTION, AboveZero, PositionKey
+from megatron_lite.config.layers.shared import SAME_FUNCTION, WITH_MUP, AboveZero, PositionKey
 from megatron_lite.config.section import Count, Positive
 
 
@@ -29,5 +29,28 @@ class EmbeddingKeys(PositionKey):
     logits_multiplier: AboveZero = 1.0
     """Scales the logits."""
 
+    mup_embedding_mult: Annotated[AboveZero, WITH_MUP] = 1.0
+    """Scales the embedding's output, positions included."""
+
+    mup_rp_embedding_mult: Annotated[
+        AboveZero, OnlyIf(lambda keys: keys.has_absolute_positions, "pos_emb is neither learned nor sinusoidal")
+    ] = 1.0
+    """Scales the positions that are added to the embedding. As in GPT-NeoX, it does so without `use_mup` too."""
+
+    mup_output_temp: Annotated[AboveZero, WITH_MUP] = 1.0
+    """Divides the logits."""
+
     score_head_size: Count = 0
     """The outputs of a linear head beside the vocabulary's, `head.score`. By default what `train_impl` needs."""
+
+    @property
+    def mup_token_factor(self) -> float:
+        return self.mup_embedding_mult if self.use_mup else 1.0
+
+    @property
+    def mup_position_factor(self) -> float:
+        return self.mup_token_factor * self.mup_rp_embedding_mult
+
+    @property
+    def mup_logit_factor(self) -> float:
+        return 1 / (self.width_multiplier * self.mup_output_temp) if self.use_mup else 1.0

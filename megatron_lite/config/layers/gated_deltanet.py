@@ -45,6 +45,10 @@ class GatedDeltaNetConfig(MixerConfig):
     def value_head_size(self) -> int:
         return self.deltanet_value_head_size or self.deltanet_key_head_size
 
+    @property
+    def width_keys(self) -> tuple[str, ...]:
+        return ("deltanet_key_heads", "deltanet_value_heads")
+
     def function(self) -> dict[str, Any]:
         return super().function() | {
             "deltanet_key_heads": self.key_heads,

@@ -38,6 +38,10 @@ class FeedForwardKeys(FFNConfig, InnerSizeKeys):
     supports_cuda_graphs = True
 
     @property
+    def width_keys(self) -> tuple[str, ...]:
+        return (*super().width_keys, "ffn_hidden_size")
+
+    @property
     def reads_mlp_width(self) -> bool:
         return True
 

@@ -84,6 +84,10 @@ class MoEConfig(FeedForwardKeys):
         return self.moe_ffn_hidden_size or self.mlp_width
 
     @property
+    def width_keys(self) -> tuple[str, ...]:
+        return (*super().width_keys, "moe_ffn_hidden_size", "moe_shared_ffn_hidden_size", "moe_latent_size")
+
+    @property
     def reads_mlp_width(self) -> bool:
         return self.moe_ffn_hidden_size is None
 

@@ -1,12 +1,12 @@
-"""The keys that every part of the model reads: its size, its norm and its initial values."""
+"""The keys that every part of the model reads: its size, its norm, its initial values and muP."""
 
 from collections.abc import Iterable
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field
 
 from megatron_lite.config.conditions import OnlyIf, unmet_condition
-from megatron_lite.config.section import Positive, Section
+from megatron_lite.config.section import ONE_OR_MANY, Positive, Section
 
 MAX_LAYERS = 10_000
 GATED_ACTIVATIONS = ("swiglu", "geglu", "reglu", "glu", "bilinear")
@@ -56,6 +56,7 @@ _WITH_STD = ("normal", "scaled_normal", "single_residual_scaled_normal")
 _NORMAL = (*_WITH_STD, "small_init", "wang_init", "xavier_normal", "fan_in_normal", "depth_scaled_fan_in_normal")
 
 _HAS_GAIN = OnlyIf(lambda keys: keys.norm != "non_parametric_layernorm", "the norm has no gain")
+WITH_MUP = OnlyIf(lambda keys: keys.use_mup, "use_mup is off")
 
 AboveZero = Annotated[float, Field(gt=0)]
 Probability = Annotated[float, Field(ge=0, lt=1)]
@@ -109,6 +110,41 @@ class SharedKeys(Section):
     ] = None
     """Truncate every normal initialisation at this many standard deviations."""
 
+    use_mup: bool = False
+    """muP: scale initial values, rates, logits and attention with the width, so that the settings which are best at
+    `mup_base_hidden_size` stay so."""
+
+    mup_base_hidden_size: Annotated[Positive | None, WITH_MUP] = None
+    """The width of the model that the settings were tuned on. At that width muP changes nothing."""
+
+    mup_width_keys: Annotated[tuple[str, ...] | None, ONE_OR_MANY, WITH_MUP] = None
+    """The keys that are smaller in that model, in proportion to `hidden_size`. By default the widths of FFNs and of
+    Mamba, and the head counts where a key sets the head size."""
+
+    mup_init_scale: Annotated[AboveZero, SAME_FUNCTION, WITH_MUP] = 1.0
+    """Multiplies the initial values that `init_method` and `output_layer_init_method` give."""
+
+    @property
+    def width_multiplier(self) -> float:
+        """`hidden_size` over muP's base width, and 1 without muP."""
+        return self.hidden_size / self.mup_base_hidden_size if self.use_mup and self.mup_base_hidden_size else 1.0
+
+    @property
+    def width_keys(self) -> tuple[str, ...]:
+        """The keys of this type that grow with `hidden_size`, unless `mup_width_keys` names others."""
+        return ()
+
+    def sizes_at(self, width: int) -> dict[str, int]:
+        """The values of the keys that grow with the width, in a model with that `hidden_size`."""
+        keys = self.width_keys if self.mup_width_keys is None else self.mup_width_keys
+        sizes = {key: size for key, size in self if key in keys and size}
+        return {key: max(1, round(size * width / self.hidden_size)) for key, size in sizes.items()}
+
+    def at_base_width(self) -> Self:
+        """These keys in muP's base model. Only its shapes are needed, so its heads, for one, need not divide evenly."""
+        width = self.mup_base_hidden_size if self.use_mup and self.mup_base_hidden_size else self.hidden_size
+        return self.model_copy(update=self.sizes_at(width) | {"hidden_size": width, "mup_base_hidden_size": width})
+
     @property
     def norms(self) -> set[str]:
         """The kinds of norm that this part of the model has."""
@@ -128,7 +164,12 @@ class SharedKeys(Section):
 
     def _function_of(self, keys: Iterable[str]) -> dict[str, Any]:
         fields = type(self).model_fields
-        return self.model_dump(include={key for key in keys if SAME_FUNCTION not in fields[key].metadata})
+        kept = {key for key in keys if SAME_FUNCTION not in fields[key].metadata}
+        # muP counts only as far as it changes something, so that a run may turn it on at the base width.
+        idle = {key for key in kept if key.startswith("mup_") and getattr(self, key) == self.default_of(key)}
+        if self.width_multiplier == 1:
+            idle |= {"use_mup", "mup_base_hidden_size", "mup_width_keys"}
+        return self.model_dump(include=kept - idle)
 
 
 class PositionKey(SharedKeys):

@@ -15,7 +15,7 @@ from megatron_lite.config.section import KeyProblem
 
 Config = TypeVar("Config", bound=SublayerConfig, covariant=True)
 
-_OF_THE_WHOLE_MODEL = ("num_layers", "hidden_size")
+_OF_THE_WHOLE_MODEL = ("num_layers", "hidden_size", "use_mup", "mup_base_hidden_size")
 
 
 @dataclass(frozen=True)

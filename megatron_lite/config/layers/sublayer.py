@@ -128,6 +128,10 @@ class InnerSizeKeys(SublayerConfig):
         return True
 
     @property
+    def width_keys(self) -> tuple[str, ...]:
+        return ("intermediate_size",)
+
+    @property
     def inner_size(self) -> int:
         return self.intermediate_size or int((self.expansion_factor or self.default_expansion) * self.hidden_size)
 

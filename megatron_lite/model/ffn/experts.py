@@ -4,10 +4,9 @@ Tensor parallelism splits each expert by hidden channels, as it does an MLP. Exp
 """
 
 import math
-from functools import partial
 
 import torch
-from torch import Generator, Tensor, nn
+from torch import Tensor, nn
 
 from megatron_lite.config.layers.moe import MoEConfig
 from megatron_lite.kernels.grouped_matmul.grouping import group_by_expert
@@ -25,7 +24,7 @@ class StackedLinear(nn.Module):
         config, tp = build.config, build.tp
         shape, share = (config.moe_num_experts, sum(outputs), inputs), config.moe_top_k / config.moe_num_experts
         parts = None if by_rows else outputs
-        weight = declare(shape, partial(_each_matrix, init), "matrix", axis=2 if by_rows else 1, parts=parts)
+        weight = declare(shape, init, "matrix", axis=2 if by_rows else 1, parts=parts)
         self.weight = for_each_expert(weight, share)
         bias = declare(shape[:2], zeros, "bias", axis=None if by_rows else 1, parts=parts)
         self.bias = for_each_expert(bias, share) if config.moe_use_bias else None
@@ -83,8 +82,3 @@ class Experts(nn.Module):
 
     def _one_hot(self, experts: Tensor, like: Tensor) -> Tensor:
         return (experts[:, None] == torch.arange(self.local_experts, device=like.device)).to(like.dtype)
-
-
-def _each_matrix(init: Initializer, stack: Tensor, generator: Generator) -> None:
-    for matrix in stack:
-        init(matrix, generator)

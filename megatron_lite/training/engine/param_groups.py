@@ -22,8 +22,9 @@ def param_groups(model: LanguageModel, names: Iterable[str], optimizers: Optimiz
         if model.weights[name].requires_grad:
             spec = model.specs[name]
             settings = {
-                "weight_decay": optimizers.weight_decay(spec),
-                "lr_multiplier": spec.lr_multiplier,
+                "weight_decay": optimizers.weight_decay(spec) * spec.growth.inputs,  # a step's decay stays the same
+                "lr_multiplier": spec.lr_multiplier / spec.growth.inputs,
+                "gradient_multiplier": spec.growth.outputs,
                 "elementwise": not optimizers.takes_whole(spec),
             }
             is_tied = name == TIED_WEIGHT and stages > 1  # in a group of its own, it is sharded alike on both stages
@@ -39,7 +40,8 @@ class ShardOptimizer(torch.optim.Optimizer):
     """
 
     def __init__(self, groups: list[ParamGroup], optimizer: Optimizer) -> None:
-        super().__init__(groups, {"lr": 0.0, "weight_decay": 0.0, "lr_multiplier": 1.0, "elementwise": True})
+        multipliers = {"lr_multiplier": 1.0, "gradient_multiplier": 1.0}
+        super().__init__(groups, {"lr": 0.0, "weight_decay": 0.0, "elementwise": True} | multipliers)
         self.optimizer = optimizer
         self.update: Update | None = None
         # Noted now, since ZeRO replaces each group's parameters with its flat shard of them.
@@ -61,4 +63,5 @@ class ShardOptimizer(torch.optim.Optimizer):
         for group in self.param_groups:
             if group["elementwise"] and (weights := [each for each in group["params"] if each.grad is not None]):
                 step = self.update.for_parameters(group["weight_decay"], group["lr_multiplier"])
-                self.optimizer.update_all(weights, list(map(self.state_of, weights)), self.update.divisor, step)
+                divisor = self.update.divisor / group["gradient_multiplier"]
+                self.optimizer.update_all(weights, list(map(self.state_of, weights)), divisor, step)
