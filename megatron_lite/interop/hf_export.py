@@ -11,6 +11,7 @@ from megatron_lite.checkpoint import Checkpoint
 from megatron_lite.checkpoint.model import stored_model
 from megatron_lite.interop.architectures import architecture_of, exported_form
 from megatron_lite.interop.comparison import compare_logits
+from megatron_lite.interop.folding import Folding
 from megatron_lite.interop.hf_output import SHARD_BYTES, in_dtype, write_export
 from megatron_lite.interop.layers import Inexpressible, Keys
 from megatron_lite.interop.names import weight_mappings
@@ -33,6 +34,8 @@ def export_model(
             f"{checkpoint.path} cannot be exported: transformers has no class for a plugin's '{own[0]}' layers. "
             "megatron_lite.load_model gives the model as a PyTorch module"
         )
+    folding = Folding(config)
+    config, stored = folding.plain, folding.fold(stored)
     try:
         family, form = architecture_of(config), exported_form(config)
     except Inexpressible as error:
@@ -56,7 +59,7 @@ def export_model(
             values = weights(mapping.ours) if mapping.ours in specs else torch.zeros(mapping.sharding.shape)
             yield from mapping.to_theirs(values).items()
 
-    compare = partial(compare_logits, config, weights) if check else None
+    compare = partial(compare_logits, folding.trained, folding.unfold(weights)) if check else None
     write_export(checkpoint, out, keys, weights, tensors(), compare, shard_bytes)
     if setting := _misread_by_older_releases(keys):
         notice(f"{setting}, and then give other logits without an error. Load this export with transformers 5")

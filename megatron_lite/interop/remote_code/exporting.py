@@ -12,6 +12,7 @@ from megatron_lite.checkpoint import Checkpoint
 from megatron_lite.checkpoint.model import Weights, stored_model
 from megatron_lite.config.model import ModelConfig
 from megatron_lite.interop.comparison import compare_logits, import_transformers
+from megatron_lite.interop.folding import Folding
 from megatron_lite.interop.hf_output import in_dtype, write_export
 from megatron_lite.interop.remote_code.folder import CODE_FILE, MODEL_CLASS, PREFIX, their_keys
 from megatron_lite.interop.remote_code.source import model_code
@@ -27,13 +28,15 @@ def export_with_code(checkpoint: Checkpoint, out: Path, dtype: torch.dtype | Non
             f"{checkpoint.path} cannot be exported: --remote-code copies the code of built-in layer types only, and "
             f"'{own[0]}' is a plugin's. megatron_lite.load_model gives the model as a PyTorch module"
         )
+    folding = Folding(config)
+    config, stored = folding.plain, folding.fold(stored)
     specs, cast, code = LanguageModel(Build(config)).specs, in_dtype(stored, dtype), model_code(config)
 
     def weights(name: str) -> Tensor:
         return stored(name) if specs[name].fp32 else cast(name)
 
     tensors = ((PREFIX + name, weights(name)) for name in specs)
-    compare = partial(_compare, config, weights) if check else None
+    compare = partial(_compare, folding.trained, folding.unfold(weights)) if check else None
     write_export(checkpoint, out, their_keys(config, code), weights, tensors, compare, texts={CODE_FILE: code.text})
     return MODEL_CLASS
 
