@@ -33,9 +33,24 @@ def linear_cross_entropy(
 ) -> LossResult:
     if not torch.is_grad_enabled():  # `needs_input_grad` does not take the grad mode into account
         hidden, weight = hidden.detach(), weight.detach()
-    return LossResult(
-        *_ChunkedLoss.apply(hidden, weight, targets, loss_weight, token_weights, z_loss, vocabulary, backend)
+    tokens, kept = len(targets), _unmasked(targets)
+    if kept is not None:
+        hidden, targets = hidden.index_select(0, kept), targets[kept]
+        token_weights = None if token_weights is None else token_weights[kept]
+    loss, token_losses, logit_sum = _ChunkedLoss.apply(
+        hidden, weight, targets, loss_weight, token_weights, z_loss, vocabulary, backend
     )
+    if kept is not None:
+        token_losses = token_losses.new_zeros(tokens).index_copy_(0, kept, token_losses)
+    return LossResult(loss, token_losses, logit_sum)
+
+
+def _unmasked(targets: Tensor) -> Tensor | None:
+    """The tokens that need logits, unless all do. On a GPU, finding them would stall the host."""
+    if not targets.is_cpu or torch.compiler.is_compiling():
+        return None
+    kept = (targets >= 0).nonzero().flatten()
+    return kept if len(kept) < len(targets) else None
 
 
 class _ChunkedLoss(torch.autograd.Function):
