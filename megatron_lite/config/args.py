@@ -222,7 +222,7 @@ class NeoXArgs:
 
     def batch_sizes(self, world_size: int) -> BatchSizes:
         with self.explaining():
-            return self.batch.sizes(max(1, world_size // (self.layout.tensor_size * self.layout.pipe_size)))
+            return self.batch.sizes(self.layout.data_size(world_size))
 
     def check_layout(self, world_size: int) -> None:
         with self.explaining():

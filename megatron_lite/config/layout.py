@@ -1,4 +1,4 @@
-"""Tensor, pipeline, expert and data parallelism, and activation checkpointing. None of it changes the result."""
+"""The kinds of parallelism, ZeRO and activation checkpointing. None of it changes the result."""
 
 from typing import Annotated, Any, Literal, Self
 
@@ -100,6 +100,10 @@ class LayoutConfig(Section):
     pipe_parallel_size: Count = 0
     """The pipeline-parallel size: the number of stages. 0 and 1 both mean none."""
 
+    context_parallel_size: Count = 1
+    """The number of ranks that share each sequence. Each holds that fraction of the activations, and ZeRO shards
+    across them as it does across the data-parallel ranks."""
+
     expert_parallel_size: Count = 1
     """The number of data-parallel ranks that divide each layer's experts among them. It must divide the data-parallel
     size, and adds no ranks of its own."""
@@ -137,12 +141,24 @@ class LayoutConfig(Section):
         return max(1, self.pipe_parallel_size)
 
     @property
+    def context_size(self) -> int:
+        return max(1, self.context_parallel_size)
+
+    @property
     def expert_size(self) -> int:
         return max(1, self.expert_parallel_size)
 
     @property
+    def ranks_per_sample(self) -> int:
+        return self.tensor_size * self.pipe_size * self.context_size
+
+    @property
     def fewest_ranks(self) -> int:
-        return self.tensor_size * self.pipe_size * self.expert_size
+        return self.ranks_per_sample * self.expert_size
+
+    def data_size(self, world_size: int) -> int:
+        """The data-parallel size."""
+        return max(1, world_size // self.ranks_per_sample)
 
     @model_validator(mode="after")
     def _check_activation_checkpointing(self) -> Self:

@@ -10,6 +10,7 @@ from megatron_lite.config.schedule import BatchConfig
 from megatron_lite.config.section import KeyProblem
 
 TENSOR, PIPE, EXPERT = "model_parallel_size", "pipe_parallel_size", "expert_parallel_size"
+CONTEXT = "context_parallel_size"
 
 
 def check_layout(layout: LayoutConfig, model: ModelConfig, batch: BatchConfig, world_size: int) -> None:
@@ -18,12 +19,14 @@ def check_layout(layout: LayoutConfig, model: ModelConfig, batch: BatchConfig, w
         return
 
     def distance(other: LayoutConfig) -> float:
-        ratios = (getattr(other, size) / getattr(layout, size) for size in ("tensor_size", "pipe_size", "expert_size"))
+        sizes = ("tensor_size", "pipe_size", "context_size", "expert_size")
+        ratios = (getattr(other, size) / getattr(layout, size) for size in sizes)
         return sum(abs(math.log2(ratio)) for ratio in ratios) + (other.zero_optimization != layout.zero_optimization)
 
     nearest = sorted(working_layouts(layout, model, batch, world_size), key=distance)[:3]
     lines = "".join(
         f"\n  {TENSOR}: {each.tensor_size}, {PIPE}: {each.pipe_size}, "
+        + f"{CONTEXT}: {each.context_size}, " * (max(each.context_size, layout.context_size) > 1)
         + f"{EXPERT}: {each.expert_size}, " * (max(each.expert_size, layout.expert_size) > 1)
         + f"ZeRO stage {each.zero_optimization.stage}"
         for each in nearest
@@ -37,29 +40,33 @@ def working_layouts(
 ) -> Iterator[LayoutConfig]:
     """Every way to divide `world_size` ranks that this model and batch allow."""
     expert_sizes = _divisors(math.gcd(world_size, *model.expert_counts)) if model.expert_counts else [1]
-    for tensor in _divisors(world_size):
-        for pipe, expert in product(_divisors(world_size // tensor), expert_sizes):
+    for context, tensor in ((each, size) for each in _divisors(world_size) for size in _divisors(world_size // each)):
+        for pipe, expert in product(_divisors(world_size // (context * tensor)), expert_sizes):
             zero = layout.zero_optimization
             zero = zero.model_copy(update={"stage": min(zero.stage, 1 if pipe > 1 else 2 if expert > 1 else 3)})
-            other = layout.model_copy(update={TENSOR: tensor, PIPE: pipe, EXPERT: expert, "zero_optimization": zero})
+            sizes = {TENSOR: tensor, PIPE: pipe, CONTEXT: context, EXPERT: expert}
+            other = layout.model_copy(update={**sizes, "zero_optimization": zero})
             if layout_problem(other, model, batch, world_size) is None:
                 yield other
 
 
 def layout_problem(layout: LayoutConfig, model: ModelConfig, batch: BatchConfig, world_size: int) -> KeyProblem | None:
     tensor, pipe, stage = layout.tensor_size, layout.pipe_size, layout.zero_optimization.stage
-    if world_size % (tensor * pipe):
+    context, together = layout.context_size, layout.ranks_per_sample
+    if world_size % together:
+        kinds, sizes = (" x context", f" x {context}") if context > 1 else ("", "")
         return KeyProblem(
-            f"tensor x pipeline parallelism takes {tensor} x {pipe} ranks, and the job has {world_size}. "
-            f"Start a multiple of {tensor * pipe} (on one machine: --nproc {tensor * pipe}; in `plan`: --world-size)",
-            TENSOR,
-            PIPE,
+            f"tensor x pipeline{kinds} parallelism takes {tensor} x {pipe}{sizes} ranks, and the job has {world_size}. "
+            f"Start a multiple of {together} (on one machine: --nproc {together}; in `plan`: --world-size)",
+            *(TENSOR, PIPE, *[CONTEXT] * (context > 1)),
         )
     try:
         for sublayer in model.sublayers:
             sublayer.config.check_tensor_parallel(tensor)
     except KeyProblem as problem:
         return problem
+    if context > 1 and (refusal := _context_problem(layout, model)):
+        return refusal
     if pipe > model.num_layers:
         return KeyProblem(f"{model.num_layers} layers cannot fill {pipe} stages", PIPE, "num_layers")
     if pipe > 1 and stage > 1:
@@ -69,14 +76,35 @@ def layout_problem(layout: LayoutConfig, model: ModelConfig, batch: BatchConfig,
     if not batch.is_given:
         return None
     try:
-        sizes = batch.sizes(world_size // (tensor * pipe))
+        sizes = batch.sizes(world_size // together)
         eval_sizes = batch.eval_sizes(sizes)
     except KeyProblem as problem:
         return problem
-    if layout.sequence_parallel and any(each.micro * each.seq_length % tensor for each in (sizes, eval_sizes)):
+    return next(
+        filter(None, (length_problem(layout, each.micro, each.seq_length) for each in (sizes, eval_sizes))), None
+    )
+
+
+def length_problem(layout: LayoutConfig, micro: int, length: int) -> KeyProblem | None:
+    """With micro-batches of `micro` rows of that length."""
+    tensor, context = layout.tensor_size, layout.context_size
+    if length % context:
+        return KeyProblem(f"{context} ranks cannot share a sequence of {length} tokens equally", CONTEXT, "seq_length")
+    if layout.sequence_parallel and micro * length // context % tensor:
         return KeyProblem(
             f"{tensor} ranks cannot share the tokens of a micro-batch equally", "sequence_parallel", "seq_length"
         )
+    return None
+
+
+def _context_problem(layout: LayoutConfig, model: ModelConfig) -> KeyProblem | None:
+    tensor, context = layout.tensor_size, layout.context_size
+    for sublayer in model.sublayers:
+        for name, size in sublayer.config.context_parallel_sizes().items():
+            if size % (tensor * context):
+                ranks = f"{tensor} x {context}" if tensor > 1 else context
+                problem = f"{name} is {size}, which {ranks} ranks cannot share equally"
+                return KeyProblem(problem, CONTEXT, *[TENSOR] * (tensor > 1))
     return None
 
 

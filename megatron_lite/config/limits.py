@@ -30,7 +30,8 @@ class Limit(NamedTuple):
 STEPS = Limit(10**11, "steps in a run", ("train_iters",))
 SAMPLES = Limit(10**12, "samples in a run, or in all its validations")
 STEP_TOKENS = Limit(10**11, "tokens in a step")
-RANKS = Limit(10**6, "ranks in a job", ("model_parallel_size", "pipe_parallel_size", "global_num_gpus", "num_nodes"))
+_LAYOUT_KEYS = ("model_parallel_size", "pipe_parallel_size", "context_parallel_size")
+RANKS = Limit(10**6, "ranks in a job", (*_LAYOUT_KEYS, "global_num_gpus", "num_nodes"))
 LOCAL_RANKS = Limit(1024, "ranks on one machine", ("num_gpus",))
 
 LIMITS = (
@@ -85,9 +86,9 @@ def check_keys(sections: Iterable[Section]) -> None:
 
 def check_job_size(layout: LayoutConfig, batch: BatchConfig, run: RunConfig, world_size: int) -> None:
     """The products of keys that are known before any data is read."""
-    RANKS.check(max(world_size, layout.tensor_size * layout.pipe_size), "model_parallel_size", "pipe_parallel_size")
+    RANKS.check(max(world_size, layout.ranks_per_sample), *_LAYOUT_KEYS)
     try:
-        sizes = batch.sizes(max(1, world_size // (layout.tensor_size * layout.pipe_size)))
+        sizes = batch.sizes(layout.data_size(world_size))
     except KeyProblem:  # the layout's check says it better
         return
     batch_keys = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")

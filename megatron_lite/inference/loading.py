@@ -53,6 +53,7 @@ def _name_unused_keys(args: NeoXArgs) -> None:
         "float8_recipe": args.precision.float8_recipe,
         "model_parallel_size": args.layout.tensor_size > 1,
         "pipe_parallel_size": args.layout.pipe_size > 1,
+        "context_parallel_size": args.layout.context_size > 1,
         "expert_parallel_size": args.layout.expert_size > 1,
         "env": args.launch.env,
     }

@@ -11,6 +11,7 @@ from megatron_lite.kernels.attention.packing import PackedSequences
 from megatron_lite.model.auxiliary import CHOICES, LOAD, Auxiliary, Term
 from megatron_lite.model.initialization import derived_seed
 from megatron_lite.model.output import ModelOutput
+from megatron_lite.parallel.context import ContextParallel
 
 DecodingState = dict[str, Tensor]
 
@@ -79,6 +80,8 @@ class Context:
     """For `verify`: a router's choices are kept among the terms."""
     replayed_choices: Tensor | None = None
     """For its reference: the run's choices, which the layer follows. Else a tie could be rounded either way."""
+    cp: ContextParallel = field(default_factory=ContextParallel)
+    """The ranks that share each row. `shape` and the positions are this rank's, and `documents` covers whole rows."""
 
     def add_loss(self, name: str, values: Tensor, sharded: bool = False) -> None:
         """Add the mean of `values` over the global batch to the objective, and log it as `train/NAME`.
@@ -106,7 +109,8 @@ class Context:
     def decide(self, choices: Tensor) -> Tensor:
         """A router's choices, [tokens, top_k], to those that it is to follow."""
         if self.keeps_choices:
-            self._add(CHOICES, Term(choices, is_loss=False, is_sharded=False))
+            of_rows = self.cp.gather(choices.unflatten(0, self.shape)).flatten(0, 1)
+            self._add(CHOICES, Term(of_rows, is_loss=False, is_sharded=False))
         return choices if self.replayed_choices is None else self.replayed_choices
 
     def _add(self, name: str, term: Term) -> None:
@@ -119,11 +123,22 @@ class Context:
         state = None if cache is None else cache.states[index]
         return replace(self, seed=seed, loss=None, state=state, auxiliary=None, terms={}, statistics={})
 
+    def sharded(self, cp: ContextParallel) -> "Context":
+        """From that of whole rows, to that of this rank's tokens."""
+        if cp.size == 1:
+            return self
+        batch, length = self.shape
+        if length % cp.size:
+            raise ValueError(f"context_parallel_size {cp.size} does not divide rows of {length} tokens")
+        seed = None if self.seed is None else torch.tensor(derived_seed(int(self.seed), "cp", cp.rank))
+        return replace(self, shape=(batch, length // cp.size), seed=seed, cp=cp)
+
     def positions(self, device: torch.device) -> Tensor:
         """[length]: the new tokens' indices in their rows."""
         if self.position is not None:
             return self.position
-        return torch.arange(self.past, self.past + self.shape[1], device=device)
+        first = self.past + self.cp.rank * self.shape[1]
+        return torch.arange(first, first + self.shape[1], device=device)
 
     def recent_documents(self, history: int = 0) -> Tensor | None:
         """The documents of the new tokens, and of the `history` before them, which may begin before the row."""
@@ -132,7 +147,7 @@ class Context:
         if self.position is None and history <= self.past:
             return self.documents[:, self.past - history :]
         first = self.past if self.position is None else self.position
-        indices = first + torch.arange(-history, self.shape[1], device=self.documents.device)
+        indices = first + torch.arange(-history, self.cp.size * self.shape[1], device=self.documents.device)
         return self.documents.index_select(1, indices.clamp_min(0))
 
     def remember(self, name: str, new: Tensor) -> Tensor:

@@ -1,6 +1,7 @@
 """Let a layer type be written with ordinary PyTorch modules, such as `nn.Linear`."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -8,9 +9,12 @@ import torch
 from torch import Generator, Tensor, nn
 
 from megatron_lite.model.build import Build
+from megatron_lite.model.context import Context
 from megatron_lite.model.initialization import Initializer
 from megatron_lite.model.linear import matmul_flops
 from megatron_lite.model.parameters import ParameterRole, ParameterSpec
+from megatron_lite.parallel.context import ContextParallel
+from megatron_lite.parallel.tensor import TensorParallel
 from megatron_lite.utils.errors import ConfigError, UserError
 
 Constructor = Callable[[Build[Any]], nn.Module]
@@ -34,13 +38,34 @@ def with_declared_parameters(name: str, constructor: Constructor) -> Constructor
             weight.data = torch.empty(0)
         if not hasattr(module, "flops_per_token"):
             vars(module)["flops_per_token"] = lambda seq_length: matmul_flops(module)
+        if build.layout.context_size > 1 and not getattr(build.config, "supports_context_parallel", False):
+            module.forward = partial(_on_whole_rows, name, module.forward, build.tp)
         module.register_forward_hook(partial(_check_output, name))
         return module
 
     return construct
 
 
-def _check_output(name: str, module: nn.Module, inputs: tuple[Any, ...], output: object) -> None:
+def _on_whole_rows(
+    name: str, forward: Callable[..., Tensor], tp: TensorParallel, x: Tensor, context: Context
+) -> Tensor:
+    """For a type that knows nothing of context parallelism: each rank runs it on whole rows, and keeps its own part."""
+    cp, (batch, length) = context.cp, context.shape
+    if cp.size == 1:
+        return forward(x, context)
+
+    def rows(stream: Tensor) -> Tensor:
+        return (tp.all_gather(stream) if tp.sequence_parallel else stream).unflatten(0, (batch, -1))
+
+    whole = replace(context, shape=(batch, cp.size * length), cp=ContextParallel(), statistics={})
+    x = tp.local_tokens(cp.gather(rows(x)).flatten(0, 1))
+    _check_output(name, None, (x,), y := forward(x, whole))
+    for buffer, values in whole.statistics.items():  # every rank has counted all the tokens
+        context.add_statistics(buffer, values * (cp.rank == 0))
+    return tp.local_tokens(cp.own_tokens(rows(y)).flatten(0, 1))
+
+
+def _check_output(name: str, module: nn.Module | None, inputs: tuple[Any, ...], output: object) -> None:
     """Else the residual connection would fail far from the user's code, or broadcast in silence."""
     if not isinstance(output, Tensor) or output.shape != inputs[0].shape:
         found = list(output.shape) if isinstance(output, Tensor) else f"a {type(output).__name__}"

@@ -96,7 +96,9 @@ class Head(nn.Module):
         x = self.norm(x)
         if context.loss is not None:
             kernel = partial(self.linear_cross_entropy, vocabulary=self.shard)
-            output = ModelOutput(x, context.shape, self.tp, self._operands, kernel, self.score, context.loss_weight)
+            output = ModelOutput(
+                x, context.shape, self.tp, context.cp, self._operands, kernel, self.score, context.loss_weight
+            )
             loss = context.loss(output).double() * context.loss_weight
             return loss.to(torch.promote_types(x.dtype, torch.float32))
         logits = linear(*self._operands(x))

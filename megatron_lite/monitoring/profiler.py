@@ -20,12 +20,13 @@ SNAPSHOT_VERSION = 1
 
 
 class Profiler:
-    """It runs where the data-parallel rank is 0. The other ranks would show the same."""
+    """It runs where the data- and context-parallel ranks are 0. The other ranks would show the same."""
 
     def __init__(self, facts: RunFacts, device: torch.device) -> None:
         config = self._config = facts.args.logging
         is_wanted = config.profile or config.memory_profiling
-        dp_rank = dist.get_rank() // facts.args.layout.tensor_size % facts.sizes.dp_size
+        layout = facts.args.layout
+        dp_rank = dist.get_rank() // layout.tensor_size % (facts.sizes.dp_size * layout.context_size)
         self._steps = range(config.profile_step_start, config.profile_step_stop + 1) if is_wanted else range(0)
         if is_wanted and config.profile_step_start > facts.total_steps:
             notice(f"nothing is profiled, since the run ends before profile_step_start, {config.profile_step_start:,}")

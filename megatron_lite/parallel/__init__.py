@@ -1,1 +1,1 @@
-"""Process groups, the collectives of tensor parallelism, and descriptions of how tensors are split."""
+"""Process groups, the collectives of each kind of parallelism, and descriptions of how tensors are split."""

@@ -11,10 +11,11 @@ from torch.distributed.device_mesh import DeviceMesh
 
 GROUP_TIMEOUT = timedelta(days=20)  # a rank may rightly wait for hours; it is the watchdog that ends a hang
 
-AXES = ("pp", "edp", "ep", "tp")
+AXES = ("pp", "edp", "ep", "cp", "tp")
 """Outermost first. Tensor-parallel ranks are neighbours, since they communicate the most and should share a node.
 
 The data-parallel ranks are `edp` x `ep`: along `ep` they hold different experts, and along `edp` the same.
+Along `cp` they have the same samples and the same weights, but other tokens of each row.
 """
 
 
@@ -41,8 +42,17 @@ class Mesh:
         groups = [handle for axis in AXES if (handle := _new_groups(ranks, axis)) is not None]
         self.device_mesh = DeviceMesh.from_group(groups, device_type, ranks, mesh_dim_names=AXES)
         self.axes = {axis: Group.of(self.device_mesh.get_group(axis)) for axis in AXES}
-        self.pp, self.edp, self.ep, self.tp = self.axes.values()
+        self.pp, self.edp, self.ep, self.cp, self.tp = self.axes.values()
         self.dp = self.new_group("edp", "ep") if self.ep.size > 1 else self.edp
+        """The ranks that read other samples."""
+        self.dp_cp = self.new_group("edp", "ep", "cp") if self.cp.size > 1 else self.dp
+        """Those that hold the same weights. Gradients are averaged over them, and ZeRO shards across them."""
+        self.edp_cp = self.dp_cp
+        """The same for the experts."""
+        if self.ep.size > 1:
+            self.edp_cp = self.new_group("edp", "cp") if self.cp.size > 1 else self.edp
+        self.counts_rows = self.tp.rank == self.cp.rank == 0
+        """Several ranks have the same figures for a row, such as its loss. This is the one that reports them."""
         self.embedding = Group.of(_new_groups(ranks[[0, -1]], "pp") if self.pp.size > 1 else None)
         """The first and the last pipeline stage, which each hold a tied embedding."""
 

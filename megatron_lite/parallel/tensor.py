@@ -69,7 +69,7 @@ def start_sum(x: Tensor, group: Group, scatter: bool) -> Callable[[], Tensor]:
     return wait
 
 
-class _Exchange(torch.autograd.Function):
+class Exchange(torch.autograd.Function):
     """One collective on the way forward, and another for the gradient."""
 
     @staticmethod
@@ -132,4 +132,4 @@ class TensorParallel:
         return x.chunk(self.size)[self.rank] if self.sequence_parallel else x
 
     def _exchange(self, x: Tensor, forward: Collective, backward: Collective) -> Tensor:
-        return x if self.size == 1 else _Exchange.apply(x, self.group, forward, backward)
+        return x if self.size == 1 else Exchange.apply(x, self.group, forward, backward)

@@ -35,7 +35,8 @@ def working_dtype(args: NeoXArgs, device: torch.device) -> torch.dtype:
 def assemble(args: NeoXArgs, sizes: BatchSizes, device: torch.device, timers: Timers) -> tuple[Engine, KernelSelector]:
     """Collective. The weights have no values yet: `Engine.load` sets them."""
     layout, dtype = args.layout, working_dtype(args, device)
-    mesh = Mesh(device.type, {"pp": layout.pipe_size, "ep": layout.expert_size, "tp": layout.tensor_size})
+    axes = {"pp": layout.pipe_size, "ep": layout.expert_size, "cp": layout.context_size, "tp": layout.tensor_size}
+    mesh = Mesh(device.type, axes)
     set_tf32(args.precision.allow_tf32)
     kernels = KernelSelector(
         device, dtype, args.loss.document_masking, args.kernels.kernel_backends, args.kernels.compile
@@ -51,7 +52,7 @@ def assemble(args: NeoXArgs, sizes: BatchSizes, device: torch.device, timers: Ti
         _switch_to_float8(model, args, sizes, device, dtype)
     if device.type == "cpu":
         recompute_activations(model, args.kernels)
-    if mesh.dp.size * mesh.tp.size > 1 and (plain := whole.plain_buffers()):
+    if mesh.dp_cp.size * mesh.tp.size > 1 and (plain := whole.plain_buffers()):
         notice(
             f"if training changes a buffer from register_buffer, such as {next(iter(plain))}, each rank changes its "
             "own, and only the first one's is saved. One from declare_buffer is the same in every layout"
@@ -67,9 +68,9 @@ def _switch_to_float8(
     model: LanguageModel, args: NeoXArgs, sizes: BatchSizes, device: torch.device, dtype: torch.dtype
 ) -> None:
     whole = adapt(LanguageModel(Build(args.model)), args.adaptation)
-    tp_size = model.tp.size if model.tp.sequence_parallel else 1
+    sharers = args.layout.context_size * (model.tp.size if model.tp.sequence_parallel else 1)
     with args.explaining():
-        check_float8_can_run(args.precision, device, dtype, sizes.micro * sizes.seq_length / tp_size)
+        check_float8_can_run(args.precision, device, dtype, sizes.micro * sizes.seq_length / sharers)
         use_float8(model, whole, args.precision)
     if not args.kernels.compile:
         notice("float8 without compile is slower than bfloat16, since its casts are not fused. Set compile: true")

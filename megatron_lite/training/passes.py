@@ -49,7 +49,7 @@ class Pass:
 
     def add_to(self, sums: Sums) -> None:
         mesh = self._engine.mesh
-        for recorded in self._recorded if mesh.tp.rank == 0 else ():
+        for recorded in self._recorded if mesh.counts_rows else ():
             for name, total in recorded.items():
                 sums.add(MetricKind.OBJECTIVE, name, total)
         for _, context in self.micro_batches:
@@ -58,7 +58,7 @@ class Pass:
                     sums.add(MetricKind.LOAD, str(depth), mean)
                 elif is_loss:
                     sums.add(
-                        MetricKind.LAYER_LOSS, name, mean / (len(self.micro_batches) * mesh.dp.size * mesh.tp.size)
+                        MetricKind.LAYER_LOSS, name, mean / (len(self.micro_batches) * mesh.dp_cp.size * mesh.tp.size)
                     )
                 elif name != CHOICES:
                     sums.add(MetricKind.LAYER_METRIC, name, mean)

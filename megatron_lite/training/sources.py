@@ -14,7 +14,7 @@ def source_metrics(stream: SampleStream, samples: range, forward: Pass, engine: 
     if len(stream.names) == 1:
         return {}
     by_row = torch.zeros(2, len(samples), dtype=torch.float64, device=engine.device)
-    for first_sample, losses_and_targets in forward.row_losses.items() if engine.mesh.tp.rank == 0 else ():
+    for first_sample, losses_and_targets in forward.row_losses.items() if engine.mesh.counts_rows else ():
         by_row.narrow(1, first_sample - samples.start, losses_and_targets.shape[1]).copy_(losses_and_targets)
     dist.all_reduce(by_row)
 

@@ -77,6 +77,11 @@ def _point_out_settings(args: NeoXArgs) -> None:
     for sublayer in args.model.sublayers:
         for message in sublayer.config.notices(args.kernels):
             notice(message)
+        if args.layout.context_size > 1 and not sublayer.config.supports_context_parallel:
+            notice(
+                f"'{sublayer.name}' does not set supports_context_parallel, so each context-parallel rank runs it on "
+                "whole sequences. The result is the same, but those layers save no memory or time"
+            )
     for mixer in args.model.mixers if args.loss.document_masking else ():
         if not mixer.config.masks_documents:
             notice(f"document_masking works in '{mixer.name}' layers only if they stop at context.documents")
@@ -102,7 +107,7 @@ def _inert_on(job: Job, device: torch.device, dtype: torch.dtype) -> dict[str, s
         scaling = (f"fp16.{key}" for key in HalfPrecision.model_fields if key != "enabled")
         others = ("pure_bf16", "kahan_summation", "fp32_allreduce", "data_types.grad_accum_dtype")
         inert |= dict.fromkeys((*scaling, *others, "mamba_selective_fp32_params"), "the run is in fp32")
-    if job.sizes.dp_size == 1:
+    if job.sizes.dp_size * job.args.layout.context_size == 1:
         inert.setdefault("fp32_allreduce", "there is only one data-parallel rank")
         zero = job.args.layout.zero_optimization
         if dtype == torch.float32 and zero.stage < 3 and not zero.offloads:

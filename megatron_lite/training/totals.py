@@ -63,7 +63,7 @@ class Sums:
         self, divisor: float, *, squared_norms: Iterable[Tensor] = (), documents: int = 0, wants_to_stop: bool = False
     ) -> Totals:
         """Collective, and empties the sums. `divisor` and `documents` are those of this data-parallel rank."""
-        counts_once = self._mesh.tp.rank == self._mesh.pp.rank == 0
+        counts_once = self._mesh.counts_rows and self._mesh.pp.rank == 0
         host = [divisor * counts_once, documents * counts_once, wants_to_stop]
         norms = list(squared_norms)
         figures = self._exchange(host, norms)

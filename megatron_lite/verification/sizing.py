@@ -113,7 +113,8 @@ def _smaller_and_smaller(args: NeoXArgs, sizes: BatchSizes) -> Iterator[tuple[li
     while len(depths) > (fewest := max(2, len(firsts), args.layout.pipe_size)):
         yield (depths := sorted(by_need[: max(fewest, len(depths) // 2)])), sizes
 
-    unit = ALIGNMENT * args.layout.tensor_size  # sequence parallelism and float8 divide a micro-batch's tokens
+    # Sequence and context parallelism and float8 divide a micro-batch's tokens.
+    unit = ALIGNMENT * args.layout.tensor_size * args.layout.context_size
     multiple = math.gcd(unit, sizes.micro * sizes.seq_length)
     for fewest_rows, shortest in ((2, 256), (1, 32)):
         while (micro := sizes.micro // 2) >= fewest_rows and micro * sizes.seq_length % multiple == 0:

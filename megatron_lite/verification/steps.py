@@ -167,7 +167,7 @@ class StepCheck:
             raise UserError(
                 f"a batch of {sizes.samples} x {sizes.seq_length} tokens has no target, so there is nothing to check"
             )
-        token_weight = self._scale * sizes.dp_size / sizes.tokens  # as the trainer weighs a token's loss
+        token_weight = self._scale * engine.mesh.dp_cp.size / sizes.tokens  # as the trainer weighs a token's loss
         choices = self._choices()
         results = [each.forward_backward(batches, self._watched, token_weight, choices) for each in self._references]
         if results:
@@ -191,7 +191,7 @@ class StepCheck:
             if self._whole.weights[name].requires_grad:
                 blocks = shards.gradient_shards(engine, name)
                 whole = shards.joined_parameter(engine, name, spec.sharding.shape, blocks)
-                whole = self._compare(GRADIENT, name, whole, blocks, token_weight * count / sizes.dp_size, results)
+                whole = self._compare(GRADIENT, name, whole, blocks, self._scale * count / sizes.tokens, results)
                 if results:
                     gradients[name] = whole
         if results:
@@ -208,7 +208,7 @@ class StepCheck:
             (depth, data.first_sample): values.cpu()
             for data, context in self._batch
             for (depth, name, _), values in (context.auxiliary.values if context.auxiliary else {}).items()
-            if name == CHOICES and self._engine.mesh.tp.rank == 0
+            if name == CHOICES and self._engine.mesh.counts_rows
         }
         parts = sorted(item for each in from_all_ranks(own) for item in each.items())
         by_depth = groupby(parts, key=lambda item: item[0][0])
@@ -217,11 +217,15 @@ class StepCheck:
     def _stream_blocks(self, stream: Tensor | None) -> list[Shard]:
         if stream is None:
             return []
-        sizes, tp = self._trainer.job.sizes, self._engine.model.tp
-        first = self._engine.mesh.dp.rank * sizes.micro * sizes.seq_length
-        first += tp.rank * len(stream) * tp.sequence_parallel
-        before, own = watched_part(self._watched, first, len(stream))
-        return [Shard((before, 0), stream.detach()[own])]
+        sizes, tp, mesh = self._trainer.job.sizes, self._engine.model.tp, self._engine.mesh
+        numbers = torch.arange(sizes.dp_size * sizes.micro * sizes.seq_length)
+        numbers = numbers.view(sizes.dp_size, sizes.micro, mesh.cp.size, -1)[mesh.dp.rank, :, mesh.cp.rank]
+        run = math.gcd(numbers.shape[1], len(stream))  # tokens that are neighbours in the global batch too
+        blocks = []
+        for first, values in zip(tp.local_tokens(numbers.flatten())[::run].tolist(), stream.split(run), strict=True):
+            before, own = watched_part(self._watched, first, run)
+            blocks.append(Shard((before, 0), values.detach()[own]))
+        return blocks
 
     def _compare(
         self, kind: str, name: str, whole: Tensor, own: list[Shard], divisor: float, results: list[Result]

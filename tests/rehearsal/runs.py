@@ -21,6 +21,7 @@ from megatron_lite.inference.steps import StaticSteps
 from megatron_lite.kernels import KernelSelector, selector, tuning
 from megatron_lite.kernels.comparison import results_and_gradients
 from megatron_lite.model import LanguageModel
+from megatron_lite.parallel.context import ContextParallel
 from megatron_lite.training import assembly
 from megatron_lite.training.batches import BatchLoader
 from megatron_lite.training.engine.runners import StageModule
@@ -102,7 +103,7 @@ def train(gpu, args, with_loss=True):
     with mock.patch.object(assembly, "Engine", lambda args, model, mesh, *others: (model, mesh)):
         (model, mesh), kernels = assembly.assemble(args, sizes, DEVICE, None)
     gpu.allocate(model, assembly.working_dtype(args, DEVICE))
-    stage = StageModule(model)
+    stage = StageModule(model, cp := ContextParallel(mesh.cp))
     if not with_loss:  # as on a pipeline stage before the last
         model.head = None
     objective = build_objective(args)
@@ -118,7 +119,7 @@ def train(gpu, args, with_loss=True):
         output.backward(torch.ones_like(output))
         if args.kernels.compile:
             with torch.compiler.set_stance("fail_on_recompile"):
-                model.transform(second.data.tokens, second.context)
+                model.transform(cp.own_tokens(second.data.tokens), second.context.sharded(cp))
         elif with_loss:
             with torch.no_grad():
                 stage.eval()(second.data.tokens)
@@ -130,7 +131,7 @@ def train(gpu, args, with_loss=True):
 def rehearse(config, keys=None, variants=EVERY_VARIANT, capabilities=tuple(SHARED_MEMORY)):
     """Returns the choices of backend, and a `Binary` for each specialisation and GPU."""
     args, choices = two_layers(config, keys or {}), []
-    with rehearsal(capabilities, args.layout.tensor_size) as (gpu, binaries):
+    with rehearsal(capabilities, args.layout.ranks_per_sample) as (gpu, binaries):
         for variant in variants:
             # No switch reaches the head, which is the slowest part to fake: it runs with all off and with all on.
             with_loss = variant in (variants[0], variants[-1])

@@ -9,6 +9,7 @@ import torch
 from megatron_lite.checkpoint import WEIGHT, Checkpoint
 from megatron_lite.kernels import KernelSelector
 from megatron_lite.kernels.operations import OPERATIONS
+from megatron_lite.parallel.context import ContextParallel
 from megatron_lite.parallel.tensor import TensorParallel
 from megatron_lite.training import trainer
 from megatron_lite.training.engine.engine import Engine
@@ -66,6 +67,11 @@ def all_reduce_of_a_gradient_left_out(patch):
     """Outside `mamba_inner`, `x_proj` sums its result over the tensor-parallel ranks, and must sum the gradient too."""
     all_reduce = TensorParallel.all_reduce
     patch.setattr(TensorParallel, "all_reduce", lambda self, x: x + (all_reduce(self, x.detach()) - x.detach()))
+
+
+def convolution_stops_at_the_cut(patch):
+    before = ContextParallel.tokens_before
+    patch.setattr(ContextParallel, "tokens_before", lambda self, x, count: 0 * before(self, x, count))
 
 
 def copy_on_another_rank(patch):

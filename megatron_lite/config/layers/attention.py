@@ -115,7 +115,7 @@ class AttentionConfig(MixerConfig, PositionKey):
     module_name = "attention"
     norm_name = "attention_norm"
     lora_targets = ("query", "key", "value", "projection")
-    masks_documents = supports_cuda_graphs = has_sharded_dropout = True
+    masks_documents = supports_cuda_graphs = supports_context_parallel = has_sharded_dropout = True
     prefers_flash_attn: ClassVar[bool] = False
 
     @property
@@ -168,6 +168,9 @@ class AttentionConfig(MixerConfig, PositionKey):
             "attention_scale": None if is_usual_scale else self.attention_scale,
             **({"rope_scaling": self.rope_scaling.function()} if self.rope_scaling and self.rotary_width else {}),
         }
+
+    def context_parallel_sizes(self) -> dict[str, int]:
+        return {"num_attention_heads": self.heads}
 
     def tensor_parallel_sizes(self) -> dict[str, int]:
         return {"num_attention_heads": self.heads, "num_kv_heads": self.kv_heads}

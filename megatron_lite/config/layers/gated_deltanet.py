@@ -31,7 +31,7 @@ class GatedDeltaNetConfig(MixerConfig):
     deltanet_norm_epsilon: AboveZero = 1e-6
     """Added to the mean square in the gated norm of each head's output."""
 
-    masks_documents = is_recurrent = supports_cuda_graphs = True
+    masks_documents = is_recurrent = supports_cuda_graphs = supports_context_parallel = True
 
     @property
     def key_heads(self) -> int:
@@ -55,6 +55,9 @@ class GatedDeltaNetConfig(MixerConfig):
             "deltanet_value_heads": self.value_heads,
             "deltanet_value_head_size": self.value_head_size,
         }
+
+    def context_parallel_sizes(self) -> dict[str, int]:
+        return {"deltanet_value_heads": self.value_heads}
 
     def tensor_parallel_sizes(self) -> dict[str, int]:
         return {"deltanet_key_heads": self.key_heads}

@@ -29,7 +29,7 @@ class StateSpaceConfig(InnerNormKeys, InnerSizeKeys):
     default_expansion = 2
     lora_targets = ("mamba",)
     has_residual_dropout = False
-    masks_documents = is_recurrent = supports_cuda_graphs = True
+    masks_documents = is_recurrent = supports_cuda_graphs = supports_context_parallel = True
 
     def function(self) -> dict[str, Any]:
         return super().function() | {"intermediate_size": self.inner_size}
@@ -66,6 +66,9 @@ class MambaConfig(StateSpaceConfig):
     def function(self) -> dict[str, Any]:
         return super().function() | {"mamba_dt_rank": self.dt_rank}
 
+    def context_parallel_sizes(self) -> dict[str, int]:
+        return self.tensor_parallel_sizes()
+
     def tensor_parallel_sizes(self) -> dict[str, int]:
         return {"Mamba's inner width": self.inner_size}
 
@@ -91,6 +94,9 @@ class Mamba2Config(StateSpaceConfig):
     @property
     def heads(self) -> int:
         return self.inner_size // self.mamba2_head_size
+
+    def context_parallel_sizes(self) -> dict[str, int]:
+        return {"Mamba-2's head count": self.heads}
 
     def tensor_parallel_sizes(self) -> dict[str, int]:
         states = self.mamba2_groups * self.mamba2_state_size

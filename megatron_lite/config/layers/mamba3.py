@@ -25,7 +25,7 @@ class Mamba3Config(InnerNormKeys, InnerSizeKeys):
     default_expansion = 2
     lora_targets = ("mamba",)
     has_residual_dropout = False
-    masks_documents = is_recurrent = supports_cuda_graphs = True
+    masks_documents = is_recurrent = supports_cuda_graphs = supports_context_parallel = True
 
     @property
     def heads(self) -> int:
@@ -37,6 +37,9 @@ class Mamba3Config(InnerNormKeys, InnerSizeKeys):
 
     def function(self) -> dict[str, Any]:
         return super().function() | {"intermediate_size": self.inner_size}
+
+    def context_parallel_sizes(self) -> dict[str, int]:
+        return {"Mamba-3's head count": self.heads}
 
     def tensor_parallel_sizes(self) -> dict[str, int]:
         return {

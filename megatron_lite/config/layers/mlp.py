@@ -35,7 +35,7 @@ class FeedForwardKeys(FFNConfig, InnerSizeKeys):
     """Biases in both matrices, also in those of a shared expert."""
 
     default_expansion = 4
-    supports_cuda_graphs = True
+    supports_cuda_graphs = supports_context_parallel = True
 
     @property
     def width_keys(self) -> tuple[str, ...]:

@@ -32,6 +32,8 @@ class SublayerConfig(SharedKeys):
     """It draws random numbers for its own shard of a tensor, so each tensor-parallel rank needs other ones."""
     supports_cuda_graphs: ClassVar[bool] = False
     """When decoding, it updates its state in place and never reads a value on the host."""
+    supports_context_parallel: ClassVar[bool] = False
+    """It works on one context-parallel rank's part of each row. Otherwise every such rank runs it on whole rows."""
     same_function_as: ClassVar[str | None] = None
     """The name of another type that takes the same weights."""
     is_whole_layer: ClassVar[bool] = False
@@ -49,6 +51,10 @@ class SublayerConfig(SharedKeys):
         for name, size in self.tensor_parallel_sizes().items():
             if size % ranks:
                 raise KeyProblem(f"{name} is {size}, which {ranks} ranks cannot share equally", "model_parallel_size")
+
+    def context_parallel_sizes(self) -> dict[str, int]:
+        """Likewise those that `model_parallel_size` x `context_parallel_size` must divide."""
+        return {}
 
     def notices(self, kernels: KernelConfig) -> Iterator[str]:
         """Anything to point out when training starts."""

@@ -55,7 +55,9 @@ class Router(nn.Module):
         """[tokens, experts]. A token goes to the experts with the largest."""
         config = self.config
         if config.moe_router_type == "sinkhorn":
-            return sinkhorn(logits.unflatten(0, context.shape)).flatten(0, 1) if self.training else logits
+            if not self.training:
+                return logits
+            return context.cp.own_tokens(sinkhorn(context.cp.gather(logits.unflatten(0, context.shape)))).flatten(0, 1)
         if self.selection_bias is not None:
             scores = scores + self.selection_bias
         if config.moe_num_groups == 1:
@@ -72,8 +74,8 @@ class Router(nn.Module):
         if config.moe_bias_update_rate:
             context.add_statistics("selection_bias", load)
         if config.moe_aux_loss_weight:  # Switch Transformer's, over each sequence as in DeepSeek-V3
-            fractions = is_chosen.unflatten(0, context.shape).mean(1) / config.moe_top_k
-            probabilities = _shares(scores).unflatten(0, context.shape).mean(1)
+            fractions = _row_means(is_chosen, context) / config.moe_top_k
+            probabilities = _row_means(_shares(scores), context)
             imbalance = config.moe_num_experts * (fractions * probabilities).sum(1)
             context.add_loss("moe_aux_loss", config.moe_aux_loss_weight * imbalance)
         if config.moe_z_loss_weight:
@@ -95,6 +97,11 @@ def sinkhorn(logits: Tensor) -> Tensor:
 def _rebalance(bias: Tensor, load: Tensor, rate: float) -> None:
     """DeepSeek-V3's balancing without a loss."""
     bias.add_((load.double().mean() - load).sign(), alpha=rate)
+
+
+def _row_means(values: Tensor, context: Context) -> Tensor:
+    """[tokens, experts] to [batch, experts], over the tokens of all context-parallel ranks."""
+    return context.cp.all_reduce(values.unflatten(0, context.shape).mean(1) / context.cp.size, used_alike=True)
 
 
 def _shares(scores: Tensor) -> Tensor:

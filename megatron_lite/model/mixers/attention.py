@@ -1,4 +1,4 @@
-"""Causal self-attention. Tensor parallelism splits it by heads."""
+"""Causal self-attention. Tensor parallelism splits it by heads, and context parallelism its core."""
 
 from collections.abc import Iterator
 
@@ -38,13 +38,12 @@ class CoreAttention(nn.Module):
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, context: Context) -> Tensor:
         """q: [batch, length, heads, d]. k, v: [batch, past + length, kv heads, d], or a static cache."""
-        slopes = None if self.slopes is None else self.slopes.values
+        cp = context.cp
+        slopes = None if self.slopes is None else cp.own_heads(self.slopes.values)
         if context.position is not None:
             return static_attention(q, k, v, context.position, self.scale, self.window, slopes, context.documents)
-        return self.kernel(
-            q,
-            k,
-            v,
+        y = self.kernel(
+            *map(cp.to_heads, (q, k, v)),
             scale=self.scale,
             window=self.window,
             alibi_slopes=slopes,
@@ -52,6 +51,7 @@ class CoreAttention(nn.Module):
             documents=context.documents,
             packing=context.packing,
         )
+        return cp.to_tokens(y)
 
     def flops_per_token(self, seq_length: int) -> float:
         """Counts only the keys that a query sees."""

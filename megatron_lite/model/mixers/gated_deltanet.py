@@ -44,7 +44,8 @@ class GatedDeltaNet(Sublayer):
         beta = self.largest_beta * b.float().sigmoid()
         log_decay = -self.A_log.float().exp() * F.softplus(a.float() + self.dt_bias)
         state = scan_state(context, beta, heads, self.value_size, self.key_size)
-        y = self.delta_rule(q, k, v.unflatten(-1, (heads, -1)), log_decay, beta, context.recent_documents(), state)
+        inputs = map(context.cp.to_heads, (q, k, v.unflatten(-1, (heads, -1)), log_decay, beta))
+        y = context.cp.to_tokens(self.delta_rule(*inputs, context.recent_documents(), state))
         return self.out_proj(self.norm(y, z))
 
     def flops_per_token(self, seq_length: int) -> float:

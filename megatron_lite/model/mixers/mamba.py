@@ -43,30 +43,34 @@ class Mamba(Sublayer):
         select = build.kernels.select
         self.scan = select("selective_scan", fuse_all or config.mamba_selective_scan_fusion, state_size=state)
         as_one = fuse_all and not bias and not self.has_norms
+        self.is_split = self.tp.size * build.layout.context_size > 1
         self.inner = (
-            select("mamba_inner", fused=True, reduce=self.tp.size > 1, state_size=state, **conv) if as_one else None
+            select("mamba_inner", fused=True, reduce=self.is_split, state_size=state, **conv) if as_one else None
         )
         # Per state value: the decay (multiply and exponential), the update (three) and the read-out (two).
         self.scan_flops = 7 * inner * state
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
-        xz = self.in_proj.from_stream(x).unflatten(0, context.shape)
-        A, D, dt_bias = -self.A_log.float().exp(), self.D.float(), self.dt_bias.float()
+        cp, xz = context.cp, self.in_proj.from_stream(x).unflatten(0, context.shape)
+        A, D, dt_bias = map(cp.own_heads, (-self.A_log.float().exp(), self.D.float(), self.dt_bias.float()))
         if self.inner is not None and context.state is None:
-            matrices = (self.x_proj.weight, self.dt_proj.weight, self.out_proj.weight)
-            reduce = self.tp.all_reduce if self.tp.size > 1 else None
-            y = self.inner(xz, self.conv.weight, self.conv.bias, *matrices, A, D, dt_bias, context.documents, reduce)
-            return self.tp.reduce_from_region(y.flatten(0, 1))
+            # The one kernel holds the projections too, so context parallelism splits it as tensor parallelism does.
+            xz, own = cp.to_heads(xz.unflatten(-1, (2, -1)), axis=3).flatten(2), cp.own_heads
+            conv = own(self.conv.weight), None if self.conv.bias is None else own(self.conv.bias)
+            matrices = own(self.x_proj.weight, 1), own(self.dt_proj.weight), own(self.out_proj.weight, 1)
+            reduce = (lambda y: cp.all_reduce(self.tp.all_reduce(y))) if self.is_split else None
+            y = self.inner(xz, *conv, *matrices, A, D, dt_bias, context.documents, reduce)
+            return self.tp.reduce_from_region(cp.reduce_scatter(y).flatten(0, 1))
 
         u, z = xz.chunk(2, dim=-1)
         u = self.conv(u, context)
         delta, B, C = self.x_proj(u).split(self.projected_sizes, dim=-1)
         if self.has_norms:
             delta, B, C = self.dt_norm(delta), self.B_norm(B), self.C_norm(C)
+        u, delta, z = map(cp.to_heads, (u, self.dt_proj(delta), z))
         state = scan_state(context, A, *A.shape)
-        return self.out_proj(
-            self.scan(u, self.dt_proj(delta), A, B, C, D, z, dt_bias, context.recent_documents(), state)
-        )
+        y = self.scan(u, delta, A, cp.gather(B), cp.gather(C), D, z, dt_bias, context.recent_documents(), state)
+        return self.out_proj(cp.to_tokens(y))
 
     def flops_per_token(self, seq_length: int) -> float:
         return matmul_flops(self) + self.conv.flops_per_token + self.scan_flops

@@ -45,11 +45,12 @@ class Mamba2(Sublayer):
         x, BC = self.conv(xBC, context).split([inner, 2 * states], dim=-1)
         B, C = whole_groups(BC.unflatten(-1, (2, states)), self.groups, self.tp).unbind(2)
 
-        A, D, dt_bias = -self.A_log.float().exp(), self.D.float(), self.dt_bias.float()
+        cp = context.cp
+        A, D, dt_bias = map(cp.own_heads, (-self.A_log.float().exp(), self.D.float(), self.dt_bias.float()))
         state = scan_state(context, A, heads, self.head_size, self.state_size)
-        x = x.unflatten(-1, (heads, self.head_size))
+        x, dt, B, C = map(cp.to_heads, (x.unflatten(-1, (heads, self.head_size)), dt, B, C))
         y = self.ssd(x, dt, A, B, C, D, dt_bias, self.chunk_size, context.recent_documents(), state)
-        return self.out_proj(self.norm(y.flatten(2), z))
+        return self.out_proj(self.norm(cp.to_tokens(y).flatten(2), z))
 
     def flops_per_token(self, seq_length: int) -> float:
         return matmul_flops(self) + self.conv.flops_per_token + self.scan_flops

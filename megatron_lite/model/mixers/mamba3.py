@@ -52,12 +52,14 @@ class Mamba3(Sublayer):
         steps = F.softplus(dt + self.dt_bias)
         log_decay = -F.softplus(A).clamp_min(_SLOWEST_DECAY) * steps
         frequencies = math.pi * whole_groups(turns, 1, self.tp).squeeze(2).float().tanh()  # all heads share them
+        cp = context.cp
         y = self.scan(
-            *(x, z, steps, log_decay, trapezoid.sigmoid(), frequencies),
-            *(self.B_norm(B), self.C_norm(C), self.B_bias, self.C_bias, self.D.float()),
+            *map(cp.to_heads, (x, z, steps, log_decay, trapezoid.sigmoid())),
+            *(cp.gather(frequencies), cp.to_heads(self.B_norm(B)), cp.to_heads(self.C_norm(C))),
+            *map(cp.own_heads, (self.B_bias, self.C_bias, self.D.float())),
             *(context.recent_documents(), self._state(context, steps)),
         )
-        return self.out_proj(y.flatten(2))
+        return self.out_proj(cp.to_tokens(y).flatten(2))
 
     def flops_per_token(self, seq_length: int) -> float:
         return matmul_flops(self) + self.scan_flops

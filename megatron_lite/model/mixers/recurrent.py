@@ -30,6 +30,8 @@ class CausalConv(nn.Module):
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
         """[batch, length, channels] to the same."""
+        if context.cp.size > 1:
+            return self._on_own_tokens(x, context)
         if context.state is None:
             return self.kernel(x, self.weight, self.bias, context.documents)
         if "conv" not in context.state:
@@ -37,6 +39,21 @@ class CausalConv(nn.Module):
         x = torch.cat([context.state["conv"], x], dim=1)
         context.state["conv"].copy_(x[:, context.shape[1] :])
         return self.kernel(x, self.weight, self.bias, context.recent_documents(self.history))[:, self.history :]
+
+    def _on_own_tokens(self, x: Tensor, context: Context) -> Tensor:
+        """Only the first few outputs need the rank before. They are computed apart, so that no copy of x is kept."""
+        history, documents = self.history, context.recent_documents(self.history)
+
+        def convolve(inputs: Tensor, skipped: int) -> Tensor:
+            first = context.cp.rank * x.shape[1] + skipped
+            own = None if documents is None else documents[:, first : first + inputs.shape[1]]
+            return self.kernel(inputs, self.weight, self.bias, own)
+
+        y = convolve(x, history)
+        if not history:
+            return y
+        start = convolve(torch.cat([context.cp.tokens_before(x, history), x[:, :history]], dim=1), 0)
+        return torch.cat([start[:, history:], y[:, history:]], dim=1)
 
 
 def scan_state(context: Context, like: Tensor, *shape: int, name: str = "scan") -> Tensor | None:

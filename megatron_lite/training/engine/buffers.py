@@ -25,7 +25,7 @@ def sum_statistics(
     totals = {name: torch.stack([each[name] for each in by_micro_batch]).sum(0) for name in names}
     # Without sequence parallelism, each tensor-parallel rank has seen every token.
     by_token = [name for name in names if model.tp.sequence_parallel and model.specs[name].is_replicated_over("tp")]
-    for group, summed in ((mesh.dp, names), (mesh.tp, by_token)):
+    for group, summed in ((mesh.dp_cp, names), (mesh.tp, by_token)):
         if group.size > 1 and summed:
             bucket = torch.cat([totals[name].flatten() for name in summed])
             dist.all_reduce(bucket, group=group.handle)

@@ -22,8 +22,8 @@ SMALLEST_BUCKET, LARGEST_BUCKET = 1 << 22, 500_000_000  # elements; smaller ones
 
 def zero_stage(args: NeoXArgs, dtype: torch.dtype, dp_size: int) -> tuple[int, str | None]:
     """The stage that runs, and why if the config asks for another. The result is the same."""
-    zero = args.layout.zero_optimization
-    if dtype == torch.float32 and dp_size == 1 and zero.stage in (1, 2) and not zero.offloads:
+    zero, sharers = args.layout.zero_optimization, dp_size * args.layout.context_size
+    if dtype == torch.float32 and sharers == 1 and zero.stage in (1, 2) and not zero.offloads:
         return 0, "one data-parallel rank has nothing to shard"
     if dtype != torch.float32 and zero.stage == 0:
         return 1, "stage 1 keeps the master weights of 16-bit training"
@@ -35,7 +35,7 @@ def obstacle_to_overlap(args: NeoXArgs, dtype: torch.dtype, dp_size: int, device
     stage, offloads = zero_stage(args, dtype, dp_size)[0], args.layout.zero_optimization.offloads
     if args.layout.pipe_size > 1:
         return "DeepSpeed's pipeline engine reduces gradients after its last backward pass"
-    if dp_size == 1 and not offloads:
+    if dp_size * args.layout.context_size == 1 and not offloads:
         return "there is only one data-parallel rank"
     if device.type == "cpu":
         return "it needs CUDA streams"
@@ -75,7 +75,7 @@ def _extra_args(args: NeoXArgs, dtype: torch.dtype) -> dict[str, Any]:
 def engine_config(args: NeoXArgs, dtype: torch.dtype, sizes: BatchSizes, device: torch.device) -> dict[str, Any]:
     options, precision = args.layout.zero_optimization, args.precision
     stage, _ = zero_stage(args, dtype, sizes.dp_size)
-    if stage > options.stage and sizes.dp_size > 1:
+    if stage > options.stage and sizes.dp_size * args.layout.context_size > 1:
         notice("in 16 bits, ZeRO stage 0 runs as stage 1, which gives the same result in less memory")
     zero = {"stage": stage, **options.tuning}
     if options.offloads:

@@ -14,6 +14,7 @@ from megatron_lite.config.schedule import BatchSizes
 from megatron_lite.model import LanguageModel
 from megatron_lite.model.stack import TIED_WEIGHT
 from megatron_lite.monitoring.timers import Timers
+from megatron_lite.parallel.context import ContextParallel
 from megatron_lite.parallel.mesh import Mesh
 from megatron_lite.parallel.sharding import Shard
 from megatron_lite.training.batches import MicroBatch
@@ -46,7 +47,7 @@ class Engine:
         timers: Timers,
     ) -> None:
         self.model, self.mesh, self.device, self.dtype, self._timers = model, mesh, device, dtype, timers
-        self._stage = StageModule(model)
+        self._stage = StageModule(model, ContextParallel(mesh.cp))
         deepspeed = import_deepspeed(device.type)
         config = engine_config(args, dtype, sizes, device)
         self._shards_weights = config["zero_optimization"]["stage"] == 3
@@ -58,7 +59,7 @@ class Engine:
         managed = [name for name in model.weights if name not in (*self._unmanaged, *experts)]
         with redirect_stdout(io.StringIO()):
             deepspeed.init_distributed(dist.get_backend())
-            allocate(model, deepspeed, config, mesh.dp, device, dtype)
+            allocate(model, deepspeed, config, mesh.dp_cp, device, dtype)
             groups = param_groups(model, managed, optimizers, mesh.pp.size) or self._idle_group()
             self._optimizer = optimizer = ShardOptimizer(groups, optimizers.elementwise)
             runner = PipelineRunner if mesh.pp.size > 1 else SequentialRunner
@@ -67,7 +68,7 @@ class Engine:
         groups = param_groups(model, self._unmanaged, optimizers, mesh.pp.size)
         self._fp32_optimizer = ShardOptimizer(groups, optimizers.elementwise) if groups else None
 
-        found = {name: find_zero_shard(model.weights[name], self._zero, optimizer, mesh.dp.rank) for name in managed}
+        found = {name: find_zero_shard(model.weights[name], self._zero, optimizer, mesh.dp_cp.rank) for name in managed}
         found |= {name: unsharded(model.weights[name], self._fp32_optimizer) for name in self._unmanaged}
         trained = [name for name in experts if model.weights[name].requires_grad]
         self._experts = ExpertShards(args, model, trained, mesh, optimizers) if trained else None
@@ -170,5 +171,5 @@ class Engine:
 
     def _idle_group(self) -> list[ParamGroup]:
         """DeepSpeed needs something to optimize, even on a pipeline stage whose layers are all frozen."""
-        self._stage.idle = nn.Parameter(torch.zeros(8 * self.mesh.dp.size, device=self.device, dtype=self.dtype))
+        self._stage.idle = nn.Parameter(torch.zeros(8 * self.mesh.dp_cp.size, device=self.device, dtype=self.dtype))
         return [{"params": [self._stage.idle]}]

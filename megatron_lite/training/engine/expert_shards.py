@@ -1,7 +1,7 @@
 """ZeRO for the experts under expert parallelism.
 
 DeepSpeed would average them over all data-parallel ranks, most of which hold other experts. So it never sees them, and
-their master weights and optimizer state are sharded here, over the ranks that do hold the same ones: the axis `edp`.
+their master weights and optimizer state are sharded here, over the ranks that do hold the same ones: `edp` x `cp`.
 """
 
 from functools import partial
@@ -29,7 +29,7 @@ class ExpertShards:
         self, args: NeoXArgs, model: LanguageModel, names: list[str], mesh: Mesh, optimizers: Optimizers
     ) -> None:
         precision, zero = args.precision, args.layout.zero_optimization
-        self._edp, self._dp_size, self._reduces_in_fp32 = mesh.edp, mesh.dp.size, precision.fp32_allreduce
+        self._edp, self._dp_size, self._reduces_in_fp32 = mesh.edp_cp, mesh.dp_cp.size, precision.fp32_allreduce
         self._flat: dict[nn.Parameter, Tensor] = {}
         """Each weight's storage, padded so that it divides among the ranks."""
         self._masters: dict[nn.Parameter, Tensor] = {}

@@ -17,13 +17,13 @@ _NORM_CHUNK = 1 << 16  # a longer fp32 sum of squares would lose digits on a CPU
 def finish_reduction(
     model: LanguageModel, mesh: Mesh, shards: Mapping[str, ZeroShard], unreduced: list[str], device: torch.device
 ) -> None:
-    """Collective. DeepSpeed has averaged over the data-parallel ranks all gradients but the `unreduced`."""
+    """Collective. DeepSpeed has averaged over `dp_cp` all gradients but the `unreduced`."""
 
     def gradients(names: Iterable[str]) -> list[Tensor]:
         return [get() for name in names if name in shards and (get := shards[name].gradient)]
 
-    if mesh.dp.size > 1:
-        _all_reduce(gradients(unreduced), mesh.dp, device, divisor=mesh.dp.size)
+    if mesh.dp_cp.size > 1:
+        _all_reduce(gradients(unreduced), mesh.dp_cp, device, divisor=mesh.dp_cp.size)
     if model.tp.sequence_parallel:  # tensor-parallel ranks hold the same ZeRO shards of these
         replicated = (name for name, spec in model.specs.items() if spec.is_replicated_over("tp"))
         _all_reduce(gradients(replicated), mesh.tp, device)

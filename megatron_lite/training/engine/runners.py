@@ -9,31 +9,32 @@ from torch import Tensor, nn
 
 from megatron_lite.model import Context, LanguageModel
 from megatron_lite.monitoring.timers import Timers
+from megatron_lite.parallel.context import ContextParallel
 from megatron_lite.parallel.mesh import Mesh
 from megatron_lite.training.batches import MicroBatch
 
 
 class StageModule(nn.Module):
-    """What DeepSpeed wraps: this rank's layers.
+    """What DeepSpeed wraps: this rank's layers, on this rank's tokens of each row.
 
     Every stage reads the batch for itself and takes micro-batches in order, so only the residual stream is sent.
     """
 
-    def __init__(self, model: LanguageModel) -> None:
+    def __init__(self, model: LanguageModel, cp: ContextParallel) -> None:
         super().__init__()
-        self.model = model
+        self.model, self._cp = model, cp
         self.contexts: deque[Context] = deque()
 
     def forward(self, x: Tensor) -> Tensor:
-        context = self.contexts.popleft()
-        x = self.model.transform(x, context)
+        context = self.contexts.popleft().sharded(self._cp)
+        x = self.model.transform(x if self.model.embedding is None else self._cp.own_tokens(x), context)
         return x if self.model.head is None else self.model.head(x, context)
 
 
 class SequentialRunner:
     def __init__(self, deepspeed: Any, stage: StageModule, mesh: Mesh, timers: Timers, **engine_arguments: Any) -> None:
         self.engine = deepspeed.initialize(model=stage, mpu=MeshView(mesh), **engine_arguments)[0]
-        self.engine.enable_backward_allreduce = mesh.dp.size > 1 or self.engine.zero_optimization()
+        self.engine.enable_backward_allreduce = mesh.dp_cp.size > 1 or self.engine.zero_optimization()
         self._timers = timers
 
     def forward_backward(self, batch: list[MicroBatch]) -> None:
@@ -60,7 +61,7 @@ class PipelineRunner:
 
         # The layers are divided already, so DeepSpeed is shown one for each stage, and builds only its own.
         layers = [stage if index == mesh.pp.rank else nn.Identity() for index in range(mesh.pp.size)]
-        topology = PipeModelDataParallelTopology(mesh.pp.size, mesh.tp.size, mesh.dp.size)
+        topology = PipeModelDataParallelTopology(mesh.pp.size, mesh.tp.size, mesh.dp_cp.size)
         module = deepspeed.PipelineModule(layers, topology=topology, partition_method="uniform")
         self.engine = deepspeed.initialize(model=module, **engine_arguments)[0]
         self._timers = timers
@@ -90,10 +91,10 @@ class PipelineRunner:
 
 
 class MeshView:
-    """A `Mesh` in the form in which DeepSpeed asks for it."""
+    """A `Mesh` in the form in which DeepSpeed asks for it. To it, context-parallel ranks are data parallel."""
 
     def __init__(self, mesh: Mesh) -> None:
-        self._dp, self._tp = mesh.dp, mesh.tp
+        self._dp, self._tp = mesh.dp_cp, mesh.tp
 
     def get_data_parallel_group(self) -> dist.ProcessGroup | None:
         return self._dp.handle

@@ -24,11 +24,11 @@ class ZeroShard:
     gradient: Callable[[], Tensor] | None
     """Valid between the last backward pass and the step. None if the parameter is frozen."""
     is_replicated: bool
-    """Whether every data-parallel rank that holds the parameter has the same run."""
+    """Whether every data- and context-parallel rank that holds the parameter has the same run."""
 
     def is_first_copy(self, spec: ParameterSpec, mesh: Mesh) -> bool:
         """Of the ranks in this pipeline stage that hold these elements, whether this is the first."""
-        axes = ("tp", "edp", "ep") if self.is_replicated else ("tp",)
+        axes = ("tp", "edp", "ep", "cp") if self.is_replicated else ("tp",)
         return all(mesh.axes[axis].rank == 0 for axis in axes if spec.is_replicated_over(axis))
 
 

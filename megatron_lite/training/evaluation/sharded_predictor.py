@@ -24,7 +24,7 @@ class ShardedPredictor(Predictor):
         self.graphs = CudaGraphs(self.device, obstacle) if self.device.type == "cuda" else None
         # Under ZeRO-3 each use of a layer is a collective, so all data-parallel ranks run the same batches.
         # So do the ranks that divide the experts.
-        self._dp_size = 1 if args.layout.zero_optimization.stage == 3 else engine.mesh.edp.size
+        self._dp_size = 1 if args.layout.zero_optimization.stage == 3 else engine.mesh.edp_cp.size
 
     @contextmanager
     def in_use(self) -> Iterator[None]:
@@ -61,8 +61,8 @@ class ShardedPredictor(Predictor):
         return logits
 
     def map(self, work: Callable[[Job], Result], jobs: Sequence[Job]) -> list[Result]:
-        """The data-parallel ranks take the jobs in turn."""
-        count, data = self._dp_size, self._grid.edp
+        """The data- and context-parallel ranks take the jobs in turn, each with whole rows."""
+        count, data = self._dp_size, self._grid.edp_cp
         shares: list[Any] = [[work(job) for job in jobs[data.rank % count :: count]]] * count
         if count > 1:
             dist.all_gather_object(shares, shares[0], group=data.handle)

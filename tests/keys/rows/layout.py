@@ -64,6 +64,7 @@ ROWS = [
         {
             "model_parallel_size": 2,
             "pipe_parallel_size": 2,
+            "context_parallel_size": 2,
             "deepspeed_extra_args": {"communication_data_type": "bf16"},
         },
         ONE_STEP,
