@@ -38,7 +38,7 @@ def check_layout(layout: LayoutConfig, model: ModelConfig, batch: BatchConfig, w
 def working_layouts(
     layout: LayoutConfig, model: ModelConfig, batch: BatchConfig, world_size: int
 ) -> Iterator[LayoutConfig]:
-    """Every way to divide `world_size` ranks that this model and batch allow."""
+    """Every way to divide `world_size` ranks that this model and batch allow, by rising context-parallel size."""
     expert_sizes = _divisors(math.gcd(world_size, *model.expert_counts)) if model.expert_counts else [1]
     for context, tensor in ((each, size) for each in _divisors(world_size) for size in _divisors(world_size // each)):
         for pipe, expert in product(_divisors(world_size // (context * tensor)), expert_sizes):

@@ -70,7 +70,10 @@ def _layout_keys(work: Workload) -> Iterator[dict[str, Any]]:
     yield from list(_micro_batches(work))[1:2]
     if layout.tensor_size > 1 and not layout.sequence_parallel:
         yield {"sequence_parallel": True}
-    if work.sizes.dp_size > 1:
+    if work.sizes.micro == 1 and work.sizes.dp_size % 2 == 0:  # a smaller micro-batch would do the same for less
+        batch = {"train_micro_batch_size_per_gpu": 1, "gradient_accumulation_steps": 2 * work.sizes.accumulation}
+        yield {"context_parallel_size": 2 * layout.context_size, **batch}
+    if work.zero_ranks > 1:
         yield from ({"zero_optimization.stage": stage} for stage in range(zero + 1, 4))
     if work.statistics.device.type == "cuda" and zero and not layout.zero_optimization.offloads:
         yield {"zero_optimization.cpu_offload": True}

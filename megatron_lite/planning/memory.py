@@ -46,7 +46,7 @@ def _moments(work: Workload, stage: PipelineStage) -> list[Memory]:
     state = shard * statistics.state_bytes - (shard - work.owned_share(stage)) * statistics.whole_matrices.state_bytes
     offloaded = state + 2 * masters if offloads else 0  # with the masters' gradients
     lasting = {
-        "weights": value * stage.parameters / (work.sizes.dp_size if zero == 3 else 1),
+        "weights": value * stage.parameters / (work.zero_ranks if zero == 3 else 1),
         "optimizer": offloaded * on_cpu if offloads else masters + state,
     }
     if work.layout.zero_optimization.offloads_parameters and not on_cpu:
@@ -124,8 +124,8 @@ def _add_overheads_of_a_cpu(work: Workload, stage: PipelineStage, moments: list[
     in_heap = [of_activations * kinds["activations"] + of_gradients * kinds["gradients"] for kinds in moments]
     in_heap[-1] *= zero == 0  # by the optimizer's step, ZeRO has moved the gradients into one large buffer
     freed = _in_flight(work, stage) * small([work.sizes.micro * size for cost in costs for size in cost.discarded])
-    if work.stream_bytes < limit:  # gloo copies what tensor ranks exchange
-        freed += work.sizes.micro * sum(cost.sent for cost in costs)
+    if work.stream_bytes < limit:  # gloo copies what ranks exchange
+        freed += work.sizes.micro * sum(cost.sent + cost.exchanged for cost in costs)
     if zero == 3:  # each pass gathers the weights, and gloo copies them once more
         freed += 4 * small([value * stage.largest_block] * len(stage.depths))
     heap = (1 + HEAP_HOLES) * max(in_heap) + UNREUSED * freed
@@ -148,7 +148,7 @@ def _gradients(work: Workload, stage: PipelineStage, shard: float) -> _Gradients
     accumulates, whole, own = work.sizes.accumulation > 1, value * stage.trained, value * shard
     in_fp32 = value < 4 and work.args.precision.data_types.grad_accum_dtype == "fp32"
     if zero == 0:
-        bucket = value * min(stage.trained, _DEEPSPEED_BUCKET) * (work.sizes.dp_size > 1)
+        bucket = value * min(stage.trained, _DEEPSPEED_BUCKET) * (work.zero_ranks > 1)
         return _Gradients(whole * accumulates, whole, whole, bucket, 0)
 
     bucket = value * work.zero.get("reduce_bucket_size", _DEEPSPEED_BUCKET) * (1 + work.zero.get("overlap_comm", 0))

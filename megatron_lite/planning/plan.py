@@ -155,6 +155,7 @@ def _describe_layout(work: Workload) -> dict[str, Any]:
     return {
         "tensor": layout.tensor_size,
         "pipeline": layout.pipe_size,
+        "context": layout.context_size,
         "data": work.sizes.dp_size,
         "expert": layout.expert_size,
         "zero": work.zero["stage"],

@@ -28,24 +28,46 @@ class Candidate(NamedTuple):
 def rank_layouts(statistics: ModelStatistics, samples: int, world_size: int, times: TimeModel) -> list[Candidate]:
     """Fastest first. Each division of the ranks appears once, with its best micro-batch and checkpointing."""
     batch = BatchConfig(seq_length=statistics.seq_length, train_batch_size=samples, train_micro_batch_size_per_gpu=1)
-    found = []
+    found, settled = [], set()
     has_experts = statistics.args.model.expert_counts or statistics.args.layout.expert_size > 1
     for layout in working_layouts(LayoutConfig(), statistics.args.model, batch, world_size):
         if layout.tensor_size > GPUS_PER_NODE:
             continue
-        dp_size = world_size // (layout.tensor_size * layout.pipe_size)
-        highest = 1 if layout.pipe_size > 1 or dp_size == 1 else 2 if layout.expert_size > 1 else 3
+        dp_size, context = layout.data_size(world_size), layout.context_size
+        highest = 1 if layout.pipe_size > 1 or dp_size * context == 1 else 2 if layout.expert_size > 1 else 3
         for zero in range(1, highest + 1):
+            if (others := (layout.tensor_size, layout.pipe_size, layout.expert_size, zero)) in settled:
+                continue
             division = {
                 "model_parallel_size": layout.tensor_size,
                 "pipe_parallel_size": layout.pipe_size,
+                **({"context_parallel_size": context} if max(context, statistics.args.layout.context_size) > 1 else {}),
                 **({"expert_parallel_size": layout.expert_size} if has_experts else {}),
-                "sequence_parallel": layout.tensor_size > 1 and statistics.seq_length % layout.tensor_size == 0,
+                "sequence_parallel": layout.tensor_size > 1
+                and statistics.seq_length // context % layout.tensor_size == 0,
                 "zero_optimization.stage": zero,
             }
-            fitting = _fitting(statistics, division, samples // dp_size, world_size, times)
+            fitting = list(_fitting(statistics, division, samples // dp_size, world_size, times))
             found += sorted(fitting, key=_seconds)[:1]
+            if not _wants_more_context_ranks(statistics, division, fitting, samples // dp_size, world_size, times):
+                settled.add(others)
     return sorted(found, key=_seconds)
+
+
+def _wants_more_context_ranks(
+    statistics: ModelStatistics,
+    division: dict[str, Any],
+    fitting: list[Candidate],
+    local_batch: int,
+    world_size: int,
+    times: TimeModel,
+) -> bool:
+    """They add traffic and divide only the activations, so they help only where those of one row are too large."""
+    if fitting:
+        return all(each.work.layout.checkpoint_activations for each in fitting)
+    keys = _keys(division, _CHECKPOINTING_MODES[-1], 1, local_batch)
+    kinds = peak_memory(Workload.of(statistics, with_keys(statistics.args, keys), world_size)).kinds
+    return kinds["weights"] + kinds["optimizer"] + kinds["gradients"] < times.gpu.usable_bytes
 
 
 def _fitting(
@@ -55,19 +77,23 @@ def _fitting(
     # A pipeline's bubble grows with its micro-batches.
     largest = max(1, ENOUGH_TOKENS // statistics.seq_length) if division["pipe_parallel_size"] == 1 else 1
     untried = [size for size in range(min(local_batch, largest), 0, -1) if local_batch % size == 0]
-    for checkpoints, selectively in _CHECKPOINTING_MODES:
+    for mode in _CHECKPOINTING_MODES:
         for index, micro in enumerate(untried):
-            keys = division | {
-                "checkpoint_activations": checkpoints,
-                "checkpoint_selectively": selectively,
-                "train_micro_batch_size_per_gpu": micro,
-                "gradient_accumulation_steps": local_batch // micro,
-            }
+            keys = _keys(division, mode, micro, local_batch)
             work = Workload.of(statistics, with_keys(statistics.args, keys), world_size)
             if (memory := peak_memory(work).total) <= times.gpu.usable_bytes:
                 yield Candidate(keys, work, memory, sum(times.step_time(work)))
                 untried = untried[:index]
                 break
+
+
+def _keys(division: dict[str, Any], checkpointing: tuple[bool, bool], micro: int, local_batch: int) -> dict[str, Any]:
+    return division | {
+        "checkpoint_activations": checkpointing[0],
+        "checkpoint_selectively": checkpointing[1],
+        "train_micro_batch_size_per_gpu": micro,
+        "gradient_accumulation_steps": local_batch // micro,
+    }
 
 
 def _seconds(candidate: Candidate) -> float:

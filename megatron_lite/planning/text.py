@@ -11,7 +11,7 @@ SHOWN_LAYOUTS = 5
 SHOWN_SAVINGS = 4
 
 _LAYOUT = (
-    "TP {tensor}, PP {pipeline}, DP {data}{ep}, ZeRO {zero}, "
+    "TP {tensor}, PP {pipeline}, {cp}DP {data}{ep}, ZeRO {zero}, "
     "micro-batch {micro_batch} x {accumulation} accumulated, activation checkpointing: {recomputation}"
 )
 _ROW = "{tensor:>3} {pipeline:>3} {data:>5} {zero:>4} {micro_batch:>11}  {recomputation:<13} {memory:>8} {step:>8}"
@@ -81,10 +81,8 @@ def _details(plan: dict[str, Any]) -> Entries:
     yield "checkpoint", format_bytes(plan["checkpoint_bytes"])
     if not (memory := plan["memory"]):
         return
-    yield (
-        "layout",
-        _LAYOUT.format(**plan["layout"], ep=f" with EP {ep}" if (ep := plan["layout"]["expert"]) > 1 else ""),
-    )
+    cp, ep = plan["layout"]["context"], plan["layout"]["expert"]
+    yield "layout", _LAYOUT.format(**plan["layout"], cp=f"CP {cp}, " * (cp > 1), ep=f" with EP {ep}" * (ep > 1))
     stage = f" of pipeline stage {memory['pipeline_stage']}" * (plan["layout"]["pipeline"] > 1)
     kinds = sizes_in_words(memory["bytes"] | {"besides, on the host": memory["offloaded_bytes"]})
     yield "peak memory", f"at {memory['moment']}{stage}: {kinds}"
@@ -127,8 +125,9 @@ def _ranking(plan: dict[str, Any]) -> Iterator[str]:
     usable = format_bytes(plan["usable_memory_bytes"])
     yield f"The fastest of the {len(layouts)} layouts that fit in {usable}, with their estimated times:"
     has_experts = plan["active_parameters"] < plan["parameters"]
-    yield " EP " * has_experts + _HEADINGS
+    has_context = any(each["context"] > 1 for each in layouts[:SHOWN_LAYOUTS])
+    yield " EP " * has_experts + " CP " * has_context + _HEADINGS
     for each in layouts[:SHOWN_LAYOUTS]:
         row = _ROW.format(**each, memory=format_bytes(each["peak_memory_bytes"]), step=f"{each['step_seconds']:.3g} s")
-        yield f"{each['expert']:>3} " * has_experts + row
+        yield f"{each['expert']:>3} " * has_experts + f"{each['context']:>3} " * has_context + row
     yield f"For the first: {_flags(layouts[0]['keys'])}"

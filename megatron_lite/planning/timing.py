@@ -38,6 +38,7 @@ class Traffic(NamedTuple):
     pipeline: float
     data: float
     expert: float
+    context: float
 
 
 class StepTime(NamedTuple):
@@ -53,11 +54,12 @@ def traffic(work: Workload, stage: PipelineStage) -> Traffic:
     layout, sizes, zero = work.layout, work.sizes, work.zero["stage"]
     is_first, is_last = stage.number == 0, stage.number == layout.pipe_size - 1
 
-    blocks = sizes.micro * sum(work.statistics.block_cost(depth, layout).sent for depth in stage.depths)
+    costs = [work.statistics.block_cost(depth, layout) for depth in stage.depths]
+    blocks = sizes.micro * sum(cost.sent for cost in costs)
     ends = (is_first + is_last) * 2 * ring_share(layout.tensor_size) * work.whole_stream_bytes
     pipeline = sizes.accumulation * (2 - is_first - is_last) * work.stream_bytes
     if is_first != is_last and not work.args.model.no_weight_tying:
-        pipeline += work.value_bytes * work.vocabulary_parameters / (sizes.dp_size if zero else 1)
+        pipeline += work.value_bytes * work.vocabulary_parameters / (work.zero_ranks if zero else 1)
 
     wire, managed = 4 if work.args.precision.fp32_allreduce else work.value_bytes, stage.trained - stage.divided_experts
     gradients, reductions = managed * wire, sizes.accumulation if zero == 2 else 1
@@ -65,11 +67,12 @@ def traffic(work: Workload, stage: PipelineStage) -> Traffic:
         data = sizes.accumulation * (gradients + work.value_bytes * (2 * stage.parameters - work.kept_gathered(stage)))
     else:  # DeepSpeed all-reduces the gradients at stages 1 and 2 too, and then gathers the new weights
         data = 2 * gradients * reductions + (zero > 0) * work.value_bytes * managed
-    data *= ring_share(sizes.dp_size)
+    data *= ring_share(work.zero_ranks)
     data += ring_share(work.expert_copies) * stage.divided_experts * (wire * reductions + work.value_bytes)
     data += _matrix_traffic(work, stage)
-    dispatched = sizes.micro * sum(work.statistics.block_cost(depth, layout).dispatched for depth in stage.depths)
-    return Traffic(sizes.accumulation * (blocks + ends), pipeline, data, sizes.accumulation * dispatched)
+    rows = sizes.micro * sizes.accumulation
+    expert, context = rows * sum(cost.dispatched for cost in costs), rows * sum(cost.exchanged for cost in costs)
+    return Traffic(sizes.accumulation * (blocks + ends), pipeline, data, expert, context)
 
 
 def _matrix_traffic(work: Workload, stage: PipelineStage) -> float:
@@ -141,9 +144,10 @@ class TimeModel:
             return self.scale * size / (LINK_EFFICIENCY * self.gpu.bandwidth(ranks, stride))
 
         model_parallel = seconds(sent.tensor, layout.tensor_size, 1)
-        model_parallel += seconds(sent.pipeline, layout.pipe_size, layout.tensor_size * sizes.dp_size)
-        model_parallel += seconds(sent.expert, layout.expert_size, layout.tensor_size)
-        data_parallel = seconds(sent.data, sizes.dp_size, layout.tensor_size)
+        model_parallel += seconds(sent.pipeline, layout.pipe_size, layout.tensor_size * work.zero_ranks)
+        model_parallel += seconds(sent.context, layout.context_size, layout.tensor_size)
+        model_parallel += seconds(sent.expert, layout.expert_size, layout.tensor_size * layout.context_size)
+        data_parallel = seconds(sent.data, work.zero_ranks, layout.tensor_size)
         if work.zero.get("overlap_comm", work.zero["stage"] == 3):
             data_parallel = max(data_parallel / 4, data_parallel - compute)
         bubble = (compute + model_parallel) * (layout.pipe_size - 1) / sizes.accumulation
@@ -167,7 +171,7 @@ class TimeModel:
 
 
 def _head(work: Workload, stage: PipelineStage) -> tuple[Launch, ...]:
-    length, matmuls = work.sizes.seq_length, 2 + work.statistics.whole.layers[-1].weight.requires_grad
+    length, matmuls = work.tokens // work.sizes.micro, 2 + work.statistics.whole.layers[-1].weight.requires_grad
     logits = length * work.vocabulary_rows * work.value_bytes
     return Launch("matmul", matmuls * length * stage.head_flops, 0, 0), Launch(
         "vector", 0, _PASSES_OVER_LOGITS * logits, 0

@@ -27,6 +27,7 @@ from megatron_lite.model.adaptation import adapt
 from megatron_lite.model.linear import LinearFunction, Matmuls
 from megatron_lite.model.recompute_activations import recompute_activations
 from megatron_lite.parallel import tensor as collectives
+from megatron_lite.parallel.context import ContextParallel, all_to_all
 from megatron_lite.parallel.expert import ExpertParallel
 from megatron_lite.parallel.mesh import Group
 from megatron_lite.parallel.tensor import Collective, TensorParallel
@@ -50,6 +51,8 @@ class BlockCost(NamedTuple):
     """To the other tensor-parallel ranks, in both."""
     dispatched: float
     """To the other expert-parallel ranks, in both, if the load is even."""
+    exchanged: float
+    """To the other context-parallel ranks, in both."""
     allocations: tuple[float, ...]
     """The size of each tensor that they make."""
     discarded: tuple[float, ...]
@@ -79,6 +82,7 @@ def trace_block(
     )
     tp = _FakeTensorParallel(Group(size=layout.tensor_size), layout.sequence_parallel and layout.tensor_size > 1)
     ep = _FakeExpertParallel(Group(size=layout.expert_size))
+    cp = _FakeContextParallel(Group(size=layout.context_size))
     layout = layout.model_copy(update={"partition_activations": False})
 
     # A stage from the middle of a longer model has neither embedding nor head.
@@ -95,7 +99,7 @@ def trace_block(
     is_looped = any(each.operation in _SCANS for each in kernels.choices if each.backend == "reference")
     seq_length = args.batch.seq_length or config.max_position_embeddings
     length = _LOOPED_TOKENS if is_looped else seq_length
-    length += -length % tp.size
+    length += -length % (ranks := tp.size * cp.size)
     with FakeTensorMode(allow_non_fake_inputs=True) as fake:
         for module in model.modules():
             for name, weight in module.named_parameters(recurse=False):
@@ -103,11 +107,11 @@ def trace_block(
                 values = torch.empty(spec.local_shape(model.axes), dtype=torch.float32 if spec.fp32 else dtype)
                 setattr(module, name, torch.nn.Parameter(values, weight.requires_grad))
             module._buffers.update({name: fake.from_tensor(each) for name, each in module.named_buffers(recurse=False)})
-        x = tp.local_tokens(torch.empty(length, config.hidden_size, dtype=dtype)).clone().requires_grad_()
+        x = tp.local_tokens(torch.empty(length // cp.size, config.hidden_size, dtype=dtype)).clone().requires_grad_()
         documents = torch.zeros(1, length, dtype=torch.int32) if args.loss.document_masking else None
 
         with _needing_no_values(config.layers[1].name), _Recorder(x, list(model.parameters())) as recorder:
-            y = model.transform(x, Context((1, length), documents))
+            y = model.transform(x, Context((1, length), documents).sharded(cp))
             forward = [size for _, size in recorder.entries]
             forward_flops = sum(call.flops for call in recorder.calls)
             y.backward(torch.empty_like(y))
@@ -115,14 +119,15 @@ def trace_block(
         changes = [size for number, size in recorder.entries if number not in gradients]
     calls = fused(recorder.calls) if args.kernels.compile else recorder.calls
     launches = [launch_of(call, recorder.per_sample - gradients) for call in calls]
-    if not is_looped and (unseen := block.flops_per_token(length) * length / tp.size - forward_flops) > 0:
+    if not is_looped and (unseen := block.flops_per_token(length) * length / ranks - forward_flops) > 0:
         # The layer declares more FLOPs than the trace shows, so it has a kernel of its own.
         launches.append(Launch("fused", (3 + layout.checkpoint_activations) * unseen, 0, 0))
     scale = seq_length / length
     allocations = tuple(scale * size for size in changes if size > 0)
     discarded = tuple(-scale * size for size in forward if size < 0)
-    kept, peak, sent = (scale * figure for figure in (sum(forward), max(accumulate(changes)), sum(tp.sent)))
-    return BlockCost(kept, peak, sent, scale * sum(ep.sent), allocations, discarded, tuple(launches), scale)
+    kept, peak = scale * sum(forward), scale * max(accumulate(changes))
+    sent, dispatched, exchanged = (scale * sum(each) for each in (tp.sent, ep.sent, cp.sent))
+    return BlockCost(kept, peak, sent, dispatched, exchanged, allocations, discarded, tuple(launches), scale)
 
 
 @contextmanager
@@ -212,38 +217,48 @@ def _float8_matmul(left: Tensor, right: Tensor) -> Tensor:
     return torch._scaled_mm(operands[0], operands[1], scales[0], scales[1], out_dtype=left.dtype)
 
 
+def _in_place_of(collective: Collective, sent: list[float]) -> Collective:
+    """Without the other ranks: it only gives a result of the right shape, and notes the bytes that it would send."""
+
+    def pretend(x: Tensor, group: Group) -> Tensor:
+        rows: dict[Collective, int] = {
+            collectives.all_gather: len(x) * group.size,
+            collectives.reduce_scatter: len(x) // group.size,
+        }
+        result = x.new_empty(rows.get(collective, len(x)), *x.shape[1:])
+        rounds = 2 if collective is collectives.all_reduce else 1
+        sent.append(rounds * ring_share(group.size) * max(x.nbytes, result.nbytes))
+        return result
+
+    communicates = (collectives.all_gather, collectives.reduce_scatter, collectives.all_reduce, all_to_all)
+    return pretend if collective in communicates else collective
+
+
 @dataclass(frozen=True)
 class _FakeTensorParallel(TensorParallel):
-    """Tensor parallelism without the other ranks: a collective only gives a result of the right shape."""
-
     sent: list[float] = field(default_factory=list)
 
     def _exchange(self, x: Tensor, forward: Collective, backward: Collective) -> Tensor:
-        return super()._exchange(x, self._in_place_of(forward), self._in_place_of(backward))
+        return super()._exchange(x, _in_place_of(forward, self.sent), _in_place_of(backward, self.sent))
 
     def start_input_grad_reduce(self, gradient: Tensor) -> Callable[[], Tensor]:
         collective = collectives.reduce_scatter if self.sequence_parallel else collectives.all_reduce
-        total = self._in_place_of(collective)(gradient, self.group)
+        total = _in_place_of(collective, self.sent)(gradient, self.group)
         result = total if self.sequence_parallel else gradient  # the all-reduce is in place
         return lambda: result
 
-    def _in_place_of(self, collective: Collective) -> Collective:
-        def pretend(x: Tensor, group: Group) -> Tensor:
-            rows: dict[Collective, int] = {
-                collectives.all_gather: len(x) * self.size,
-                collectives.reduce_scatter: len(x) // self.size,
-            }
-            result = x.new_empty(rows.get(collective, len(x)), *x.shape[1:])
-            rounds = 2 if collective is collectives.all_reduce else 1
-            self.sent.append(rounds * ring_share(self.size) * max(x.nbytes, result.nbytes))
-            return result
 
-        return collective if collective is collectives.unchanged else pretend
+@dataclass(frozen=True)
+class _FakeContextParallel(ContextParallel):
+    sent: list[float] = field(default_factory=list)
+
+    def _exchange(self, x: Tensor, forward: Collective, backward: Collective) -> Tensor:
+        return super()._exchange(x, _in_place_of(forward, self.sent), _in_place_of(backward, self.sent))
 
 
 @dataclass(frozen=True)
 class _FakeExpertParallel(ExpertParallel):
-    """Likewise. Each rank receives as many rows as it sends."""
+    """Each rank receives as many rows as it sends."""
 
     sent: list[float] = field(default_factory=list)
 

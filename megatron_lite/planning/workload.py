@@ -98,6 +98,7 @@ class ModelStatistics:
         float8 = self._float8_layers(depth, layout.tensor_size)
         key = (
             *(self.args.model.first_like(depth), float8, layout.tensor_size, layout.sequence_parallel),
+            layout.context_size,
             layout.expert_size if any(each.expert_count for each in self.args.model.layers[depth].sublayers) else 1,
             *(layout.checkpoint_activations, layout.checkpoint_selectively),
         )
@@ -172,7 +173,12 @@ class Workload:
 
     @property
     def world_size(self) -> int:
-        return self.layout.tensor_size * self.layout.pipe_size * self.sizes.dp_size
+        return self.layout.ranks_per_sample * self.sizes.dp_size
+
+    @property
+    def zero_ranks(self) -> int:
+        """The data- and context-parallel ranks, which hold the same weights."""
+        return self.sizes.dp_size * self.layout.context_size
 
     @property
     def layout(self) -> LayoutConfig:
@@ -188,8 +194,8 @@ class Workload:
 
     @property
     def tokens(self) -> int:
-        """In a micro-batch."""
-        return self.sizes.micro * self.sizes.seq_length
+        """In one context-parallel rank's part of a micro-batch."""
+        return self.sizes.micro * self.sizes.seq_length // self.layout.context_size
 
     @property
     def whole_stream_bytes(self) -> int:
@@ -216,13 +222,13 @@ class Workload:
 
     @property
     def expert_copies(self) -> int:
-        """The data-parallel ranks that hold the same experts."""
-        return self.sizes.dp_size // self.layout.expert_size
+        """The ranks that hold the same experts."""
+        return self.zero_ranks // self.layout.expert_size
 
     def zero_shard(self, stage: PipelineStage) -> float:
         """The parameters that one rank updates. Divided experts are sharded at every ZeRO stage."""
         others = stage.trained - stage.divided_experts
-        return others / (self.sizes.dp_size if self.zero["stage"] else 1) + stage.divided_experts / self.expert_copies
+        return others / (self.zero_ranks if self.zero["stage"] else 1) + stage.divided_experts / self.expert_copies
 
     def owned_share(self, stage: PipelineStage) -> float:
         """The parameters of which one rank owns the whole matrices. Those are divided at ZeRO stage 0 too."""

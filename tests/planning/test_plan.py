@@ -191,7 +191,7 @@ def test_the_ranked_layouts_fit_keep_the_batch_and_can_be_used(capsys):
     assert len(layouts) > 5 and all(each["peak_memory_bytes"] < 8 * 2**30 for each in layouts)
     assert [each["step_seconds"] for each in layouts] == sorted(each["step_seconds"] for each in layouts)
     assert {each["data"] * each["micro_batch"] * each["accumulation"] for each in layouts} == {2048}
-    assert {each["data"] * each["tensor"] * each["pipeline"] for each in layouts} == {4096}
+    assert {each["data"] * each["context"] * each["tensor"] * each["pipeline"] for each in layouts} == {4096}
     at_peak_speed = plan["flops_per_token"]["model"] * plan["tokens_per_step"] / (4096 * 989.5e12)
     assert plan["time"]["parts"]["compute"] == pytest.approx(at_peak_speed / plan["time"]["efficiency"], rel=0.01)
 
