@@ -11,6 +11,7 @@ from megatron_lite.cli.exits import exit_code_of
 VERBS = (
     "train",
     "preprocess",
+    "preprocess-chat",
     "batch",
     "plan",
     "verify",

@@ -9,11 +9,15 @@ from typing import Any
 from megatron_lite.cli.options import add_config_arguments, config_from, positive_integer, world_size
 from megatron_lite.utils.notices import notice
 
+_TRAINED = "⟦{}⟧"
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_config_arguments(parser)
     parser.add_argument("--step", type=positive_integer, required=True, metavar="N", help="the first step is 1")
-    parser.add_argument("--text", action="store_true", help="decode each row")
+    parser.add_argument(
+        "--text", action="store_true", help="decode each row; in data with labels, mark what is trained on"
+    )
     parser.add_argument(
         "--details", action="store_true", help="give each row's source, and which tokens are trained on"
     )
@@ -45,5 +49,11 @@ def run(arguments: argparse.Namespace) -> None:
         spans = [{"trained": is_trained, key: show([token for _, token in run])} for is_trained, run in runs]
         return {"sample": batch.first_sample + row, "source": batch.sources[row], "spans": spans}
 
-    rows = map(in_detail, range(len(batch.tokens))) if arguments.details else map(show, batch.tokens)
+    def whole(row: int) -> Any:
+        if not (arguments.text and batch.has_labels[row]):
+            return show(batch.tokens[row])
+        spans = in_detail(row)["spans"]
+        return "".join(_TRAINED.format(span["text"]) if span["trained"] else span["text"] for span in spans)
+
+    rows = map(in_detail if arguments.details else whole, range(len(batch.tokens)))
     print(json.dumps(list(rows), ensure_ascii=False))

@@ -24,6 +24,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--include-path", action="append", metavar="DIR", help="a folder of your own tasks; repeatable")
     parser.add_argument("--limit", type=positive_integer, metavar="N", help="only each task's first N documents")
     parser.add_argument("--num-fewshot", type=int, metavar="N", help="solved examples before each question")
+    parser.add_argument(
+        "--apply-chat-template", "--chat", action="store_true", help="put the tasks' questions as a user's messages"
+    )
+    parser.add_argument("--chat-template", metavar="NAME", help="in place of the checkpoint's template")
     parser.add_argument("--output", type=Path, metavar="FILE", help="gets the results, as JSON")
 
 
@@ -35,6 +39,10 @@ def run(arguments: argparse.Namespace) -> None:
             raise UserError(
                 "--include-path, --limit and --num-fewshot are for --tasks. For --data: --set valid_tokens=N"
             )
+        if arguments.apply_chat_template:
+            raise UserError("--apply-chat-template is for --tasks. Conversations in --data always get the template")
+    elif arguments.chat_template and not (arguments.apply_chat_template or arguments.data):
+        raise UserError("tasks use --chat-template only with --apply-chat-template. Add that")
     args = checkpoint_config(
         arguments,
         {"eval_task_options", *(DATA_KEYS if arguments.data else ())},
@@ -42,6 +50,8 @@ def run(arguments: argparse.Namespace) -> None:
         eval_include_path=arguments.include_path,
         eval_limit=arguments.limit,
         eval_num_fewshot=arguments.num_fewshot,
+        eval_apply_chat_template=arguments.apply_chat_template or None,
+        chat_template=arguments.chat_template,
     )
     _evaluate(args, arguments.output, list(dict.fromkeys(arguments.data)))
 

@@ -17,7 +17,7 @@ from megatron_lite.utils.notices import notice
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("input").add_argument
-    add("--input", required=True, nargs="+", help="files, folders, globs or URLs, separated by commas or spaces")
+    add_input_argument(add)
     add(
         "--jsonl-keys",
         nargs="+",
@@ -58,6 +58,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--ftfy", action="store_true", help="repair mojibake with ftfy first")
 
+    add_output_arguments(parser)
+
+
+def add_input_argument(add: Callable[..., object]) -> None:
+    add("--input", required=True, nargs="+", help="files, folders, globs or URLs, separated by commas or spaces")
+
+
+def input_names(arguments: argparse.Namespace) -> list[str]:
+    return [name for given in arguments.input for name in _split_at_commas(given)]
+
+
+def add_output_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("output").add_argument
     add("--output-prefix", required=True, help="writes PREFIX_<key>_document.bin and .idx")
     add("--dataset-impl", choices=("mmap",), default="mmap", help="the format; there is only this one")
@@ -70,15 +82,14 @@ def run(arguments: argparse.Namespace) -> None:
     from megatron_lite.data.cache import Cache
     from megatron_lite.data.downloads import download
     from megatron_lite.data.encoding import Encoder
-    from megatron_lite.data.preprocess import LABEL_TYPE, write_records
+    from megatron_lite.data.preprocess import LABEL_TYPE, Pace, write_records
     from megatron_lite.data.readers import Reading, find_inputs, is_token_array, read_placed_records
     from megatron_lite.data.readers.records import LABELS_KEY
     from megatron_lite.data.readers.remote import is_url
     from megatron_lite.data.token_file import bin_and_idx
     from megatron_lite.data.tokenizers import load_tokenizer
 
-    names = [name for given in arguments.input for name in _split_at_commas(given)]
-    inputs = [path for name in names for path in find_inputs(name)]
+    inputs = [path for name in input_names(arguments) for path in find_inputs(name)]
     keys = list(dict.fromkeys(arguments.jsonl_keys or [None]))
     if LABELS_KEY in keys and (arguments.append_eod or arguments.prepend_bos):
         raise UserError("Labels must stay in line with their tokens, so leave out --append-eod and --prepend-bos.")
@@ -100,11 +111,11 @@ def run(arguments: argparse.Namespace) -> None:
         Path(f"{prefix}_{key or 'text'}_document"): LABEL_TYPE if key == LABELS_KEY else encoder.dtype for key in keys
     }
     labels = Path(f"{prefix}_{LABELS_KEY}_document")
-    pace = arguments.workers, arguments.num_docs, arguments.log_interval
+    pace = Pace(arguments.workers, arguments.num_docs, arguments.log_interval)
     try:
-        with _sole_writer(next(iter(outputs)), [*outputs, labels]):
+        with sole_writer(next(iter(outputs)), [*outputs, labels]):
             records = read_placed_records(inputs, reading)
-            writers = write_records(records, reading, encoder, outputs, labels, "The input", *pace)
+            writers = write_records(records, reading, encoder, outputs, labels, "The input", pace)
     except OSError as error:
         raise DataError(f"Cannot write {prefix}_*: {error.strerror}. Choose another --output-prefix.") from error
     if labels in writers.keys() - outputs.keys():
@@ -116,7 +127,7 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 @contextmanager
-def _sole_writer(first: Path, outputs: list[Path]) -> Iterator[None]:
+def sole_writer(first: Path, outputs: list[Path]) -> Iterator[None]:
     """Keep two runs from mixing their files, and clear away what a killed run left."""
     from filelock import FileLock, Timeout
 
@@ -138,7 +149,7 @@ def _tokenizer_config(arguments: argparse.Namespace) -> TokenizerConfig:
             "Name a tokenizer: --vocab-file with a tokenizer.json, a folder or a Hugging Face model name such as "
             "EleutherAI/pythia-160m, or --tokenizer-type CharLevelTokenizer."
         )
-    given = {key: getattr(arguments, key) for key in TokenizerConfig.model_fields}
+    given = {key: getattr(arguments, key, None) for key in TokenizerConfig.model_fields}
     if not arguments.vocab_file:
         given["merge_file"] = None
     config = TokenizerConfig(**{key: value for key, value in given.items() if value and value.strip()})

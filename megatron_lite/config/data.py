@@ -13,12 +13,13 @@ Split = Literal["train", "valid", "test"]
 SPLITS: tuple[Split, ...] = ("train", "valid", "test")
 
 ROW_KEYS = (
-    *("seq_length", "pack_impl", "append_eod", "prepend_bos", "use_labels"),
+    *("seq_length", "pack_impl", "append_eod", "prepend_bos", "use_labels", "chat_loss"),
     *("document_masking", "eod_mask_loss", "masked_target_ids"),
 )
 """Those that say how a file becomes rows and targets."""
 
-PackImpl = Literal["packed", "pack_until_overflow", "unpacked", "prepacked"]
+PackImpl = Literal["packed", "pack_until_overflow", "unpacked", "prepacked", "best_fit"]
+ChatLoss = Literal["assistant", "last_turn", "all"]
 TokenDtype = Literal["uint8", "uint16", "uint32", "int32", "int64"]
 TokenizerType = Literal[
     "GPT2BPETokenizer", "HFTokenizer", "HFGPT2Tokenizer", "SPMTokenizer", "TiktokenTokenizer", "CharLevelTokenizer"
@@ -59,6 +60,10 @@ class TokenizerConfig(Section):
 
     bos_token: str | None = None
     """The token that begins a document. By default the tokenizer's own, if it has one."""
+
+    chat_template: FilePath | None = None
+    """How a conversation becomes text, in place of the tokenizer's own template: `plain`, which suits any tokenizer,
+    a Jinja file, a tokenizer's folder or Hugging Face name, or the Jinja text. Checkpoints and exports carry it."""
 
     @property
     def is_set(self) -> bool:
@@ -144,14 +149,19 @@ class DataConfig(Section):
     pack_impl: PackImpl = "packed"
     """`packed` joins documents and cuts the stream into samples. `pack_until_overflow` fills a sample with whole
     documents and pads it. `unpacked` gives each document its own sample. `prepacked` is for rows that were packed
-    elsewhere: each stays whole, and its documents are found from the end-of-document tokens."""
+    elsewhere: each stays whole, and its documents are found from the end-of-document tokens. `best_fit` fills
+    samples with whole documents so that little padding is left; it is what `packed` means for conversations."""
 
-    allow_chopped: Annotated[bool, OnlyIf(lambda keys: keys.pack_impl != "packed", "pack_impl is packed")] = True
-    """Unless `pack_impl` is `packed`: cut a document that is longer than a sample. If false, leave it out."""
+    allow_chopped: bool = True
+    """Where documents stay whole: cut one that is longer than a sample. If false, leave it out."""
+
+    chat_loss: ChatLoss = "assistant"
+    """What is learned of a conversation: the `assistant`'s turns with their end tokens, only its `last_turn`, or `all`
+    tokens."""
 
     jsonl_key: str | None = None
-    """The field or column of raw data that holds the text or the token ids.
-    By default the first of `text`, `content` and `input_ids` that a file has."""
+    """The field or column of raw data that holds the text, the token ids or the conversation.
+    By default the first of `text`, `content`, `input_ids` and `messages` that a file has."""
 
     use_labels: bool = True
     """Use the `labels`, `attention_mask` and loss masks that come with ready token ids. If false, every token of

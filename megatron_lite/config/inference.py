@@ -91,6 +91,9 @@ class EvaluationConfig(Section):
     eval_task_options: Annotated[dict[str, TaskOptions], _HAS_TASKS] = Field(default_factory=dict)
     """Settings for single tasks, by name, group or glob, as in `{hellaswag: {num_fewshot: 10, limit: 500}}`."""
 
+    eval_apply_chat_template: Annotated[bool, _HAS_TASKS] = False
+    """Put each question through the chat template, with solved examples as earlier turns."""
+
     eval_results_prefix: str = ""
     """Goes before the name of the file that `eval.py` writes."""
 

@@ -44,6 +44,8 @@ class Corpus:
             return None
         self._require_documents(split)
         stored = None if resume is None else read_plan(resume)
+        if stored and stored.pack_impl == "packed" and not self._kept_whole(sources):
+            stored = stored.model_copy(update={"allow_chopped": True})  # the first release stored it even so
         to_come = None if by_epochs else range(stored.consumed if stored else 0, samples)
         plan = new_plan(sources, self._packing, self._seed, to_come, bool(self._data.paths(split)), stages)
         if stored is None:
@@ -58,8 +60,22 @@ class Corpus:
                     notice(f"training makes {passes:,.2f} passes over {source.name}")
         return stream
 
-    def fixed_sets(self) -> dict[str, FixedSet]:
-        return {name: FixedSet(source, self._packing, self._data.valid_tokens) for name, source in self._sets.items()}
+    def fixed_sets(self, masked: bool = False) -> dict[str, FixedSet]:
+        """`masked` says that the documents of a row do not see each other."""
+        tokens = self._data.valid_tokens
+        return {name: FixedSet(source, self._packing, tokens, masked) for name, source in self._sets.items()}
+
+    def needs_masking(self, split: Split = "train") -> bool:
+        """Whether rows join conversations, or other documents that were packed to be read apart."""
+        return any(
+            (pack_impl := self._packing.of(source).pack_impl) == "best_fit"
+            or (source.holds_conversations and pack_impl == "pack_until_overflow")
+            for source in self._sources[split]
+        )
+
+    @property
+    def trains_on_conversations(self) -> bool:
+        return any(source.holds_conversations for source in self._sources["train"])
 
     def epoch_samples(self) -> int:
         """The samples in one pass over every training dataset."""
@@ -82,7 +98,8 @@ class Corpus:
         """The data keys that made no difference to any dataset, whether or not they were set, each with the reason."""
         each = [source.inert_keys for source in self._all_sources]
         shared = [key for first in each[:1] for key in first if all(key in keys for keys in each)]
-        return {key: ", and ".join(dict.fromkeys(keys[key] for keys in each)) for key in shared}
+        inert = {key: ", and ".join(dict.fromkeys(keys[key] for keys in each)) for key in shared}
+        return inert if self._kept_whole(self._all_sources) else inert | {"allow_chopped": "pack_impl is packed"}
 
     def describe(self) -> dict[str, Any]:
         splits: dict[str, Any] = {
@@ -112,6 +129,9 @@ class Corpus:
     @property
     def _all_sources(self) -> list[Source]:
         return [*(source for split in self._sources.values() for source in split), *self._sets.values()]
+
+    def _kept_whole(self, sources: Sequence[Source]) -> bool:
+        return any(self._packing.of(source).pack_impl != "packed" for source in sources)
 
     def _require_documents(self, split: Split) -> None:
         for source in self._sources[split]:

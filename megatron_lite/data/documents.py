@@ -7,7 +7,7 @@ from typing import get_args, overload
 import numpy as np
 
 from megatron_lite.config.data import TokenDtype
-from megatron_lite.data.opening import pair_named
+from megatron_lite.data.inputs import pair_named
 from megatron_lite.data.readers import Reading, find_inputs, is_token_array, reading_of
 from megatron_lite.data.readers.arrays import ARRAY_ENDINGS, open_array
 from megatron_lite.data.readers.remote import is_url, shown

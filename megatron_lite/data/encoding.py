@@ -25,6 +25,7 @@ class Encoded(NamedTuple):
     tokens: np.ndarray  # of the documents, back to back
     lengths: np.ndarray
     labels: np.ndarray | None  # None if they are the tokens
+    rewards: Sequence[float] = ()  # of conversations that have them
 
 
 @dataclass(frozen=True)

@@ -1,8 +1,6 @@
 """From a path in the config to checked token files: where they lie, or by way of the cache if the data is raw."""
 
-import glob
 import json
-import os
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import partial
@@ -14,16 +12,15 @@ import numpy as np
 
 from megatron_lite.config.data import DataConfig
 from megatron_lite.data import demo
-from megatron_lite.data.cache import Cache, long_phase
-from megatron_lite.data.downloads import download
+from megatron_lite.data.cache import Cache
+from megatron_lite.data.chat.sources import open_if_conversations
 from megatron_lite.data.encoding import Encoder
 from megatron_lite.data.fingerprints import digest_of_file
+from megatron_lite.data.inputs import Inputs, checked_source, origin_of_tokens
 from megatron_lite.data.preprocess import write_records
 from megatron_lite.data.readers import (
     Reading,
     Record,
-    files_beside,
-    find_inputs,
     is_plain_text,
     is_token_array,
     read_placed_records,
@@ -31,9 +28,8 @@ from megatron_lite.data.readers import (
 )
 from megatron_lite.data.readers.arrays import ArrayFile, open_array
 from megatron_lite.data.readers.finding import labels_beside
-from megatron_lite.data.readers.remote import is_url, shown
-from megatron_lite.data.source import Source, check_ids
-from megatron_lite.data.token_file import FileSummary, TokenFile, bin_and_idx
+from megatron_lite.data.source import Source
+from megatron_lite.data.token_file import TokenFile
 from megatron_lite.data.tokenizers import Tokenizer
 from megatron_lite.utils.errors import DataError
 from megatron_lite.utils.files import write_text_atomically
@@ -43,12 +39,8 @@ _READERS_VERSION = 2  # raise it when the same raw data gives other tokens or la
 
 
 def open_source(given: str, data: DataConfig, tokenizer: Tokenizer, vocab_size: int, labels: bool) -> Source:
-    name = shown(given)
-    if is_url(given):
-        inputs, cache = download(find_inputs(given), Cache(data.data_cache_dir)), Cache(data.data_cache_dir)
-    else:
-        inputs = [f"{prefix}.bin"] if (prefix := pair_named(given)) else find_inputs(given)
-        cache = Cache(data.data_cache_dir, Path(inputs[0]).parent)
+    found = Inputs.find(given, data)
+    name, inputs, cache = found.name, found.paths, found.cache
     reading = Reading(
         [data.jsonl_key],
         tokenizer.vocab_size,
@@ -65,15 +57,12 @@ def open_source(given: str, data: DataConfig, tokenizer: Tokenizer, vocab_size: 
     if labels:
         raise DataError(f"The labels {name} are not a .bin/.idx pair. Write them with preprocess --jsonl-keys.")
 
-    files = [Path(file) for path in inputs for file in _files_of(path)]
-    try:
-        content = cache.about_files(files, lambda: [digest_of_file(file) for file in files], f"Fingerprinting {name}")
-    except OSError as error:
-        raise DataError(f"Cannot read {error.filename}, a file of {name}: {error.strerror}.") from error
-    key = [content, [Path(path).suffixes for path in inputs], data.jsonl_key, data.token_dtype, data.use_labels]
+    if conversations := open_if_conversations(found, data, tokenizer, vocab_size):
+        return conversations
+    key = [*found.content(), data.jsonl_key, data.token_dtype, data.use_labels]
     records = partial(read_placed_records, inputs, reading)
     source = _tokenised(name, key, records, reading, cache, data, tokenizer, vocab_size)
-    return replace(source, raw_files=frozenset(map(Path.resolve, files)), is_plain_text=all(map(is_plain_text, inputs)))
+    return replace(source, raw_files=found.raw_files, is_plain_text=all(map(is_plain_text, inputs)))
 
 
 def open_demo_source(data: DataConfig, tokenizer: Tokenizer, vocab_size: int) -> Source:
@@ -85,28 +74,6 @@ def open_demo_source(data: DataConfig, tokenizer: Tokenizer, vocab_size: int) ->
     reading = Reading([None], tokenizer.vocab_size, tokenizer.eod_id, met={"text"})
     content = [digest_of_file(file) for file in files]
     return _tokenised(demo.NAME, content, records, reading, cache, data, tokenizer, vocab_size)
-
-
-def pair_named(name: str) -> Path | None:
-    """The prefix of the `.bin`/`.idx` pair that a name stands for, with or without its extension, if it is one."""
-    bare = name.removesuffix(".bin") if name.endswith(".bin") else name.removesuffix(".idx")
-    for prefix in (Path(name), Path(bare)):
-        if all(map(exists, bin_and_idx(prefix))):
-            return prefix
-    if exists(name) and name.endswith((".bin", ".bin.idx")):
-        return None  # an array that needs no such index
-    if (name != bare or not exists(name)) and any(map(exists, bin_and_idx(Path(bare)))):
-        missing = next(path for path in bin_and_idx(Path(bare)) if not path.exists())
-        alone = f" If {bare}.bin is a bare array of ids, give its full name." if missing.suffix == ".idx" else ""
-        raise DataError(f"Cannot read {missing}: it does not exist. Copy both files of the pair again.{alone}")
-    if not exists(name) and (meant := sorted(glob.glob(f"{glob.escape(name)}_*_document.idx"))):
-        raise DataError(f"{name} does not exist. Did you mean {meant[-1].removesuffix('.idx')}?")
-    return None
-
-
-def _files_of(path: str) -> list[str]:
-    required, optional = files_beside(path)
-    return [path, *required, *filter(exists, optional)]
 
 
 def _in_place(
@@ -131,7 +98,7 @@ def _in_place(
     else:
         lengths, starts = cache.arrays_about_files(paths, 2, index, f"Finding the documents of {name}", key)
         file = TokenFile.of_shards(Path(name), shards, lengths, starts)
-    source = _checked(name, file, cache, data, vocab_size, labels, key)
+    source = checked_source(name, file, cache, data, vocab_size, labels, key)
 
     is_one_text = all(array.is_unmarked for array in arrays) and len(file) <= len(arrays) + (file.token_count >> 30)
     if is_one_text:
@@ -179,35 +146,22 @@ def _tokenised(
         )
 
     key = [content, tokenizer.fingerprint, data.prepend_bos, data.append_eod, rows_stay_whole, _READERS_VERSION]
-    about = {"source": os.path.abspath(name) if exists(name) else name, "tokenizer": tokenizer.saved_type}
+    about = origin_of_tokens(name, tokenizer)
     file, labels, summary = cache.fetch("tokens", key, load, build, f"Tokenising {name}", about)
     for remark in summary["remarks"]:
         notice(remark)
-    source = _checked(name, file, cache, data, vocab_size)
+    source = checked_source(name, file, cache, data, vocab_size)
     if labels is not None:
         notice(f"{name} has labels or a loss mask, so only the tokens that they name are learned (see use_labels)")
-        source = source.with_labels(_checked(f"the labels of {name}", labels, cache, data, vocab_size, labels=True))
+        source = source.with_labels(
+            checked_source(f"the labels of {name}", labels, cache, data, vocab_size, labels=True)
+        )
     return replace(source, inert_keys=_inert_keys(set(summary["met"]), data))
-
-
-def _checked(
-    name: str, file: TokenFile, cache: Cache, data: DataConfig, vocab_size: int, labels: bool = False, key: Any = ()
-) -> Source:
-    paths = [each.path for each in file.files]
-    summary = FileSummary(
-        *cache.about_files(paths, lambda: list(file.summarize()), f"Checking {name}", FileSummary._fields, key)
-    )
-    file.expect(summary)
-    check_ids(name, 0 if labels else summary.lowest_id, summary.highest_id, vocab_size)
-    if data.mmap_warmup:
-        with long_phase(f"Reading {name} into the page cache"):
-            file.warm_up()
-    return Source(name, file, summary.fingerprint, cache)
 
 
 def _inert_keys(met: set[str], data: DataConfig) -> dict[str, str]:
     """The keys that made no difference to a dataset, given what its readers met, each with the reason."""
-    inert: dict[str, str] = {}
+    inert = {"chat_loss": "the data has no conversations"}
     if "text" not in met and ("ids" not in met or data.pack_impl == "prepacked"):
         kind = "prepacked rows" if "ids" in met else "token files"
         inert |= dict.fromkeys(("prepend_bos", "append_eod"), f"{kind} are read as they are")

@@ -1,10 +1,12 @@
 """The order of a dataset's samples, for each way of packing documents.
 
-These are GPT-NeoX's orders, draw for draw, which is why they use NumPy's legacy generator. NumPy promises never to
-change its stream, so an order can be rebuilt from its seed for good.
+All but `best_fit_order` are GPT-NeoX's orders, draw for draw, which is why they use NumPy's legacy generator.
+NumPy promises never to change its stream, so an order can be rebuilt from its seed for good.
 """
 
 from array import array
+from bisect import bisect_left, insort
+from collections import defaultdict
 from typing import NamedTuple
 
 import numpy as np
@@ -59,6 +61,37 @@ def whole_documents_order(
                 room -= length
                 place += 1
     return _of_whole_documents(np.concatenate(passes), np.append(firsts, place), shuffle, random)
+
+
+def best_fit_order(lengths: np.ndarray, usable: np.ndarray, capacity: int, random: np.random.RandomState) -> Order:
+    """One pass of best-fit decreasing: from the longest down, each document joins the fullest sample that has room.
+
+    Chance only orders documents of equal length, and the samples. So every pass has as many samples.
+    """
+    documents = np.flatnonzero(usable).astype(_type_for(len(usable)))
+    random.shuffle(documents)
+    sizes = np.minimum(lengths[documents], capacity).astype(np.int64)
+    by_size = np.argsort(-sizes, kind="stable")
+
+    samples_with: defaultdict[int, list[int]] = defaultdict(list)  # by the room that they have left
+    rooms: list[int] = []  # the sizes of room that some sample has, ascending
+    sample_of, samples = array("q"), 0
+    for size in sizes[by_size].tolist():
+        if (place := bisect_left(rooms, size)) == len(rooms):
+            room, sample, samples = capacity, samples, samples + 1
+        else:
+            room = rooms[place]
+            sample = samples_with[room].pop()
+            if not samples_with[room]:
+                del rooms[place]
+        sample_of.append(sample)
+        if not samples_with[room - size]:
+            insort(rooms, room - size)
+        samples_with[room - size].append(sample)
+
+    firsts = np.concatenate([[0], np.bincount(sample_of).cumsum()])
+    joined = documents[by_size][np.argsort(sample_of, kind="stable")]
+    return _of_whole_documents(joined, firsts, _permutation(samples, random), random)
 
 
 def one_document_order(usable: np.ndarray, samples: int, random: np.random.RandomState) -> Order:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, ValidationInfo, field_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from megatron_lite.config.data import PackImpl
 from megatron_lite.config.section import Count, Positive
@@ -53,11 +53,6 @@ class Plan(_PlanModel):
     members: list[Member] = Field(min_length=1)
     former_members: list[Member]  # datasets of earlier mixes, which go on where they were if they come back
     stage_starts: list[Count] = []  # the samples at which the weights change
-
-    @field_validator("allow_chopped")
-    @classmethod
-    def _packed_always_chops(cls, allowed: bool, info: ValidationInfo) -> bool:
-        return allowed or info.data.get("pack_impl") == "packed"
 
     def stages_within(self, first: int, end: float) -> slice:
         """Those that begin after sample `first` and before `end`."""
@@ -114,7 +109,7 @@ def new_plan(
     margin = _BLEND_MARGIN if blended else 1
 
     def planned(source: Source) -> int | None:
-        if samples is None:
+        if samples is None or packing.of(source).pack_impl == "best_fit":  # which packs each pass by itself
             return None
         edges = [samples.start, *(min(max(start, samples.start), samples.stop) for start in stages), samples.stop]
         spans = zip(pairwise(edges), (source.weight, *source.stage_weights), strict=True)
@@ -140,7 +135,7 @@ def new_plan(
         seed=seed,
         seq_length=packing.seq_length,
         pack_impl=packing.pack_impl,
-        allow_chopped=packing.allow_chopped,
+        allow_chopped=packing.allow_chopped or all(packing.of(source).pack_impl == "packed" for source in sources),
         members=members,
         former_members=[],
         stage_starts=list(stages),

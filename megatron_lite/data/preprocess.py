@@ -7,11 +7,12 @@ import sys
 import threading
 import time
 from collections import deque
-from collections.abc import Generator, Iterable, Iterator, Mapping
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import BrokenExecutor, Executor, Future, ProcessPoolExecutor, ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from functools import partial
 from pathlib import Path
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from tqdm import tqdm
@@ -32,7 +33,18 @@ _BATCH_SIZE = 1 << 19  # characters or ids
 _RECORD_OVERHEAD = 64  # so that a batch of tiny records is bounded too
 _SECONDS_BETWEEN_LINES = 30  # of progress, in a log
 
-_worker_encoder: Encoder
+
+class BatchEncoder(Protocol):
+    def encode(self, documents: Sequence[Any], /) -> Encoded: ...
+
+
+class Pace(NamedTuple):
+    workers: int = 1
+    expected: int | None = None  # documents
+    progress_interval: int = 1
+
+
+_worker_encoder: BatchEncoder
 
 
 def write_records(
@@ -42,9 +54,7 @@ def write_records(
     outputs: Mapping[Path, np.dtype],
     labels_output: Path,
     name: str,
-    workers: int = 1,
-    expected: int | None = None,
-    progress_interval: int = 1,
+    pace: Pace | None = None,
 ) -> dict[Path, TokenFileWriter]:
     """Write each field of the records to its own prefix in `outputs`, in input order. Returns the finished writers.
 
@@ -53,13 +63,7 @@ def write_records(
     with ExitStack() as stack:
         writers = {prefix: stack.enter_context(write_token_file(prefix, dtype)) for prefix, dtype in outputs.items()}
         fields, labels = list(writers.values()), None
-        hidden = not (sys.stderr.isatty() and is_first_rank())
-        bar = stack.enter_context(tqdm(total=expected, unit=" documents", miniters=progress_interval, disable=hidden))
-        stack.callback(reading.report_skipped)
-        last_line = time.monotonic()
-        for encoded, failures in stack.enter_context(closing(_encode_in_order(_batches(records), encoder, workers))):
-            for place, reason in failures:
-                reading.reject(place, BadRecord(reason))
+        for encoded in stack.enter_context(closing(encode_records(records, reading, encoder, pace or Pace()))):
             first = encoded[0]
             if labels is None and first.labels is not None:
                 labels = writers[labels_output] = stack.enter_context(write_token_file(labels_output, LABEL_TYPE))
@@ -68,14 +72,33 @@ def write_records(
                 labels.add(first.tokens if first.labels is None else first.labels, first.lengths)
             for writer, field in zip(fields, encoded, strict=True):
                 writer.add(field.tokens, field.lengths)
-            bar.set_postfix_str(f"{fields[0].token_count:,} tokens", refresh=False)
-            bar.update(len(first.lengths))
-            if hidden and time.monotonic() > last_line + _SECONDS_BETWEEN_LINES:
-                say(f"{fields[0].documents:,} documents, {fields[0].token_count:,} tokens so far")
-                last_line = time.monotonic()
         if not all(writer.documents for writer in fields):
             raise DataError(f"{name} holds no document: every record is empty or was skipped. Nothing was written.")
     return writers
+
+
+def encode_records(
+    records: Iterable[tuple[str, Record]], reading: Reading, encoder: BatchEncoder, pace: Pace
+) -> Generator[list[Encoded], None, None]:
+    """Each field of one batch after another, in input order. It shows the progress, and names bad records."""
+    hidden = not (sys.stderr.isatty() and is_first_rank())
+    documents, tokens, last_line = 0, 0, time.monotonic()
+    with ExitStack() as stack:
+        bar = tqdm(total=pace.expected, unit=" documents", miniters=pace.progress_interval, disable=hidden)
+        stack.enter_context(bar)
+        stack.callback(reading.report_skipped)
+        for encoded, failures in stack.enter_context(
+            closing(_encode_in_order(_batches(records), encoder, pace.workers))
+        ):
+            for place, reason in failures:
+                reading.reject(place, BadRecord(reason))
+            yield encoded
+            documents, tokens = documents + len(encoded[0].lengths), tokens + len(encoded[0].tokens)
+            bar.set_postfix_str(f"{tokens:,} tokens", refresh=False)
+            bar.update(len(encoded[0].lengths))
+            if hidden and time.monotonic() > last_line + _SECONDS_BETWEEN_LINES:
+                say(f"{documents:,} documents, {tokens:,} tokens so far")
+                last_line = time.monotonic()
 
 
 def _batches(records: Iterable[tuple[str, Record]]) -> Iterator[Batch]:
@@ -90,7 +113,7 @@ def _batches(records: Iterable[tuple[str, Record]]) -> Iterator[Batch]:
         yield batch
 
 
-def _encode_in_order(batches: Iterable[Batch], encoder: Encoder, workers: int) -> Generator[Result, None, None]:
+def _encode_in_order(batches: Iterable[Batch], encoder: BatchEncoder, workers: int) -> Generator[Result, None, None]:
     pool: Executor
     if workers == 1:  # with two threads the tokenizer works on one batch while Python handles the other
         pool, encode = ThreadPoolExecutor(2), partial(_encode, encoder)
@@ -111,7 +134,7 @@ def _encode_in_order(batches: Iterable[Batch], encoder: Encoder, workers: int) -
         pool.shutdown(cancel_futures=True)
 
 
-def _encode(encoder: Encoder, batch: Batch) -> Result:
+def _encode(encoder: BatchEncoder, batch: Batch) -> Result:
     def fields(records: Batch) -> list[Encoded]:
         return [encoder.encode([record[n] for _, record in records]) for n in range(len(batch[0][1]))]
 
@@ -135,7 +158,7 @@ def _encode_in_worker(batch: Batch) -> Result:
     return _encode(_worker_encoder, batch)
 
 
-def _start_worker(encoder: Encoder) -> None:
+def _start_worker(encoder: BatchEncoder) -> None:
     global _worker_encoder
     _worker_encoder = encoder
     os.environ["TOKENIZERS_PARALLELISM"] = "false"  # the workers are the parallelism

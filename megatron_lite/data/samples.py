@@ -13,7 +13,7 @@ from pydantic import BaseModel
 from megatron_lite.config.data import PackImpl
 from megatron_lite.config.section import Count, Positive
 from megatron_lite.data.index_size import MANY_PASSES, index_bytes, require_memory
-from megatron_lite.data.order import Order, one_document_order, packed_order, whole_documents_order
+from megatron_lite.data.order import Order, best_fit_order, one_document_order, packed_order, whole_documents_order
 from megatron_lite.data.source import Source, check_ids
 from megatron_lite.data.unread import unread_of_packed, unread_of_whole_documents, whole_documents
 from megatron_lite.utils.errors import DataError
@@ -37,6 +37,22 @@ class Packing:
     allow_chopped: bool
     vocab_size: int
     eod_id: int
+
+    def of(self, source: Source) -> "Packing":
+        """A conversation is never joined to the next, or spread over two samples."""
+        return (
+            replace(self, pack_impl="best_fit") if source.holds_conversations and self.pack_impl == "packed" else self
+        )
+
+
+class Fill(NamedTuple):
+    """Of one pass over a dataset whose documents stay whole."""
+
+    samples: int
+    tokens: int
+    trained: int
+    cut: int
+    left_out: int
 
 
 class EarlierPacking(BaseModel, frozen=True, extra="forbid"):
@@ -62,7 +78,7 @@ class Samples:
 
         After `earlier` readings, it holds what the last of them left unread of its order.
         """
-        self.source, self._packing, self._seed, self._planned = source, packing, seed, planned
+        self.source, self._packing, self._seed, self._planned = source, packing.of(source), seed, planned
         self._earlier = tuple(earlier)
         self._ends: list[int] = []  # the position at which each order ends
         self._lock = threading.Lock()
@@ -94,10 +110,27 @@ class Samples:
         lengths, longest = self.source.file.lengths, self._packing.seq_length + 1
         if self._packing.pack_impl != "packed" and (too_long := int((lengths > longest).sum())):
             fate = "cut to that length" if self._packing.allow_chopped else "left out"
+            if self._packing.allow_chopped and (unusable := int((~self._usable[lengths > longest]).sum())):
+                fate += f", except {unusable:,} that are left out because no trained token would remain"
             notice(
                 f"{too_long:,} of {len(lengths):,} documents of {self.source.name} exceed {longest} tokens "
                 f"and are {fate}"
             )
+
+    def fill(self) -> Fill | None:
+        """None unless it is packed by best fit, or is a dataset with labels whose documents stay whole."""
+        pack_impl, longest = self._packing.pack_impl, self._packing.seq_length + 1
+        if pack_impl in ("packed", "prepacked") or (pack_impl != "best_fit" and self.source.labels is None):
+            return None
+        lengths, usable = self.source.file.lengths, self._usable
+        order = self._order(1 if self._earlier else 0)
+        return Fill(
+            samples=round(len(order.shuffle) * int(usable.sum()) / len(order.documents)),
+            tokens=int(np.minimum(lengths[usable], longest).sum(dtype=np.int64)),
+            trained=int(self._trained_tokens[usable].sum(dtype=np.int64)),
+            cut=int((usable & (lengths > longest)).sum()),
+            left_out=int((~usable & (lengths > 0)).sum()),
+        )
 
     def read_into(self, rows: Rows, row: int, position: int) -> None:
         read_sample(self.source, self._packing, *self.locate(position), rows, row)
@@ -149,6 +182,8 @@ class Samples:
             return packed_order(lengths, seq_length, samples, random)
         if pack_impl == "pack_until_overflow":
             return whole_documents_order(lengths, usable, seq_length, samples, random)
+        if pack_impl == "best_fit":
+            return best_fit_order(lengths, usable, seq_length + 1, random)
         # With prepacked, every pass is a shuffle of all the rows.
         return one_document_order(usable, samples if pack_impl == "unpacked" else 1, random)
 
@@ -156,7 +191,7 @@ class Samples:
         """One pass over what is unread, with each unread part of a document packed like a document."""
         last, is_packed = self._earlier[-1], self._packing.pack_impl == "packed"
         old, served = self._previous._order_at(last.served)
-        if last.pack_impl == "packed":
+        if self._previous._packing.pack_impl == "packed":
             spans = unread_of_packed(old, served, lengths, last.seq_length)
         else:
             left_out = whole_documents(np.flatnonzero((lengths > 0) & ~self._previous._usable), lengths)
@@ -183,12 +218,35 @@ class Samples:
         """Which documents are read, in the modes that keep them whole."""
         lengths, name, longest = self.source.file.lengths, self.source.name, self._packing.seq_length + 1
         usable = (lengths > 0) & (self._packing.allow_chopped | (lengths <= longest))
+        if usable.any() and self._packing.pack_impl == "best_fit":
+            usable &= (lengths <= longest) | (self._trained_tokens > 0)
         if not usable.any():
             raise DataError(
                 f"Every document of {name} is longer than a sample ({longest} tokens). "
-                "Raise seq_length, or set allow_chopped: true."
+                + "Raise seq_length"
+                + (
+                    ": a cut would leave nothing to train on."
+                    if self._packing.allow_chopped
+                    else ", or set allow_chopped: true."
+                )
             )
         return usable
+
+    @cached_property
+    def _trained_tokens(self) -> np.ndarray:
+        """Of each document, once it is cut to a sample's length."""
+        source, longest = self.source, self._packing.seq_length + 1
+        if (labels := source.labels) is None:
+            return np.clip(source.file.lengths, 1, longest) - 1
+
+        def count() -> list[np.ndarray]:
+            counts = (np.count_nonzero(labels[document][1:longest] >= 0) for document in range(len(labels)))
+            return [np.fromiter(counts, np.int32, len(labels))]
+
+        if len(labels) < _WORTH_CACHING // 10:
+            return count()[0]
+        doing = f"Counting the trained tokens of {source.name}"
+        return source.cache.arrays("trained", [source.fingerprint, longest], 1, count, doing)[0]
 
 
 def blank_rows(count: int, seq_length: int) -> Rows:
@@ -213,7 +271,7 @@ def read_sample(source: Source, packing: Packing, order: Order, sample: int, row
         place, within = slice(filled, filled + len(piece)), slice(begin + skip, begin + skip + len(piece))
         tokens[place] = piece
         labels[place] = piece if source.labels is None else source.labels[document][within]
-        if len(piece) and (begin or follows_a_cut):
+        if len(piece) and (begin or follows_a_cut or packing.pack_impl == "best_fit" or source.holds_conversations):
             labels[filled] = IGNORED  # it does not follow from the token before it
         rows.documents[row, place] = number
         filled, number, skip = place.stop, number + (len(piece) > 0), 0

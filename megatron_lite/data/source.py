@@ -22,6 +22,7 @@ class Source:
     labels: TokenFile | None = None
     raw_files: frozenset[Path] = frozenset()  # what it was tokenised from, or is read from
     is_plain_text: bool = False
+    holds_conversations: bool = False
     weight: float = 1.0
     stage_weights: tuple[float, ...] = ()
     inert_keys: Mapping[str, str] = field(default_factory=dict)  # with the reason why each made no difference

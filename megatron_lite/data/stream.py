@@ -23,6 +23,7 @@ class SampleStream:
         self.samples = samples
         self._plan, self._packing = plan, packing
         self.paths = [source.name for source in sources]
+        self.has_labels = [source.labels is not None for source in sources]
         self.names = _short_names(self.paths)
         self._mix = Mix(plan, samples, sources[0].cache)
         self._datasets = [
@@ -73,6 +74,21 @@ class SampleStream:
     def describe(self) -> str:
         passes = f"{'up to ' if len(self._datasets) > 1 else ''}{max(self.passes):,.2f} passes"
         return f"{self.samples:,} samples from {self.describe_data(passes)}"
+
+    def describe_packing(self) -> str:
+        """The shares in one pass over each dataset whose documents stay whole. Empty if there is none."""
+        parts = []
+        for name, dataset in zip(self.names, self._datasets, strict=True):
+            if (fill := dataset.fill()) is not None:
+                room, file = fill.samples * (self._packing.seq_length + 1), dataset.source.file
+                kind = "conversations" if dataset.source.holds_conversations else "documents"
+                parts.append(
+                    f"{name}: "
+                    * (len(self.names) > 1)
+                    + f"{1 - fill.tokens / room:.1%} padding, {fill.trained / fill.tokens:.1%} of the other tokens "
+                    f"trained on; of {len(file):,} {kind}, {fill.cut:,} cut and {fill.left_out:,} dropped"
+                )
+        return "; ".join(parts)
 
     def describe_data(self, *more: str) -> str:
         sources = [dataset.source for dataset in self._datasets]

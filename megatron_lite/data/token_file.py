@@ -22,7 +22,8 @@ from megatron_lite.utils.files import atomic_path
 _MAGIC = b"MMIDIDX\0\0"
 _VERSION = 1
 _HEADER = struct.Struct("<9sQBQQ")  # magic, version, type code, documents, entries of the document table
-_TYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}  # 6 and 7 are floats
+_TYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
+_TYPES_WITH_FLOATS = _TYPES | {6: "<f4", 7: "<f8"}  # for rewards, numbered as in GPT-NeoX
 _LENGTH, _OFFSET = np.dtype("<i4"), np.dtype("<i8")
 _BLOCK = 1 << 20  # entries handled at a time, so that memory does not grow with the file
 
@@ -84,12 +85,12 @@ class TokenFile:
     _gives_labels: bool = False
 
     @classmethod
-    def open(cls, prefix: Path) -> Self:
+    def open(cls, prefix: Path, may_hold_floats: bool = False) -> Self:
         """Map a pair, with the checks that take no time. `summarize` makes the others."""
         bin_path, idx_path = bin_and_idx(prefix)
         try:
             index = MappedFile(idx_path)
-            dtype, count = _read_header(idx_path)
+            dtype, count = _read_header(idx_path, _TYPES_WITH_FLOATS if may_hold_floats else _TYPES)
             tokens = MappedFile(bin_path)
         except OSError as error:
             raise DataError(f"Cannot read {error.filename or prefix}: {error.strerror}. {_REMAKE}") from error
@@ -210,7 +211,7 @@ class TokenFile:
         return min(_SAMPLED_BLOCKS, max(_SAMPLED_BLOCKS // len(self.shards), _FEWEST_SAMPLED_BLOCKS))
 
 
-def _read_header(path: Path) -> tuple[np.dtype, int]:
+def _read_header(path: Path, types: dict[int, str]) -> tuple[np.dtype, int]:
     with path.open("rb") as file:
         header = file.read(_HEADER.size)
     if header.startswith(b"TNTIDX"):
@@ -220,12 +221,12 @@ def _read_header(path: Path) -> tuple[np.dtype, int]:
     _, version, code, count, table_entries = _HEADER.unpack(header)
     if version != _VERSION:
         raise DataError(f"{path} has format version {version}, and only {_VERSION} is known. {_REMAKE}")
-    if code not in _TYPES:
+    if code not in types:
         raise DataError(f"{path} has type code {code}, which is not a type of token ids. {_REMAKE}")
     expected = _HEADER.size + count * (_LENGTH.itemsize + _OFFSET.itemsize) + table_entries * _OFFSET.itemsize
     if (size := path.stat().st_size) not in (expected, expected + count):  # megatron-core may add a byte per document
         raise DataError(f"{path} is truncated or damaged: it has {size:,} bytes instead of {expected:,}. {_REMAKE}")
-    return np.dtype(_TYPES[code]), count
+    return np.dtype(types[code]), count
 
 
 def dtype_for(vocab_size: int) -> np.dtype:
@@ -276,7 +277,7 @@ def write_token_file(prefix: Path, dtype: np.dtype) -> Iterator[TokenFileWriter]
 def write_index(path: Path, lengths: BinaryIO, dtype: np.dtype) -> None:
     """`lengths` is a file of the documents' lengths, as int32."""
     count = lengths.seek(0, os.SEEK_END) // _LENGTH.itemsize
-    code = next(code for code, name in _TYPES.items() if np.dtype(name) == dtype)
+    code = next(code for code, name in _TYPES_WITH_FLOATS.items() if np.dtype(name) == dtype)
     with path.open("wb") as index:
         index.write(_HEADER.pack(_MAGIC, _VERSION, code, count, count + 1))
         lengths.seek(0)

@@ -14,6 +14,7 @@ from megatron_lite.config.data import ROW_KEYS
 from megatron_lite.data import FixedSet
 from megatron_lite.data.opening import open_source
 from megatron_lite.data.samples import Packing
+from megatron_lite.data.source import Source
 from megatron_lite.data.targets import mask_targets, text_size
 from megatron_lite.inference.loading import Loaded
 from megatron_lite.model import Context
@@ -36,11 +37,14 @@ def losses_on(paths: Sequence[str], args: NeoXArgs, loaded: Loaded) -> dict[str,
             f"seq_length is {length:,}, beyond the {predictor.context_length:,} positions that the model was made for"
         )
     packing = Packing(length, args.data.pack_impl, True, vocab_size, tokenizer.eod_id)
-    sets = {
-        path: FixedSet(open_source(path, args.data, tokenizer, vocab_size, False), packing, args.data.valid_tokens)
-        for path in paths
-    }
-    return {path: _score(data, length, args, loaded) | {"seq_length": length} for path, data in sets.items()}
+    sources = {path: open_source(path, args.data, tokenizer, vocab_size, False) for path in paths}
+
+    def score(source: Source) -> dict[str, Any]:
+        masked = args.loss.document_masking or (source.holds_conversations and predictor.can_pad)
+        data = FixedSet(source, packing, args.data.valid_tokens, masked)
+        return _score(data, length, args.with_keys(document_masking=masked), loaded) | {"seq_length": length}
+
+    return {path: score(source) for path, source in sources.items()}
 
 
 def describe(results: dict[str, dict[str, Any]]) -> str:

@@ -7,6 +7,8 @@ from lm_eval.api.model import TemplateLM
 from lm_eval.models.utils import normalize_gen_kwargs
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 
+from megatron_lite.data.chat.conversation import Conversation
+from megatron_lite.data.chat.template import ChatTemplate
 from megatron_lite.inference.requests import GenerationRequest, ModelFailure, Server
 from megatron_lite.inference.sampling import Sampling
 from megatron_lite.inference.scoring import Score, ScoringRequest
@@ -25,10 +27,23 @@ _WITHOUT_EFFECT = {"use_cache", "pad_token_id", "length_penalty", "early_stoppin
 class HarnessModel(TemplateLM):
     """Tokenises and truncates as the harness's Hugging Face backend does, so that scores can be compared."""
 
-    def __init__(self, server: Server) -> None:
+    def __init__(self, server: Server, chat: bool = False) -> None:
         super().__init__()
         self._server, self._codec = server, server.codec
         self.max_length = server.predictor.context_length
+        self._template = ChatTemplate(self._codec.tokenizer) if chat else None
+        if self._template:
+            self._template.stop_at_turn_ends()
+
+    @property
+    def tokenizer_name(self) -> str:
+        return self._codec.tokenizer.fingerprint
+
+    def apply_chat_template(self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True) -> str:
+        """Without the prompt, the last message is the beginning of the answer."""
+        assert self._template is not None
+        conversation = self._template.control.disguise(Conversation(chat_history))
+        return self._template.render(conversation, add_generation_prompt, unfinished=not add_generation_prompt)
 
     @property
     def eot_token_id(self) -> int:
@@ -40,6 +55,8 @@ class HarnessModel(TemplateLM):
         return self.eot_token_id if bos is None else bos
 
     def tok_encode(self, string: str, add_special_tokens: bool | None = None, **options: Any) -> list[int]:
+        if self._template:  # which writes any BOS itself
+            return self._template.control.tokenize(string).ids
         codec = self._codec
         return codec.tokenizer.encode_prompt(string) if add_special_tokens is False else codec.encode(string)
 
@@ -56,7 +73,7 @@ class HarnessModel(TemplateLM):
         return self._ask("score", scoring)
 
     def loglikelihood_rolling(self, requests: Sequence[Any], disable_tqdm: bool = False) -> list[float]:
-        texts = [self.tok_encode(request.args[0]) for request in requests]
+        texts = [self._codec.encode(request.args[0]) for request in requests]
         windows = [list(get_rolling_token_windows(text, self.prefix_token_id, self.max_length, 1)) for text in texts]
         scores = iter(
             self._ask("score", [ScoringRequest(*make_disjoint_window(each)) for text in windows for each in text])

@@ -11,6 +11,7 @@ from megatron_lite.checkpoint.model import DTYPES, Weights, plain_model, stored_
 from megatron_lite.config import NeoXArgs
 from megatron_lite.config.model import ModelConfig
 from megatron_lite.data import load_tokenizer
+from megatron_lite.data.tokenizers import set_chat_template
 from megatron_lite.inference.predictor import Predictor
 from megatron_lite.inference.text import Codec
 from megatron_lite.kernels import KernelSelector
@@ -35,6 +36,8 @@ def load(args: NeoXArgs) -> Loaded:
     tokenizer = checkpoint.load_tokenizer() or (load_tokenizer(args.tokenizer) if args.tokenizer.is_set else None)
     if tokenizer is None:
         raise CheckpointError(f"{checkpoint.path} holds no tokenizer. Import the model again, with --tokenizer")
+    if args.tokenizer.chat_template is not None:
+        set_chat_template(tokenizer, args.tokenizer.chat_template)
     if tokenizer.vocab_size > config.vocab_size:
         raise ConfigError(f"the tokenizer has more ids than the model in {checkpoint.path}. Name the one that it had")
 

@@ -49,16 +49,19 @@ class Tasks:
 
         tasks = self._loaded["tasks"]
         chosen = {name: range(min(self._limits[name] or sys.maxsize, len(tasks[name].eval_docs))) for name in tasks}
+        model = HarnessModel(server, chat := self.config.eval_apply_chat_template)
         random.seed(0)
         for task in tasks.values():
             task.set_fewshot_seed(seed=FEWSHOT_SEED)
         with _blaming_the_task("run"):
             results: Results = evaluator.evaluate(
-                lm=HarnessModel(server),
+                lm=model,
                 task_dict=self._loaded,
                 samples={name: list(numbers) for name, numbers in chosen.items() if self._limits[name]} or None,
                 bootstrap_iters=BOOTSTRAP_ROUNDS,
                 log_samples=False,
+                apply_chat_template=chat,
+                fewshot_as_multiturn=chat,
             )
         for name, counts in results["n-samples"].items():
             counts["effective"] = len(chosen[name])
@@ -68,6 +71,8 @@ class Tasks:
             "limit": self.config.eval_limit,
             "bootstrap_iters": BOOTSTRAP_ROUNDS,
         }
+        if chat:
+            results |= {"chat_template": server.codec.tokenizer.settings.templates["default"]}
         return results | {"config": settings, "lm_eval_version": version("lm_eval")}
 
     def check_fits(self, context_length: int) -> None:

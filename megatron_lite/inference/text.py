@@ -55,12 +55,15 @@ class Sample(NamedTuple):
 def complete(
     predictor: Predictor,
     codec: Codec,
-    texts: Sequence[str],
+    texts: Sequence[str | list[int]],
     config: GenerationConfig,
     seed: int,
     show: Callable[[str], object] | None = None,
 ) -> list[Sample]:
-    """Continue each text. An empty one starts a new document. `show` gets a lone text's continuation as it grows."""
+    """Continue each text, or list of tokens. An empty text starts a new document.
+
+    `show` gets a lone text's continuation as it grows.
+    """
     began, shown = time.perf_counter(), 0
 
     def show_more(prompt: Sequence[int], tokens: list[int], is_last: bool = False) -> bool:
@@ -74,7 +77,7 @@ def complete(
 
     prompts = []
     for number, text in enumerate(texts):
-        tokens = codec.encode(text) or [codec.tokenizer.eod_id]
+        tokens = (codec.encode(text) if isinstance(text, str) else text) or [codec.tokenizer.eod_id]
         room = config.maximum_tokens if predictor.is_unbounded else predictor.context_length - len(tokens)
         if room < 1:
             raise UserError(

@@ -11,12 +11,12 @@ from megatron_lite.config.data import TokenizerConfig
 from megatron_lite.data import Tokenizer
 from megatron_lite.data.tokenizers import read_tokenizer
 from megatron_lite.data.tokenizers.base import NoEndToken
+from megatron_lite.data.tokenizers.conversion import as_backend
 from megatron_lite.data.tokenizers.hugging_face import HuggingFaceTokenizer
 from megatron_lite.data.tokenizers.settings import CARRIED, GENERATION_FILE, SETTINGS_FILE, Settings, as_ids
 from megatron_lite.data.tokenizers.tiktoken_ranks import TiktokenTokenizer
 from megatron_lite.interop.comparison import import_transformers
 from megatron_lite.interop.hf_folder import download, is_hub_name, read_json
-from megatron_lite.interop.hf_tokenizer import as_backend
 from megatron_lite.interop.hf_tokenizer_check import PLAIN_TEXTS, first_difference
 from megatron_lite.utils.errors import DataError
 from megatron_lite.utils.notices import notice

@@ -18,6 +18,7 @@ from megatron_lite.data import Corpus, FixedSet, SampleStream, Tokenizer, load_t
 from megatron_lite.data.targets import mask_targets
 from megatron_lite.model import Build, LanguageModel
 from megatron_lite.training.changes import point_out_held_out_data, point_out_other_sets
+from megatron_lite.training.conversations import with_conversations
 from megatron_lite.training.objectives import Objective, build_objective
 from megatron_lite.training.optim.schedules import schedule_for
 from megatron_lite.training.progress import BatchHistory, Budget, Interval
@@ -77,6 +78,7 @@ def open_job(args: NeoXArgs, world_size: int, start: Start | None) -> Job:
         seed=run.seed,
         validates=run.eval_iters > 0,
     )
+    args = with_conversations(args, corpus, tokenizer, world_size)
     budget_under, permissions = partial(budget_of, args, corpus), Permissions()
     described = redact_data(corpus.describe())
     held_out = {split: described[split] for split in ("valid", "test")}
@@ -116,7 +118,7 @@ def open_job(args: NeoXArgs, world_size: int, start: Start | None) -> Job:
     validated = (validations.samples_before(budget.steps + 1) + sizes.samples) * run.eval_iters
     valid = corpus.stream("valid", validated) if run.eval_iters else None
     test = corpus.stream("test", run.eval_iters * sizes.samples) if run.eval_iters else None
-    sets = corpus.fixed_sets()
+    sets = corpus.fixed_sets(args.loss.document_masking)
     return Job(
         args, tokenizer, build_objective(args), corpus, sizes, budget, validations, state, train, valid, test, sets
     )
@@ -179,7 +181,7 @@ def budget_of(args: NeoXArgs, corpus: Corpus | None, batches: BatchHistory) -> B
     if run.train_epochs is not None:
         assert corpus is not None and args.batch.seq_length is not None
         amount = Amount(int(run.train_epochs * corpus.epoch_samples()), "samples")
-        if args.data.pack_impl in ("packed", "pack_until_overflow"):  # their samples depend on seq_length
+        if args.data.pack_impl in ("packed", "pack_until_overflow", "best_fit"):  # their samples depend on seq_length
             amount = Amount(amount.value * args.batch.seq_length, "tokens")
     elif run.chinchilla_multiple is not None:
         parameters = LanguageModel(Build(args.model)).active_parameter_count

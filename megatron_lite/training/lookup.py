@@ -24,6 +24,7 @@ class StepBatch(NamedTuple):
     sources: list[str]
     is_trained: list[list[bool]]
     """For each token: whether it is a target that counts. A row's first never is."""
+    has_labels: list[bool]
 
 
 def batch_of_step(args: NeoXArgs, step: int, world_size: int | None) -> StepBatch:
@@ -33,6 +34,8 @@ def batch_of_step(args: NeoXArgs, step: int, world_size: int | None) -> StepBatc
     if args.run.chinchilla_multiple:
         args = with_vocabulary(args, tokenizer)
     start = peek_start(args.checkpoint)
+    if start and (stored := start.checkpoint.load_tokenizer()):
+        tokenizer.settings = tokenizer.settings.over(stored.settings)  # the run inherits its chat template
     state = stored_state(start.checkpoint) if start and not start.weights_only else None
 
     sizes = args.batch_sizes(world_size or args.launch.global_num_gpus or (state.world_size if state else 1))
@@ -52,7 +55,7 @@ def batch_of_step(args: NeoXArgs, step: int, world_size: int | None) -> StepBatc
     first, count = order.first_sample(step), order.stride_of(step).batch_size
     rows = stream.rows(first, count)
     mask_targets(rows.tokens[:, :-1], rows.targets, args.loss, tokenizer.eod_id)
-    sources = [stream.paths[dataset] for dataset in stream.datasets(first, count)]
-    return StepBatch(
-        rows.tokens.tolist(), tokenizer, first, sources, np.pad(rows.targets >= 0, ((0, 0), (1, 0))).tolist()
-    )
+    datasets = stream.datasets(first, count)
+    sources, has_labels = [stream.paths[n] for n in datasets], [stream.has_labels[n] for n in datasets]
+    is_trained = np.pad(rows.targets >= 0, ((0, 0), (1, 0))).tolist()
+    return StepBatch(rows.tokens.tolist(), tokenizer, first, sources, is_trained, has_labels)

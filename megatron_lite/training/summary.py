@@ -54,6 +54,7 @@ def describe_run(job: Job, engine: Engine, kernels: KernelSelector, start: Start
         "optimizer": _describe_optimizers(engine.optimizers, adapted),
         "data": job.train.describe()
         + "".join(f"; a new mix at step {step:,}" for step in stage_steps(args, job.state.order)),
+        **({"packing": shares} if (shares := job.train.describe_packing()) else {}),
         **({"validation": held_out} if (held_out := _describe_validation(job)) else {}),
         "batch": f"{sizes.tokens:,} tokens per step ({sizes.micro} samples x {sizes.accumulation} accumulated x "
         f"{sizes.dp_size} data parallel x {sizes.seq_length:,} tokens)",

@@ -25,7 +25,6 @@ CASES = [
     ("weighted_sampler_alpha", 0.3, TWO_SETS, TWO_SETS | {"weight_by_num_documents": True}),
     ("weight_by_num_documents", True, {"data_path": "a"}, TWO_SETS),
     ("valid_data_paths", ["v"], TWO_SETS, TWO_SETS | {"eval_iters": 1}),
-    ("allow_chopped", False, {}, {"pack_impl": "unpacked"}),
     ("vocab_file", "missing.json", {}, {"tokenizer_type": "HFTokenizer"}),
     ("eval_at_start", True, {}, {"eval_iters": 1}),
     ("eval_interval", 5, {}, {"eval_tasks": "piqa"}),

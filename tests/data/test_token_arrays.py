@@ -205,7 +205,9 @@ def test_more_shards_than_open_files(documents, monkeypatch):
 
 def test_inert_keys(corpus, write_pair, write_jsonl):
     def inert(*paths, **keys):
-        return corpus(train_data_paths=paths, **keys).inert_keys()
+        found = corpus(train_data_paths=paths, **keys).inert_keys()
+        assert found.pop("chat_loss") and bool(found.pop("allow_chopped", None)) == ("pack_impl" not in keys)
+        return found
 
     write_pair("pair", [[1]])
     write_jsonl("text.jsonl", ["a"])

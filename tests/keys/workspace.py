@@ -10,6 +10,7 @@ from pathlib import Path
 import yaml
 
 from megatron_lite.config import load_config
+from tests.chat.samples import sums
 from tests.support import write_corpus
 
 SMALL = {
@@ -94,6 +95,7 @@ INPUTS = {
     "corpus.jsonl": lambda path: write_corpus(path.parent, path.name, documents=60),
     "short.jsonl": _records({"text": "abcdefghijkl"[: 2 + 2 * (n % 6)], "title": f"Title {n}"} for n in range(18)),
     "labelled.jsonl": _records({"input_ids": ids, "labels": [-100, -100, *ids[2:]]} for ids in _IDS),
+    "chats.jsonl": _records(sums(9)),
     "ids": _pair(_IDS),
     "labels": _pair([[-100, -100, *ids[2:]] for ids in _IDS]),
     "bare.bin": lambda path: path.write_bytes(struct.pack("<120I", *range(1, 121))),

@@ -17,6 +17,8 @@ _OFF = "use_labels: false (--no-use-labels for preprocess)"
 
 def record_of(fields: Mapping[str, Any], keys: Sequence[str], reading: Reading) -> Record:
     """The documents under `keys`. A lone row of ids loses its padding, and gets its labels."""
+    if reading.parse:
+        return reading.parse(fields)
     record = reading.documents(keys, fields)
     if len(keys) > 1 or keys[0] in LABEL_FIELDS or not (present := [key for key in LABEL_FIELDS if key in fields]):
         return record

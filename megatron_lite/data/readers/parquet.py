@@ -87,7 +87,14 @@ def _value(cell: Any, longest: int) -> Any:
     if elements is not None and str(elements.type).startswith(("int", "uint")) and not elements.null_count:
         return elements.to_numpy(zero_copy_only=False)
     try:
-        value = cell.as_py()
+        value = _without_absent_fields(cell.as_py())
         return value.decode() if isinstance(value, bytes) else value  # some writers store text as binary
     except UnicodeDecodeError:
         raise BadRecord("the bytes are not UTF-8") from None
+
+
+def _without_absent_fields(value: Any) -> Any:
+    """A struct has every field that any row gave it, and null for those that this row did not."""
+    if isinstance(value, dict):
+        return {key: _without_absent_fields(each) for key, each in value.items() if each is not None}
+    return list(map(_without_absent_fields, value)) if isinstance(value, list) else value

@@ -1,7 +1,7 @@
 """What all readers share: the shape of a record, the checks on its values, and the count of what was skipped."""
 
 from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -50,6 +50,7 @@ class Reading:
     token_dtype: str | None = None
     bos_id: int | None = None
     use_labels: bool = True
+    parse: Callable[[Mapping[str, Any]], Any] | None = None  # makes conversations of a whole row, in place of `keys`
 
     met: set[str] = field(default_factory=set)  # of "text", "ids", "fields", "labels" and "headerless"
     remarks: list[str] = field(default_factory=list)
@@ -65,7 +66,8 @@ class Reading:
 
     def reject(self, place: str, problem: BadRecord) -> None:
         if not self.skip_bad_records:
-            raise DataError(f"{place}: {problem}. Mend it, or run preprocess with --skip-bad-records.")
+            verb = "preprocess-chat" if self.parse else "preprocess"
+            raise DataError(f"{place}: {problem}. Mend it, or run {verb} with --skip-bad-records.")
         self.skip("bad records", f"{place}: {problem}")
 
     def skip(self, kind: str, place: str) -> None:
@@ -79,6 +81,8 @@ class Reading:
 
     def choose_keys(self, present: Collection[str]) -> list[str]:
         self.met.add("fields")
+        if self.parse:
+            return list(present)
         usual = next((key for key in USUAL_KEYS if key in present), USUAL_KEYS[0])
         keys = [usual if key is None else key for key in self.keys]
         require_keys(keys, present)
@@ -99,6 +103,8 @@ class Reading:
             return value
         if isinstance(value, np.ndarray) and value.dtype.kind in "iu":
             return self.token_ids(value, may_be_negative=key == LABELS_KEY)
+        if isinstance(value, list) and any(isinstance(each, dict) for each in value[:1]):
+            raise BadRecord(f"'{key}' holds messages, not text (conversations need a dataset of their own)")
         if isinstance(value, list):
             ids = value if set(map(type, value)) <= {int} else [_whole_number(key, each) for each in value]
             return self.token_ids(np.array(ids), may_be_negative=key == LABELS_KEY)

@@ -37,6 +37,8 @@ def json_records(file: TextIO, name: str, reading: Reading) -> Iterator[Item]:
             if isinstance(value, dict):
                 keys = keys or reading.choose_keys(value)
                 record = record_of(value, keys, reading)
+            elif reading.parse:
+                raise BadRecord('this is not a JSON object such as {"messages": [...]}')
             elif len(reading.keys) == 1 and (isinstance(value, list) or (isinstance(value, str) and not where)):
                 record = (reading.document("the row", value),)
             else:

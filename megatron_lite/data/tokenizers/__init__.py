@@ -7,9 +7,17 @@ from pathlib import Path
 from megatron_lite.config.data import TokenizerConfig
 from megatron_lite.data.tokenizers.base import Tokenizer, UnencodableText
 from megatron_lite.data.tokenizers.byte_level import ByteTokenizer
+from megatron_lite.data.tokenizers.chat_templates import SHIPPED_TEMPLATES
 from megatron_lite.data.tokenizers.hugging_face import HuggingFaceTokenizer, read_gpt2_files, read_tokenizer_json
 from megatron_lite.data.tokenizers.sentence_piece import SentencePieceTokenizer
-from megatron_lite.data.tokenizers.settings import GENERATION_FILE, SETTINGS_FILE, TEMPLATE_FILE, Finder, Settings
+from megatron_lite.data.tokenizers.settings import (
+    GENERATION_FILE,
+    SETTINGS_FILE,
+    TEMPLATE_FILE,
+    Finder,
+    Settings,
+    read_template_file,
+)
 from megatron_lite.data.tokenizers.succession import continue_tokenizer
 from megatron_lite.data.tokenizers.tiktoken_ranks import LLAMA_3_RANKS, TiktokenTokenizer, holds_ranks
 from megatron_lite.utils.errors import DataError, UserError
@@ -18,6 +26,7 @@ from megatron_lite.utils.notices import notice
 __all__ = ["Tokenizer", "UnencodableText", "continue_tokenizer", "load_tokenizer"]
 
 _HUB_NAME = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
+_JINJA = re.compile(r"\{[{%]")
 _FILE_SUFFIXES = (".json", ".model", ".tiktoken", ".txt", ".bpe")
 _TYPE_BY_SUFFIX = {".model": "SPMTokenizer", ".tiktoken": "TiktokenTokenizer"}
 _NAMES_IN_A_FOLDER = {
@@ -37,6 +46,33 @@ def load_tokenizer(config: TokenizerConfig, *, demo: bool = False, root: str | P
 
 def read_tokenizer(config: TokenizerConfig, *, demo: bool = False, root: str | Path | None = None) -> Tokenizer:
     """The same, for a caller that applies the model's other settings itself."""
+    tokenizer = _read_files(config, demo, root)
+    if config.chat_template is not None:
+        set_chat_template(tokenizer, config.chat_template)
+    return tokenizer
+
+
+def set_chat_template(tokenizer: Tokenizer, given: str) -> None:
+    """`given` is a value of the key `chat_template`."""
+    if given in SHIPPED_TEMPLATES or _JINJA.search(given):
+        templates = {"default": SHIPPED_TEMPLATES.get(given, given)}
+    elif (place := Path(given).expanduser()).is_file():
+        templates = read_template_file(place)
+    elif place.is_dir():
+        templates = Settings.read(_in_folder(place)).templates
+    elif _HUB_NAME.fullmatch(given) and "/" in given and not given.endswith((".jinja", ".j2", *_FILE_SUFFIXES)):
+        templates = Settings.read(_on_hub(given, (), "chat_template")).templates
+    else:
+        raise DataError(
+            f"chat_template {given} does not exist. Give {' or '.join(SHIPPED_TEMPLATES)}, a file, a tokenizer's "
+            "folder, a Hugging Face model name, or the Jinja text."
+        )
+    if not _JINJA.search(templates.get("default", "")):
+        raise DataError(f"chat_template {given} holds no Jinja template. Name a chat model, or a .jinja file.")
+    tokenizer.settings = tokenizer.settings.with_templates(templates)
+
+
+def _read_files(config: TokenizerConfig, demo: bool, root: str | Path | None) -> Tokenizer:
     if config.tokenizer_type == "CharLevelTokenizer" or (demo and not config.is_set):
         return ByteTokenizer(config)
     name = config.vocab_file or ("gpt2" if config.tokenizer_type == "HFGPT2Tokenizer" else None)
@@ -124,7 +160,7 @@ def _in_folder(folder: Path) -> Finder:
     return lambda name: folder / name if (folder / name).is_file() else None
 
 
-def _on_hub(model: str, optional: Collection[str]) -> Finder:
+def _on_hub(model: str, optional: Collection[str], key: str = "vocab_file") -> Finder:
     """The `optional` files decide no id of a corpus, and are fetched only along with another."""
     import huggingface_hub as hub
 
@@ -142,7 +178,7 @@ def _on_hub(model: str, optional: Collection[str]) -> Finder:
             return Path(hub.hf_hub_download(model, name))
         except (hub.errors.LocalEntryNotFoundError, hub.errors.RepositoryNotFoundError) as error:
             raise DataError(
-                f"vocab_file {model} is no file or folder here, and its {name} could not be fetched from the "
+                f"{key} {model} is no file or folder here, and its {name} could not be fetched from the "
                 "Hugging Face hub. Check the name and the network; a private model needs HF_TOKEN."
             ) from error
         except hub.errors.EntryNotFoundError:

@@ -152,6 +152,7 @@ class Tokenizer(ABC):
             vocab_file=self.saved_file,
             eod_token=self.eod_token,
             bos_token=self.bos_token,
+            chat_template=None if self.saved_file else self.settings.templates.get("default"),
         )
 
     def _choose_markers(

@@ -60,7 +60,7 @@ class Settings:
     def over(self, older: "Settings") -> Self:
         """These, with whatever only `older` has."""
         carried = {**older.carried, **self.carried}
-        if templates := {**older._templates(), **self._templates()}:
+        if templates := {**older.templates, **self.templates}:
             carried["chat_template"] = _as_written(templates)
         return replace(
             self,
@@ -77,11 +77,26 @@ class Settings:
             if any(keys.values()):
                 write_text_atomically(folder / name, json.dumps(keys, indent=2) + "\n")
 
-    def _templates(self) -> dict[str, str]:
+    def with_templates(self, templates: Mapping[str, str]) -> Self:
+        return replace(self, carried={**self.carried, "chat_template": _as_written(templates)})
+
+    @property
+    def templates(self) -> dict[str, str]:
         written = self.carried.get("chat_template", [])
         return (
             {"default": written} if isinstance(written, str) else {each["name"]: each["template"] for each in written}
         )
+
+
+def read_template_file(file: Path) -> dict[str, str]:
+    """Jinja, or JSON with a `chat_template`. Line endings are Jinja's to read, and it takes all as newlines."""
+    if file.suffix == ".json":
+        return Settings.from_keys(_read_object(file), {}).templates
+    try:
+        raw = file.read_bytes()
+        return {"default": raw.decode(json.detect_encoding(raw))}
+    except (OSError, UnicodeError) as error:
+        raise DataError(f"chat_template {file} cannot be read ({error}). Save it as UTF-8.") from None
 
 
 def _as_written(templates: Mapping[str, str]) -> Any:

@@ -90,6 +90,13 @@ ROWS = [
         CLOZE | {"eval_tasks": "writing"},
         wide=True,
     ),
+    row(
+        "eval_apply_chat_template",
+        True,
+        Observation(evaluated, _embedded),
+        CLOZE | {"chat_template": "plain"},
+        wide=True,
+    ),
     row("eval_results_prefix", "mine", names_in("mine_eval_results*", evaluated), CLOZE, wide=True),
     row("eval_launcher", "slurm", Observation(submitted, len), WHILE_TRAINING, becomes=1, wide=True),
     row(
