@@ -32,10 +32,10 @@ def run(arguments: argparse.Namespace) -> None:
     from megatron_lite.planning.refusal import require_room_for_batch
     from megatron_lite.training.lookup import batch_of_step
 
-    samples = args.batch.train_batch_size or (
+    samples = args.batch.global_batch or (
         (args.batch.train_micro_batch_size_per_gpu or 1) * (args.batch.gradient_accumulation_steps or 1)
     )
-    require_room_for_batch(args, samples)
+    require_room_for_batch(args, max([samples, *(size for _, size in args.batch.batch_size_schedule)]))
     batch = batch_of_step(args, arguments.step, arguments.world_size)
     if arguments.text and (largest := max(map(max, batch.tokens))) >= batch.tokenizer.vocab_size:
         notice(

@@ -34,6 +34,7 @@ from megatron_lite.config.optimization import GuardConfig, LossConfig, Optimizer
 from megatron_lite.config.precision import KernelConfig, PrecisionConfig
 from megatron_lite.config.reader import Setting
 from megatron_lite.config.schedule import BatchConfig, BatchSizes, RunConfig, ScheduleConfig
+from megatron_lite.config.schedule_check import check_curriculum, check_float8_lengths
 from megatron_lite.config.section import KeyProblem, Section
 from megatron_lite.utils.errors import ConfigError
 
@@ -232,7 +233,7 @@ class NeoXArgs:
     def check_trainable(self, world_size: int) -> None:
         """Everything that can be known about a training job without reading data or starting a process."""
         self.check_layout(world_size)
-        self.batch_sizes(world_size)
+        micro = self.batch_sizes(world_size).micro
         for kind in PLUGIN_SECTIONS.values():
             if not self._why_unread(kind) and any(field.is_required() for field in kind.model_fields.values()):
                 self.section(kind)  # a missing key shows now, and not when the plugin first reads it
@@ -241,6 +242,7 @@ class NeoXArgs:
                 raise KeyProblem("it is not set; add `optimizer: {type: Adam, params: {lr: 6e-4}}`", "optimizer")
             if not self.run.budget_keys:
                 raise KeyProblem("the run has no length; set it", "train_iters")
+            check_float8_lengths(self.batch, self.precision, self.layout, micro)
             if self.guards.rollback_after_spikes and not self.checkpoint.save:
                 raise KeyProblem("a rollback needs checkpoints; set save", "rollback_after_spikes", "save")
             for mixer in self.model.mixers if self.loss.document_masking else ():
@@ -263,6 +265,7 @@ class NeoXArgs:
 
     def _check_sections_agree(self) -> None:
         check_keys(self._sections.values())
+        check_curriculum(self.batch, self.loss)
         optimizer = self.optimization.optimizer
         if optimizer and self.schedule.min_lr > optimizer.params.lr:
             raise KeyProblem("min_lr is above the peak learning rate; lower it", "min_lr", "optimizer")

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, Field, field_validator, model_validator
 
 from megatron_lite.config.conditions import OnlyIf
-from megatron_lite.config.schedule import check_period
+from megatron_lite.config.periods import check_period
 from megatron_lite.config.section import ONE_OR_MANY, Count, FilePath, KeyProblem, NonNegative, Positive, Section
 from megatron_lite.utils.redaction import holds_credential
 

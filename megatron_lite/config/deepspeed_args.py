@@ -35,6 +35,7 @@ class PassedOn(Section):
 OWN_KEYS = {
     **{key: key for key in ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")},
     **{key: key for key in ("gradient_clipping", "optimizer", "fp16", "bf16", "data_types", "zero_optimization")},
+    "curriculum_learning": "curriculum_learning",
     "bfloat16": "bf16",
 }
 """Read as the config's own key. GPT-NeoX itself puts `bf16` here."""
@@ -62,10 +63,7 @@ NO_EFFECT = {
 }
 
 REFUSED = {
-    **{
-        key: UNSUPPORTED[key]
-        for key in ("amp", "compression_training", "curriculum_learning", "data_efficiency", "elasticity", "scheduler")
-    },
+    **{key: UNSUPPORTED[key] for key in ("amp", "compression_training", "data_efficiency", "elasticity", "scheduler")},
     **dict.fromkeys(
         ("eigenvalue", "quantization", "quantize_training"), Unsupported("DeepSpeed's quantisation", OTHER_TRAINING)
     ),

@@ -62,6 +62,8 @@ def _complete_heads(settings: dict[str, Setting]) -> None:
 
 
 def _merge_budgets(settings: dict[str, Setting]) -> None:
+    if _value(settings, "batch_size_schedule") or _value(settings, "curriculum_learning"):
+        return
     if sizes := _counts(settings, "train_iters", "train_tokens", "train_batch_size", "seq_length"):
         steps, tokens, samples, length = sizes
         if tokens // (samples * length) == steps:

@@ -80,9 +80,14 @@ def layout_problem(layout: LayoutConfig, model: ModelConfig, batch: BatchConfig,
         eval_sizes = batch.eval_sizes(sizes)
     except KeyProblem as problem:
         return problem
-    return next(
-        filter(None, (length_problem(layout, each.micro, each.seq_length) for each in (sizes, eval_sizes))), None
-    )
+    for micro, length in ((eval_sizes.micro, sizes.seq_length), *((sizes.micro, each) for each in batch.lengths)):
+        if (refusal := length_problem(layout, micro, length)) and length < sizes.seq_length:
+            return KeyProblem(
+                f"{refusal}, at the curriculum's length of {length}", refusal.keys[0], "curriculum_learning"
+            )
+        if refusal:
+            return refusal
+    return None
 
 
 def length_problem(layout: LayoutConfig, micro: int, length: int) -> KeyProblem | None:

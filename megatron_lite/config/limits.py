@@ -29,6 +29,10 @@ class Limit(NamedTuple):
 
 STEPS = Limit(10**11, "steps in a run", ("train_iters",))
 SAMPLES = Limit(10**12, "samples in a run, or in all its validations")
+STEP_SAMPLES = Limit(
+    10**8, "samples in a step", ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
+)
+LENGTHS = Limit(20_000, "lengths in a curriculum")
 STEP_TOKENS = Limit(10**11, "tokens in a step")
 _LAYOUT_KEYS = ("model_parallel_size", "pipe_parallel_size", "context_parallel_size")
 RANKS = Limit(10**6, "ranks in a job", (*_LAYOUT_KEYS, "global_num_gpus", "num_nodes"))
@@ -40,13 +44,10 @@ LIMITS = (
     Limit(10**9, "passes, or multiples of 20 tokens per parameter", ("train_epochs", "chinchilla_multiple")),
     SAMPLES,
     Limit(10**8, "batches in a validation", ("eval_iters",)),
-    Limit(10**8, "tokens in a sample", ("seq_length",)),
-    Limit(
-        10**8,
-        "samples in a step",
-        ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps"),
-    ),
+    Limit(10**8, "tokens in a sample", ("seq_length", "curriculum_learning.max_difficulty")),
+    STEP_SAMPLES,
     STEP_TOKENS,
+    LENGTHS,
     Limit(MAX_LAYERS, "layers", ("num_layers",)),
     Limit(
         10**6,
@@ -82,6 +83,10 @@ def check_keys(sections: Iterable[Section]) -> None:
         for key in limit.keys:
             block, _, inner = key.partition(".")
             limit.check((getattr(values.get(block), inner, None) if inner else values.get(key)) or 0, key)
+    for _, samples in values.get("batch_size_schedule", ()):
+        STEP_SAMPLES.check(samples, "batch_size_schedule")
+    if curriculum := values.get("curriculum_learning"):
+        LENGTHS.check(curriculum.length_count, "curriculum_learning")
 
 
 def check_job_size(layout: LayoutConfig, batch: BatchConfig, run: RunConfig, world_size: int) -> None:
@@ -91,8 +96,8 @@ def check_job_size(layout: LayoutConfig, batch: BatchConfig, run: RunConfig, wor
         sizes = batch.sizes(layout.data_size(world_size))
     except KeyProblem:  # the layout's check says it better
         return
-    batch_keys = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
-    STEP_TOKENS.check(sizes.tokens, "seq_length", *batch_keys)
+    STEP_TOKENS.check(sizes.tokens, "seq_length", *STEP_SAMPLES.keys)
+    STEP_TOKENS.check(batch.largest(sizes).tokens, "seq_length", "batch_size_schedule")
     check_run_length(run, sizes, run.train_iters or (run.train_tokens or 0) // sizes.tokens)
 
 

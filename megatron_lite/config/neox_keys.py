@@ -147,7 +147,6 @@ UNSUPPORTED = {
     "amp": Unsupported("Apex AMP", "Set `precision` in its place, which rounds differently"),
     "autotuning": Unsupported("DeepSpeed's autotuner", "Removing the key trains instead; `plan` compares layouts"),
     "compression_training": Unsupported("DeepSpeed's compression", OTHER_MODEL),
-    "curriculum_learning": Unsupported("curriculum learning", OTHER_TRAINING),
     "data_efficiency": Unsupported("DeepSpeed's data sampling and token dropping", OTHER_TRAINING),
     "dataset_impl": POST_TRAINING._replace(off="gpt2"),
     "deepspeed": Unsupported("training without DeepSpeed", SAME_RESULT, True),

@@ -9,6 +9,8 @@ from megatron_lite.config.section import ONE_OR_MANY, KeyProblem, NonNegative, P
 
 Precision = Literal["fp32", "fp16", "bfloat16"]
 
+FLOAT8_ALIGNMENT = 16
+"""Each side of a float8 matmul is a multiple of this."""
 
 _IN_16_BITS = OnlyIf(lambda keys: keys.format != "fp32", "the precision is fp32")
 _SCALES = OnlyIf(lambda keys: keys.section is keys.fp16 and keys.format == "fp16", "only fp16 training scales the loss")

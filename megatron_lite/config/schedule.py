@@ -1,46 +1,17 @@
 """How large a step is, how many there are, and the learning rate at each."""
 
-import re
-from typing import Annotated, Any, Literal, NamedTuple, Self, cast
+import math
+from typing import Annotated, Any, Literal, NamedTuple, Self
 
-from pydantic import (
-    AfterValidator,
-    Field,
-    ValidationError,
-    ValidatorFunctionWrapHandler,
-    field_validator,
-    model_validator,
-)
+from pydantic import Field, ValidationError, ValidatorFunctionWrapHandler, field_validator, model_validator
 
 from megatron_lite.config.conditions import EVALUATES, HOLDS_OUT, MAY_RESUME, OnlyIf
+from megatron_lite.config.curriculum import Curriculum
+from megatron_lite.config.periods import Period, Point, Position, check_rising, parse_period, parse_point
 from megatron_lite.config.section import Count, Fraction, KeyProblem, NonNegative, Positive, PositiveOrOff, Section
 from megatron_lite.plugins.registry import registered
 
 ENDLESS_STYLES = ("constant", "inverse_sqrt")
-
-_PERIOD = re.compile(r"([0-9][0-9_]*\.?[0-9]*(?:e\+?[0-9]{1,2})?) *(steps|samples|tokens|%)?", re.I)
-
-
-def check_period(period: int | str) -> int | str:
-    parsed = _PERIOD.fullmatch(str(period))
-    if not parsed or (parsed[2] is None and not float(parsed[1].replace("_", "")).is_integer()):
-        raise ValueError("give a whole number of steps, or an amount such as '1e6 samples', '5e9 tokens' or '10%'")
-    return period if parsed[2] else int(float(parsed[1].replace("_", "")))
-
-
-Period = Annotated[int | str, AfterValidator(check_period)]
-Unit = Literal["steps", "samples", "tokens"]
-
-
-class Amount(NamedTuple):
-    value: float
-    unit: Unit
-
-
-def parse_period(period: int | str) -> tuple[float, Unit | Literal["%"]]:
-    parsed = _PERIOD.fullmatch(str(period))
-    assert parsed is not None
-    return float(parsed[1].replace("_", "")), cast(Unit | Literal["%"], (parsed[2] or "steps").lower())
 
 
 class BatchSizes(NamedTuple):
@@ -58,6 +29,10 @@ class BatchSizes(NamedTuple):
     def tokens(self) -> int:
         return self.samples * self.seq_length
 
+    def resized(self, samples: int, seq_length: int) -> "BatchSizes":
+        """Another global batch, in micro-batches of as many samples."""
+        return self._replace(accumulation=samples // (self.micro * self.dp_size), seq_length=seq_length)
+
     def steps_in(self, period: int | str, total_steps: int) -> int:
         """A `Period` in whole steps of this size, rounded down."""
         amount, unit = parse_period(period)
@@ -73,6 +48,9 @@ _VALIDATES = OnlyIf(
     ),
     "the run has neither validation batches nor inline eval_tasks",
 )
+_SETS_THE_BATCH = OnlyIf(
+    lambda keys: keys.train_batch_size or not keys.is_scheduled_throughout, "batch_size_schedule sets every batch"
+)
 _DECAYS = OnlyIf(lambda keys: keys.lr_decay_style != "constant", "lr_decay_style is constant")
 _READS_LENGTH = OnlyIf(
     lambda keys: keys.lr_decay_style not in ENDLESS_STYLES or (keys.warmup and keys.warmup_iters is None),
@@ -87,11 +65,18 @@ class BatchConfig(Section):
     train_micro_batch_size_per_gpu: Positive | None = None
     """The micro-batch size: samples in one forward pass of one data-parallel rank."""
 
-    gradient_accumulation_steps: Positive | None = None
+    gradient_accumulation_steps: Annotated[Positive | None, _SETS_THE_BATCH] = None
     """Micro-batches per optimizer step. By default 1, or what the other two sizes imply. Also spelled `gas`."""
 
     train_batch_size: Positive | None = None
     """The global batch size, in samples. Set it, and a run means the same on any number of GPUs."""
+
+    batch_size_schedule: tuple[tuple[Point, Positive], ...] = ()
+    """`[[STEP, GLOBAL_BATCH], ...]`: the global batch from each of those steps on. In place of a step, `N tokens` or
+    `N samples` means the first step after so many. Earlier steps, and validations, keep `train_batch_size`."""
+
+    curriculum_learning: Curriculum | None = None
+    """Train on the first tokens of each sample, more of them as the run goes on, and drop the rest."""
 
     eval_micro_batch_size: Annotated[Positive | None, EVALUATES, HOLDS_OUT] = None
     """Samples in one forward pass of a validation or test, which reads the same batches whatever this is. It must
@@ -99,14 +84,79 @@ class BatchConfig(Section):
 
     @property
     def is_given(self) -> bool:
-        return bool(self.seq_length and (self.train_batch_size or self.train_micro_batch_size_per_gpu))
+        return bool(self.seq_length and (self.global_batch or self.train_micro_batch_size_per_gpu))
+
+    @property
+    def is_scheduled(self) -> bool:
+        return bool(self.batch_size_schedule or self.curriculum_learning)
+
+    @property
+    def is_scheduled_throughout(self) -> bool:
+        """Whether `batch_size_schedule` begins at the first step."""
+        return self._entries_reached({"steps": 1, "samples": 0, "tokens": 0}) > 0
+
+    @property
+    def global_batch(self) -> int | None:
+        """That of a step outside any schedule, such as a validation's. None if it depends on the number of ranks."""
+        return self.train_batch_size or (self.batch_size_schedule[-1][1] if self.is_scheduled_throughout else None)
+
+    @property
+    def lengths(self) -> list[int]:
+        """`seq_length`, and enough of a curriculum's lengths that a number which divides these divides them all."""
+        assert self.seq_length is not None
+        curriculum = self.curriculum_learning
+        return [self.seq_length, *sorted(curriculum.lengths(self.seq_length) - {self.seq_length} if curriculum else ())]
+
+    def phase(self, position: Position) -> tuple[int, int]:
+        """It rises whenever a schedule changes the size of a step."""
+        curriculum = self.curriculum_learning
+        return self._entries_reached(position), curriculum.phase(position) if curriculum else 0
+
+    def scheduled(self, sizes: BatchSizes, position: Position) -> BatchSizes:
+        """What the schedules make of `sizes` at that step."""
+        reached, curriculum = self._entries_reached(position), self.curriculum_learning
+        samples = self.batch_size_schedule[reached - 1][1] if reached else sizes.samples
+        return sizes.resized(samples, min(sizes.seq_length, curriculum.length(position) if curriculum else 2**63))
+
+    def largest(self, sizes: BatchSizes) -> BatchSizes:
+        """The largest global batch that is trained on."""
+        batches = [samples for _, samples in self.batch_size_schedule]
+        return sizes.resized(max([*batches, 0 if self.is_scheduled_throughout else sizes.samples]), sizes.seq_length)
+
+    def micro_batch_sizes(self, sizes: BatchSizes) -> list[int]:
+        """Those that divide each rank's part of every global batch, from the largest down."""
+        share = math.gcd(sizes.samples, *(samples for _, samples in self.batch_size_schedule)) // sizes.dp_size
+        low = [size for size in range(1, math.isqrt(share) + 1) if share % size == 0]
+        return sorted({*low, *(share // size for size in low)}, reverse=True)
 
     def sizes(self, dp_size: int) -> BatchSizes:
-        micro, steps, total = (
-            self.train_micro_batch_size_per_gpu,
-            self.gradient_accumulation_steps,
-            self.train_batch_size,
-        )
+        """Before any schedule. The micro-batch is that of every step."""
+        sizes = self._own_sizes(dp_size)
+        for point, samples in self.batch_size_schedule:
+            if self.train_micro_batch_size_per_gpu is None and samples % dp_size == 0:
+                micro = math.gcd(sizes.micro, samples // dp_size)
+                sizes = sizes._replace(micro=micro).resized(sizes.samples, sizes.seq_length)
+            self._check_entry(point, samples, sizes.micro, dp_size)
+        return sizes
+
+    def _check_entry(self, point: int | str, samples: int, micro: int, dp_size: int) -> None:
+        if samples % (micro * dp_size):
+            remedy = "use fewer data-parallel ranks" if samples % dp_size else "lower the micro-batch size"
+            raise KeyProblem(
+                f"the batch of {samples:,} from {'step ' * isinstance(point, int)}{point} is no multiple of a "
+                f"micro-batch of {micro} x data-parallel size {dp_size}; change it, or {remedy}",
+                *("batch_size_schedule", "train_micro_batch_size_per_gpu"),
+            )
+
+    def _entries_reached(self, position: Position) -> int:
+        points = (parse_point(point) for point, _ in self.batch_size_schedule)
+        return sum(position[unit] >= value for value, unit in points)
+
+    def _own_sizes(self, dp_size: int) -> BatchSizes:
+        micro, steps, total = self.train_micro_batch_size_per_gpu, self.gradient_accumulation_steps, self.global_batch
+        if total and not self.train_batch_size:
+            steps = None
+            self._check_entry(*self.batch_size_schedule[-1], micro or 1, dp_size)
         if self.seq_length is None:
             raise KeyProblem("it is not set; give the number of tokens in a sample", "seq_length")
         if micro is None and total is None:
@@ -134,6 +184,28 @@ class BatchConfig(Section):
                 f"it must divide the {share} samples of a batch on each data-parallel rank", "eval_micro_batch_size"
             )
         return sizes._replace(micro=micro, accumulation=share // micro)
+
+    @field_validator("batch_size_schedule", mode="before")
+    @classmethod
+    def _check_pairs(cls, entries: Any) -> Any:
+        rows = entries if isinstance(entries, list | tuple) else [entries]
+        if not all(isinstance(each, list | tuple) and len(each) == 2 for each in rows):
+            raise ValueError("give a list of [STEP, GLOBAL_BATCH] pairs, such as [[1, 256], [1000, 512]]")
+        return entries
+
+    @field_validator("batch_size_schedule")
+    @classmethod
+    def _check_order(cls, entries: tuple[tuple[int | str, int], ...]) -> tuple[tuple[int | str, int], ...]:
+        points = [point for point, _ in entries]
+        if 0 in points[1:] or 1 in points[1:]:
+            raise ValueError("0 and 1 both mean the first step, so only the first entry can begin there")
+        check_rising(points[1:] if points[:1] in ([0], [1]) else points)  # the start is the same in every unit
+        return entries
+
+    @field_validator("curriculum_learning", mode="before")
+    @classmethod
+    def _read_as_off(cls, keys: Any) -> Any:
+        return None if keys == {} or (isinstance(keys, dict) and keys.get("enabled") is False) else keys
 
 
 class RunConfig(Section):

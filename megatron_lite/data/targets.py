@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from megatron_lite.config.optimization import LossConfig
-from megatron_lite.data.samples import IGNORED
+from megatron_lite.data.samples import IGNORED, Rows
 from megatron_lite.data.tokenizers import Tokenizer
 
 
@@ -18,6 +18,12 @@ def mask_targets(inputs: np.ndarray, targets: np.ndarray, loss: LossConfig, eod_
     if loss.eod_mask_loss:
         targets[inputs == eod_id] = IGNORED
     targets[np.isin(targets, loss.masked_target_ids)] = IGNORED
+
+
+def truncated(rows: Rows, length: int) -> Rows:
+    """The first `length` inputs of each row, and their targets."""
+    targets, documents = (np.ascontiguousarray(each[:, :length]) for each in (rows.targets, rows.documents))
+    return rows._replace(tokens=rows.tokens[:, : length + 1], targets=targets, documents=documents)
 
 
 def text_size(targets: np.ndarray, tokenizer: Tokenizer) -> TextSize:

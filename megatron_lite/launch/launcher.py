@@ -59,7 +59,7 @@ def prepare_job(args: NeoXArgs, nproc: int | None = None) -> int:
     world_size = nproc or args.launch.global_num_gpus or expected_world_size(args.launch)
     if world_size is None:
         world_size = args.layout.fewest_ranks
-        if args.batch.train_batch_size is None:
+        if args.batch.global_batch is None:
             notice(
                 f"preparing for a job of {world_size} rank(s). The sample order depends on the global batch, "
                 "so give the real number with --nproc"

@@ -8,7 +8,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from megatron_lite.config.precision import PrecisionConfig
+from megatron_lite.config.precision import FLOAT8_ALIGNMENT, PrecisionConfig
 from megatron_lite.config.section import KeyProblem
 from megatron_lite.model.linear import Linear, LinearFunction, Matmuls
 from megatron_lite.model.stack import LanguageModel
@@ -16,7 +16,7 @@ from megatron_lite.model.sublayer import Sublayer
 from megatron_lite.utils.extras import import_extra
 from megatron_lite.utils.notices import notice
 
-ALIGNMENT = 16
+ALIGNMENT = FLOAT8_ALIGNMENT
 OLDEST_CAPABILITY = (8, 9)
 
 

@@ -40,8 +40,9 @@ class Console:
             self._line(f"step {self._step + 1:,} is {self._fraction:.0%} done after {_clock(now - self._step_began)}")
         elif now - self._last_draw > 0.2:
             seconds = self._step_seconds or (now - self._step_began) / self._fraction
-            figures = self._figures or f"about {self._facts.sizes.tokens / seconds:,.0f} tokens/s"
-            self.show_activity(f"{figures}, {self._time_left(seconds)} left")
+            speed = self._tokens_between(self._step, self._step + 1) / seconds
+            figures = self._figures or f"about {speed:,.0f} tokens/s"
+            self.show_activity(f"{figures}, {self._time_left(speed)} left")
 
     def show_activity(self, text: str) -> None:
         if not self._bar.disable:
@@ -71,25 +72,33 @@ class Console:
             finite = [each[name] for each in self._interval if math.isfinite(each[name])]
             return sum(finite) / len(finite) if finite else math.nan
 
-        last, seconds = self._interval[-1], mean("runtime/iteration_time")
+        last, seconds = self._interval[-1], sum(each["runtime/iteration_time"] for each in self._interval)
+        speed = (
+            sum(each["runtime/tokens_per_sec"] * each["runtime/iteration_time"] for each in self._interval) / seconds
+        )
         fields = [
             f"step {self._step:,}/{self._facts.total_steps:,}",
             f"loss {mean(self._loss):.4f}",
             f"lr {last['train/learning_rate']:.2e}",
             f"grad norm {mean('train/grad_norm'):.3f}",
-            f"{self._facts.sizes.tokens / seconds:,.0f} tokens/s",
+            f"{speed:,.0f} tokens/s",
         ]
+        if "train/batch_size" in last:
+            fields.append(f"batch {last['train/batch_size']:,} x {last['train/seq_length']:,}")
         if "train/loss_scale" in last:
             fields.append(f"loss scale {last['train/loss_scale']:g}")
         if "runtime/model_flops_utilization" in last:
             fields.append(f"MFU {mean('runtime/model_flops_utilization'):.1f}%")
             fields.append(f"HFU {mean('runtime/hardware_flops_utilization'):.1f}%")
         return " | ".join(
-            [*fields, f"{last['runtime/peak_memory_bytes'] / 1e9:.1f} GB", f"{self._time_left(seconds)} left"]
+            [*fields, f"{last['runtime/peak_memory_bytes'] / 1e9:.1f} GB", f"{self._time_left(speed)} left"]
         )
 
-    def _time_left(self, step_seconds: float) -> str:
-        return _clock((self._facts.total_steps - self._step - self._fraction) * step_seconds)
+    def _time_left(self, tokens_per_second: float) -> str:
+        return _clock(self._tokens_between(self._step + self._fraction, self._facts.total_steps) / tokens_per_second)
+
+    def _tokens_between(self, first: float, last: float) -> float:
+        return self._facts.tokens_after(last) - self._facts.tokens_after(first)
 
     def _line(self, text: str) -> None:
         say(text)

@@ -1,5 +1,6 @@
 """What is known about a run when its first step begins."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -27,7 +28,10 @@ class RunFacts:
     sizes: BatchSizes
     dtype: torch.dtype
     parameters: int
-    flops: Flops
+    flops_at: Callable[[int], Flops]
+    """By the sequence length."""
+    tokens_after: Callable[[float], float]
+    """Those that are trained on in so many of the run's steps."""
     main_metric: str
     """The objective's, such as `lm_loss`."""
     dataset: dict[str, Any]

@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 
 from megatron_lite.config import NeoXArgs
+from megatron_lite.config.schedule import BatchSizes
 from megatron_lite.model import LanguageModel
 from megatron_lite.monitoring.callbacks import Callbacks
 from megatron_lite.monitoring.console import Console
@@ -76,7 +77,7 @@ class Monitor:
         self._out.dashboards.close()
 
     def begin(self, facts: RunFacts, model: LanguageModel) -> None:
-        self._facts, self._step = facts, facts.step
+        self._facts, self._step, self._sizes = facts, facts.step, facts.sizes
         self._peak = facts.args.logging.peak_theoretical_tflops or device_peak_tflops(self._device, facts.dtype)
         hosts = hosts_of_ranks()
         self._energy = EnergyMeter(facts.args.logging, hosts, self._device)
@@ -88,8 +89,9 @@ class Monitor:
         self.callbacks = Callbacks(facts.args, model)
         self.callbacks.call("on_start", facts.step)
 
-    def begin_step(self, step: int) -> None:
+    def begin_step(self, step: int, sizes: BatchSizes) -> None:
         enter_phase(f"step {step}")
+        self._sizes = sizes
         with self._surviving_a_full_disk():
             self._profiler.begin_step(step)
 
@@ -103,7 +105,12 @@ class Monitor:
             self._profiler.end_step(step)
         if step % facts.args.logging.log_interval == 0:
             self._energy.add_up(fresh=False)
-        metrics = metrics | speed_metrics(seconds, facts.sizes, facts.flops, dist.get_world_size(), self._peak) | timers
+        sizes, flops = self._sizes, facts.flops_at(self._sizes.seq_length)
+        metrics = metrics | speed_metrics(seconds, sizes, flops, dist.get_world_size(), self._peak) | timers
+        if facts.args.batch.is_scheduled:
+            metrics |= {"train/batch_size": sizes.samples, "train/seq_length": sizes.seq_length}
+        if facts.args.batch.curriculum_learning:
+            metrics["runtime/flops_per_token"] = flops.model
         metrics = self.callbacks.with_their_metrics("on_step", step, metrics)
         if self._out is None:
             return
@@ -176,7 +183,7 @@ class Monitor:
     def _advance(self, fraction_of_micro_batch: float) -> None:
         enter_phase(current_phase().name)  # a slow step that moves is not a hang
         if self._out:
-            self._out.console.advance_step(fraction_of_micro_batch / self._facts.sizes.accumulation)
+            self._out.console.advance_step(fraction_of_micro_batch / self._sizes.accumulation)
 
     def _update_record(self, now: bool = False) -> None:
         assert self._out is not None

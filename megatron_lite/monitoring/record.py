@@ -70,7 +70,7 @@ def _sections(facts: RunFacts) -> dict[str, Any]:
             "tokens_per_step": sizes.tokens,
         },
         "model": {"parameters": facts.parameters, "precision": str(facts.dtype).removeprefix("torch.")}
-        | {"flops_per_token": facts.flops.model}
+        | {"flops_per_token": facts.flops_at(sizes.seq_length).model}
         | args.model.model_dump(mode="json"),
         "optimizer": args.optimization.model_dump(mode="json") | args.schedule.model_dump(mode="json"),
     }

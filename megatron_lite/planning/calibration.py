@@ -10,6 +10,7 @@ from megatron_lite.config import load_config
 from megatron_lite.monitoring.log_folder import read_record
 from megatron_lite.monitoring.metrics_file import METRICS_FILE, read_metrics
 from megatron_lite.monitoring.record_format import RECORD_FILE
+from megatron_lite.monitoring.throughput import flops_per_token
 from megatron_lite.planning.hardware import CPU, GIBIBYTE, USUAL_GPU, find_gpu, gpu_like
 from megatron_lite.planning.timing import TimeModel
 from megatron_lite.planning.workload import ModelStatistics, Workload
@@ -31,13 +32,14 @@ def scaled_to_logs(log_dir: Path) -> TimeModel:
     # The record's config and hardware are those of the run's last start, whose first step compiles and allocates.
     start = [event.step or 0 for event in record.events if event.event in ("started", "resumed")][-1]
     lines = (line for line in read_metrics(log_dir / METRICS_FILE) if line["step"] > start + 1)
-    seconds = [each for line in lines if (each := line.get("runtime/iteration_time"))][-_LAST_STEPS:]
-    if not seconds:
+    steps = [line for line in lines if line.get("runtime/iteration_time")][-_LAST_STEPS:]
+    if not steps:
         raise UserError(
             f"--measured {log_dir}: the run has logged no step but the slow first one since it last started, "
             f"at step {start}. Let it train a few more."
         )
-    hardware, median = list(record.stages.values())[-1].hardware, statistics.median(seconds)
+    hardware = list(record.stages.values())[-1].hardware
+    median = statistics.median(line["runtime/iteration_time"] for line in steps)
     if not (name := hardware["gpu"]):
         gpu = CPU
     elif known := gpu_like(name):
@@ -48,7 +50,10 @@ def scaled_to_logs(log_dir: Path) -> TimeModel:
     args = load_config([], record.config)
     work = Workload.of(ModelStatistics(args, torch.device("cuda" if name else "cpu")), args, hardware["ranks"])
     devices = f"{work.world_size} x {name or 'cpu'}"
-    source = f"{log_dir}, whose last {len(seconds)} steps took a median of {median:.3g} s on {devices}"
+    source = f"{log_dir}, whose last {len(steps)} steps took a median of {median:.3g} s on {devices}"
+    if args.batch.is_scheduled:  # the plan is of the largest step, which takes longer in proportion to its FLOPs
+        flops = work.sizes.tokens * flops_per_token(work.statistics.whole, work.sizes.seq_length, work.layout).hardware
+        median = flops / work.world_size / statistics.median(line["runtime/flops_per_sec_per_gpu"] for line in steps)
     return _scaled(TimeModel(gpu), work, median, source)
 
 

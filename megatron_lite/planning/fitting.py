@@ -85,6 +85,7 @@ def _full_checkpointing(work: Workload) -> dict[str, Any]:
 
 def _micro_batches(work: Workload) -> Iterator[dict[str, Any]]:
     """From the run's own down to 1."""
-    local_batch = work.sizes.micro * work.sizes.accumulation
-    for micro in (size for size in range(work.sizes.micro, 0, -1) if local_batch % size == 0):
+    sizes = work.args.batch_sizes(work.world_size)
+    local_batch = sizes.micro * sizes.accumulation
+    for micro in (size for size in work.args.batch.micro_batch_sizes(sizes) if size <= sizes.micro):
         yield {"train_micro_batch_size_per_gpu": micro, "gradient_accumulation_steps": local_batch // micro}

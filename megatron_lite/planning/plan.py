@@ -21,8 +21,10 @@ from megatron_lite.planning.memory import peak_memory
 from megatron_lite.planning.search import Candidate, rank_layouts
 from megatron_lite.planning.timing import TimeModel, traffic
 from megatron_lite.planning.tracing import UntraceableLayer
+from megatron_lite.planning.whole_run import describe_totals, planned_budget, run_seconds
 from megatron_lite.planning.workload import ModelStatistics, Workload
-from megatron_lite.training.job import run_length, with_vocabulary
+from megatron_lite.training.job import with_vocabulary
+from megatron_lite.training.progress import Budget
 from megatron_lite.utils.errors import ConfigError, UserError
 from megatron_lite.utils.notices import notice
 
@@ -31,7 +33,7 @@ PLAN_VERSION = 1
 
 _NEEDING_A_BATCH = (
     *("tokens_per_step", "steps", "layout", "peak_memory_bytes", "memory", "fits", "keys_that_fit"),
-    *("memory_savings", "sent_bytes_per_step", "time"),
+    *("memory_savings", "sent_bytes_per_step", "time", "tokens", "dropped_tokens", "flops", "step_sizes"),
 )
 
 
@@ -62,7 +64,7 @@ def make_plan(
             args.check_layout(world_size)
             times = scaled_to_rate(times, Workload.of(statistics, args, world_size), measured)
         if times and gpu:
-            samples = args.batch.train_batch_size or args.batch_sizes(world_size).samples
+            samples = args.batch.global_batch or args.batch_sizes(world_size).samples
             ranking = rank_layouts(statistics, samples, world_size, times)
     args = _with_a_working_layout(args, world_size, ranking)
 
@@ -80,11 +82,12 @@ def make_plan(
         **dict.fromkeys(_NEEDING_A_BATCH),
     }
     if args.batch.is_given:
-        work, run = Workload.of(statistics, args, world_size), args.run
-        steps = run_length(args, work.sizes, None) if run.budget_keys and run.train_epochs is None else None
-        plan |= {"tokens_per_step": work.sizes.tokens, "steps": steps, "layout": _describe_layout(work)}
+        work = Workload.of(statistics, args, world_size)
+        plan |= {"tokens_per_step": work.sizes.tokens, "layout": _describe_layout(work)}
+        if budget := planned_budget(work):
+            plan |= describe_totals(work, budget)
         with _unless_untraceable():
-            plan |= _describe_costs(work, steps, gpu, times)
+            plan |= _describe_costs(work, budget, gpu, times)
     targets = {
         quantity: size_of(_with_some_vocabulary(target))[quantity] if isinstance(target, NeoXArgs) else target
         for quantity, target in (match or {}).items()
@@ -127,7 +130,7 @@ def _unless_untraceable() -> Iterator[None]:
         notice(f"memory and time cannot be planned: {error}")
 
 
-def _describe_costs(work: Workload, steps: int | None, gpu: Gpu | None, times: TimeModel | None) -> dict[str, Any]:
+def _describe_costs(work: Workload, budget: Budget | None, gpu: Gpu | None, times: TimeModel | None) -> dict[str, Any]:
     memory, sent = peak_memory(work), [traffic(work, stage)._asdict() for stage in work.stages]
     fits = gpu and memory.total <= gpu.usable_bytes
     return {
@@ -145,7 +148,7 @@ def _describe_costs(work: Workload, steps: int | None, gpu: Gpu | None, times: T
             for keys, changed, peak in memory_savings(work)
         ],
         "sent_bytes_per_step": {group: int(max(each[group] for each in sent)) for group in sent[0]},
-        "time": times and _describe_time(work, times, steps),
+        "time": times and _describe_time(work, times, budget),
     }
 
 
@@ -165,7 +168,7 @@ def _describe_layout(work: Workload) -> dict[str, Any]:
     }
 
 
-def _describe_time(work: Workload, times: TimeModel, steps: int | None) -> dict[str, Any]:
+def _describe_time(work: Workload, times: TimeModel, budget: Budget | None) -> dict[str, Any]:
     parts = times.step_time(work)
     seconds, tokens = sum(parts), work.sizes.tokens / work.world_size
     flops = flops_per_token(work.statistics.whole, work.sizes.seq_length, work.layout)
@@ -176,7 +179,7 @@ def _describe_time(work: Workload, times: TimeModel, steps: int | None) -> dict[
         "parts": parts._asdict(),
         "compute_seconds": times.compute_seconds(work, times.slowest_stage(work)),
         "tokens_per_sec_per_gpu": tokens / seconds,
-        "run_seconds": steps and steps * seconds,
+        "run_seconds": budget and run_seconds(work, budget, times),
         "model_flops_utilization": 100 * flops.model * tokens_at_peak / seconds if has_peak else None,
         "efficiency": flops.hardware * tokens_at_peak / parts.compute if has_peak else None,
         "is_calibrated": times.measurement is not None,

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from megatron_lite.config.layout import LayoutConfig
 from megatron_lite.config.layout_check import working_layouts
-from megatron_lite.config.schedule import BatchConfig
+from megatron_lite.config.schedule import BatchConfig, BatchSizes
 from megatron_lite.planning.hardware import GPUS_PER_NODE
 from megatron_lite.planning.memory import peak_memory
 from megatron_lite.planning.timing import TimeModel
@@ -27,7 +27,10 @@ class Candidate(NamedTuple):
 
 def rank_layouts(statistics: ModelStatistics, samples: int, world_size: int, times: TimeModel) -> list[Candidate]:
     """Fastest first. Each division of the ranks appears once, with its best micro-batch and checkpointing."""
-    batch = BatchConfig(seq_length=statistics.seq_length, train_batch_size=samples, train_micro_batch_size_per_gpu=1)
+    keys = statistics.args.batch.model_dump(include={"batch_size_schedule", "curriculum_learning"})
+    batch = BatchConfig(
+        seq_length=statistics.seq_length, train_batch_size=samples, train_micro_batch_size_per_gpu=1, **keys
+    )
     found, settled = [], set()
     has_experts = statistics.args.model.expert_counts or statistics.args.layout.expert_size > 1
     for layout in working_layouts(LayoutConfig(), statistics.args.model, batch, world_size):
@@ -44,10 +47,10 @@ def rank_layouts(statistics: ModelStatistics, samples: int, world_size: int, tim
                 **({"context_parallel_size": context} if max(context, statistics.args.layout.context_size) > 1 else {}),
                 **({"expert_parallel_size": layout.expert_size} if has_experts else {}),
                 "sequence_parallel": layout.tensor_size > 1
-                and statistics.seq_length // context % layout.tensor_size == 0,
+                and all(length // context % layout.tensor_size == 0 for length in batch.lengths),
                 "zero_optimization.stage": zero,
             }
-            fitting = list(_fitting(statistics, division, samples // dp_size, world_size, times))
+            fitting = list(_fitting(statistics, division, batch.sizes(dp_size), world_size, times))
             found += sorted(fitting, key=_seconds)[:1]
             if not _wants_more_context_ranks(statistics, division, fitting, samples // dp_size, world_size, times):
                 settled.add(others)
@@ -71,12 +74,13 @@ def _wants_more_context_ranks(
 
 
 def _fitting(
-    statistics: ModelStatistics, division: dict[str, Any], local_batch: int, world_size: int, times: TimeModel
+    statistics: ModelStatistics, division: dict[str, Any], sizes: BatchSizes, world_size: int, times: TimeModel
 ) -> Iterator[Candidate]:
     """For each mode of activation checkpointing the largest micro-batch that fits, while a larger one is to be had."""
     # A pipeline's bubble grows with its micro-batches.
     largest = max(1, ENOUGH_TOKENS // statistics.seq_length) if division["pipe_parallel_size"] == 1 else 1
-    untried = [size for size in range(min(local_batch, largest), 0, -1) if local_batch % size == 0]
+    local_batch = sizes.micro * sizes.accumulation
+    untried = [size for size in statistics.args.batch.micro_batch_sizes(sizes) if size <= largest]
     for mode in _CHECKPOINTING_MODES:
         for index, micro in enumerate(untried):
             keys = _keys(division, mode, micro, local_batch)

@@ -14,6 +14,7 @@ _LAYOUT = (
     "TP {tensor}, PP {pipeline}, {cp}DP {data}{ep}, ZeRO {zero}, "
     "micro-batch {micro_batch} x {accumulation} accumulated, activation checkpointing: {recomputation}"
 )
+_STEP_SIZE = "{batch_size:,} x {seq_length:,} tokens from step {from_step:,}"
 _ROW = "{tensor:>3} {pipeline:>3} {data:>5} {zero:>4} {micro_batch:>11}  {recomputation:<13} {memory:>8} {step:>8}"
 _HEADINGS = " TP  PP    DP ZeRO micro-batch  checkpointing   memory     step"
 
@@ -37,10 +38,13 @@ def _answer(plan: dict[str, Any]) -> Entries:
     if not tokens:
         yield "memory", "unknown without seq_length and a batch size"
         return
-    yield "tokens per step", f"{tokens:,} at world size {plan['world_size']}"
+    yield "tokens per step", f"{'up to ' * bool(plan['step_sizes'])}{tokens:,} at world size {plan['world_size']}"
     if steps:
-        flops = steps * tokens * plan["flops_per_token"]["model"]
-        yield "steps", f"{steps:,}, for {steps * tokens:,} tokens and {flops:.3g} FLOPs"
+        dropped = f"; the curriculum drops {plan['dropped_tokens']:,} more" * bool(plan["dropped_tokens"])
+        yield "steps", f"{steps:,}, for {plan['tokens']:,} tokens and {plan['flops']:.3g} FLOPs{dropped}"
+    if sizes := plan["step_sizes"]:
+        first, last = (_STEP_SIZE.format_map(each) for each in (sizes[0], sizes[-1]))
+        yield "step sizes", first + f", {len(sizes) - 2:,} more" * (len(sizes) > 2) + f", {last}" * (len(sizes) > 1)
     if time:
         if seconds := time["run_seconds"]:
             hours = f", {seconds * plan['world_size'] / 3600:,.0f} GPU hours" * (plan["device"] != "cpu")

@@ -35,7 +35,7 @@ _VOCABULARY = 1 << 18  # until the tokenizer is read
 def train(args: NeoXArgs, device: torch.device, stop_requested: Callable[[], str | None]) -> Outcome:
     """What the `train` verb runs on each rank."""
     if dist.get_rank() == 0:
-        sizes, capacity = args.batch_sizes(dist.get_world_size()), capacity_of_a_rank(args, device)
+        sizes, capacity = args.batch.largest(args.batch_sizes(dist.get_world_size())), capacity_of_a_rank(args, device)
         require_room_for_batch(args, sizes.micro * sizes.accumulation)
         warn_unless_it_fits(args, device, dist.get_world_size(), min(capacity, _memory_of_a_rank(device)), capacity)
     return training.train(args, device, stop_requested)

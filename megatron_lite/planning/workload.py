@@ -148,12 +148,13 @@ class Workload:
     args: NeoXArgs
     """The config of `statistics`, or that with another layout and micro-batch."""
     sizes: BatchSizes
+    """Under a schedule, those of its largest step."""
     zero: dict[str, Any]
     """ZeRO's options, as DeepSpeed would get them."""
 
     @classmethod
     def of(cls, statistics: ModelStatistics, args: NeoXArgs, world_size: int) -> "Workload":
-        sizes = args.batch_sizes(world_size)
+        sizes = args.batch.largest(args.batch_sizes(world_size))
         return cls(
             statistics,
             args,

@@ -58,7 +58,8 @@ def assemble(args: NeoXArgs, sizes: BatchSizes, device: torch.device, timers: Ti
             "own, and only the first one's is saved. One from declare_buffer is the same in every layout"
         )
     if args.kernels.compile:
-        compile_layers(model)
+        curriculum = args.batch.curriculum_learning
+        compile_layers(model, 1 + (curriculum.length_count if curriculum else 0))
     if layout.zero_optimization.overlap_comm and (why := obstacle_to_overlap(args, dtype, sizes.dp_size, device)):
         add_inert_keys({"zero_optimization.overlap_comm": why})
     return Engine(args, model, mesh, sizes, device, dtype, timers), kernels

@@ -1,5 +1,6 @@
 """Load this rank's part of a global batch. Step k covers the same samples in every layout."""
 
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from typing import NamedTuple
@@ -10,7 +11,7 @@ from torch import Tensor
 
 from megatron_lite.config.schedule import BatchSizes
 from megatron_lite.data import FixedSet, SampleStream
-from megatron_lite.data.targets import mask_targets
+from megatron_lite.data.targets import mask_targets, truncated
 from megatron_lite.kernels.attention.packing import PackedSequences
 from megatron_lite.model import Context
 from megatron_lite.model.initialization import derived_seed
@@ -46,9 +47,13 @@ class BatchLoader:
         dp_rank: int,
         device: torch.device,
         end: int | None = None,
+        sizes_at: Callable[[int], BatchSizes] | None = None,
     ) -> None:
-        """With `end`, the last batch stops at the micro-batch in which some rank reaches that sample."""
-        self._end = end
+        """With `end`, the last batch stops at the micro-batch in which some rank reaches that sample.
+
+        `sizes_at` gives a batch's sizes by its first sample, where they follow a schedule.
+        """
+        self._end, self._sizes_at = end, sizes_at or (lambda _: sizes)
         self._stream, self._sizes, self._objective, self._loss = stream, sizes, objective, objective.config.loss
         self._eod_id, self._dp_rank, self._device = eod_id, dp_rank, device
         self._reader = ThreadPoolExecutor(1, thread_name_prefix="batch-reader")
@@ -69,7 +74,7 @@ class BatchLoader:
         for index, (on_host, packing) in enumerate(zip(batch.micro_batches, batch.packings, strict=True)):
             data = on_host.map(lambda tensor: tensor.to(self._device, non_blocking=True))
             context = Context(
-                shape=(self._sizes.micro, self._sizes.seq_length),
+                shape=(len(data.tokens), data.tokens.shape[1]),
                 documents=data.documents if self._loss.document_masking else None,
                 seed=None if seed is None else torch.tensor(derived_seed(seed, step_begins, index, self._dp_rank)),
                 packing=None if packing is None else packing.to(self._device),
@@ -78,11 +83,11 @@ class BatchLoader:
         return moved
 
     def _read(self, first_sample: int) -> LocalBatch:
-        micro, accumulation, dp_size, _ = self._sizes
+        micro, accumulation, dp_size, length = self._sizes_at(first_sample)
         if self._end is not None:
             accumulation = min(accumulation, -(-(self._end - first_sample) // (micro * dp_size)))
         starts = (first_sample + (index * dp_size + self._dp_rank) * micro for index in range(accumulation))
-        batches = [self._micro_batch(start) for start in starts]
+        batches = [self._micro_batch(start, length) for start in starts]
         packings = [PackedSequences.of(each.documents) if self._loss.document_masking else None for each in batches]
         divisor = sum(self._objective.count(each) for each in batches)
         if self._device.type == "cuda":
@@ -91,8 +96,8 @@ class BatchLoader:
                 packings = [each and PackedSequences(each.offsets.pin_memory(), each.extent) for each in packings]
         return LocalBatch(batches, packings, divisor)
 
-    def _micro_batch(self, first_sample: int) -> Batch:
-        tokens, targets, documents = self._stream.rows(first_sample, self._sizes.micro)
+    def _micro_batch(self, first_sample: int, length: int) -> Batch:
+        tokens, targets, documents = truncated(self._stream.rows(first_sample, self._sizes.micro), length)
         tokens = np.ascontiguousarray(tokens[:, :-1])
         mask_targets(tokens, targets, self._loss, self._eod_id)
         batch = Batch(first_sample, torch.from_numpy(tokens), torch.from_numpy(targets), torch.from_numpy(documents))

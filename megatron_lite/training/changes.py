@@ -8,11 +8,13 @@ from megatron_lite.checkpoint.requirements import describe_missing, point_out_ch
 from megatron_lite.config import NeoXArgs
 from megatron_lite.config.args import PLUGIN_SECTIONS
 from megatron_lite.config.layers.patterns import keys_of, name_of
+from megatron_lite.config.limits import STEPS
 from megatron_lite.config.optimization import LossConfig
 from megatron_lite.config.stored import storable_config
 from megatron_lite.plugins.registry import registered
 from megatron_lite.training.progress import Budget
 from megatron_lite.training.state import TrainState
+from megatron_lite.training.step_sizes import describe_sizes
 from megatron_lite.utils.notices import notice
 from megatron_lite.utils.redaction import redact_data
 
@@ -29,12 +31,16 @@ def differences(before: Mapping[str, Any], now: Mapping[str, Any], keys: Iterabl
 
 
 def point_out_new_batch(step: int, planned: Budget, budget: Budget) -> None:
-    old, new = planned.batches.sizes[-1], budget.batches.sizes[-1]
     if budget.unit == "steps":
         before, now = (each.batches.amount(budget.steps, "tokens") for each in (planned, budget))
         outcome = f"train_iters counts steps, so the run trains on {now:,.0f} tokens instead of {before:,.0f}"
     else:
         outcome = f"the run now ends at step {budget.steps:,} instead of {planned.steps:,}, and the schedule follows"
+    old, new = planned.batches.sizes[-1], budget.batches.sizes[-1]
+    if max(old.after, new.after) > step or old.dropped or new.dropped:
+        was, will_be = (describe_sizes(each.batches, step, STEPS.most) for each in (planned, budget))
+        notice(f"the batches to come were {was}, and are now {will_be}; {outcome}")
+        return
     notice(
         f"the global batch changes from {old.samples:,} to {new.samples:,} samples "
         f"({old.tokens:,} to {new.tokens:,} tokens) at step {step + 1:,}; {outcome}"

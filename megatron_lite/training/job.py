@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 from fnmatch import filter as matching
-from functools import partial
+from functools import cached_property, partial
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -12,7 +12,8 @@ from megatron_lite.checkpoint import Start, peek_start
 from megatron_lite.config import NeoXArgs
 from megatron_lite.config.layers.shared import round_up
 from megatron_lite.config.limits import check_run_length
-from megatron_lite.config.schedule import Amount, BatchSizes
+from megatron_lite.config.periods import Amount
+from megatron_lite.config.schedule import BatchSizes
 from megatron_lite.config.section import KeyProblem
 from megatron_lite.data import Corpus, FixedSet, SampleStream, Tokenizer, load_tokenizer, open_corpus
 from megatron_lite.data.targets import mask_targets
@@ -24,6 +25,7 @@ from megatron_lite.training.optim.schedules import schedule_for
 from megatron_lite.training.progress import BatchHistory, Budget, Interval
 from megatron_lite.training.resume import Permissions, check_same_model, resumed_state
 from megatron_lite.training.state import ReadingOrder, TrainState
+from megatron_lite.training.step_sizes import point_out_schedules
 from megatron_lite.utils.errors import ConfigError, DataError
 from megatron_lite.utils.notices import notice, say
 from megatron_lite.utils.redaction import redact_data
@@ -40,6 +42,7 @@ class Job:
     objective: Objective
     corpus: Corpus
     sizes: BatchSizes
+    """Of a validation, and of a step unless a schedule changes them."""
     budget: Budget
     validations: Interval
     state: TrainState
@@ -57,8 +60,11 @@ class Job:
         config = self.args.checkpoint
         if not isinstance(config.checkpoint_factor, str):
             return config.is_save_step(step)
-        saves = Interval(self.budget.resolve(config.checkpoint_factor), self.budget.batches)
-        return saves.is_due(step) or step in (config.extra_save_iters or ())
+        return self._saves.is_due(step) or step in (config.extra_save_iters or ())
+
+    @cached_property
+    def _saves(self) -> Interval:
+        return _interval(self.args, self.budget, self.args.checkpoint.checkpoint_factor or 0)
 
 
 def open_job(args: NeoXArgs, world_size: int, start: Start | None) -> Job:
@@ -84,7 +90,7 @@ def open_job(args: NeoXArgs, world_size: int, start: Start | None) -> Job:
     held_out = {split: described[split] for split in ("valid", "test")}
     held_out |= {f"valid_sets/{name}": [each] for name, each in described.get("valid_sets", {}).items()}
     if start is None or start.weights_only:
-        order = ReadingOrder.from_the_start(sizes)
+        order = ReadingOrder.from_the_start(sizes, args.batch)
         schedule, optimizer = schedule_for(args, budget_under(order.batches)), args.optimization.choice.family
         state = TrainState(schedule=schedule, optimizer=optimizer, world_size=world_size, order=order)
     else:
@@ -99,6 +105,7 @@ def open_job(args: NeoXArgs, world_size: int, start: Start | None) -> Job:
     with args.explaining():
         check_run_length(run, sizes, budget.steps)
     _check_steps_are_left(args, start, state.step, budget)
+    point_out_schedules(args, budget)
 
     samples = state.order.first_sample(max(budget.steps, state.step) + 1)
     with permissions.collecting():
@@ -114,8 +121,8 @@ def open_job(args: NeoXArgs, world_size: int, start: Start | None) -> Job:
     if state.step < budget.steps:
         _check_some_target(args, train, samples, tokenizer.eod_id)
 
-    validations = Interval(budget.resolve(run.eval_interval or "100%"), budget.batches)
-    validated = (validations.samples_before(budget.steps + 1) + sizes.samples) * run.eval_iters
+    validations = _interval(args, budget, run.eval_interval or "100%")
+    validated = validated_before(args, sizes, validations, budget.steps + 1) + sizes.samples * run.eval_iters
     valid = corpus.stream("valid", validated) if run.eval_iters else None
     test = corpus.stream("test", run.eval_iters * sizes.samples) if run.eval_iters else None
     sets = corpus.fixed_sets(args.loss.document_masking)
@@ -127,6 +134,13 @@ def open_job(args: NeoXArgs, world_size: int, start: Start | None) -> Job:
 def prepare(args: NeoXArgs, world_size: int) -> None:
     job = open_job(args, world_size, peek_start(args.checkpoint))
     say(f"The caches are ready: {job.train.describe()}")
+
+
+def validated_before(args: NeoXArgs, sizes: BatchSizes, validations: Interval, step: int) -> int:
+    """The samples that validations have read before that step's. Their batch does not follow a schedule."""
+    if args.batch.batch_size_schedule:
+        return validations.count(max(0, step - 1)) * sizes.samples * args.run.eval_iters
+    return validations.samples_before(step) * args.run.eval_iters
 
 
 def stage_steps(args: NeoXArgs, order: ReadingOrder) -> list[int]:
@@ -170,11 +184,6 @@ def with_vocabulary(args: NeoXArgs, tokenizer: Tokenizer) -> NeoXArgs:
     return args
 
 
-def run_length(args: NeoXArgs, sizes: BatchSizes, corpus: Corpus | None) -> int:
-    """In steps, if the batch size never changes."""
-    return budget_of(args, corpus, BatchHistory.constant(sizes)).steps
-
-
 def budget_of(args: NeoXArgs, corpus: Corpus | None, batches: BatchHistory) -> Budget:
     """Only a length in epochs needs the corpus."""
     run = args.run
@@ -188,7 +197,12 @@ def budget_of(args: NeoXArgs, corpus: Corpus | None, batches: BatchHistory) -> B
         amount = Amount(int(run.chinchilla_multiple * TOKENS_PER_PARAMETER * parameters), "tokens")
     else:
         amount = Amount(run.train_tokens, "tokens") if run.train_tokens else Amount(run.train_iters or 0, "steps")
-    return Budget(int(batches.steps_for(amount)), amount.unit, batches)
+    counted = batches if run.train_epochs is None else batches.as_read()  # a pass also goes over what is dropped
+    return Budget(int(counted.steps_for(amount)), amount.unit, batches)
+
+
+def _interval(args: NeoXArgs, budget: Budget, period: int | str) -> Interval:
+    return Interval(budget.resolve(period), budget.batches, args.batch.is_scheduled)
 
 
 def _check_steps_are_left(args: NeoXArgs, start: Start | None, step: int, budget: Budget) -> None:

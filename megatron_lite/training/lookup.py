@@ -8,7 +8,7 @@ from megatron_lite.checkpoint import peek_start
 from megatron_lite.config import NeoXArgs
 from megatron_lite.config.limits import check_run_length
 from megatron_lite.data import Tokenizer, load_tokenizer, open_corpus
-from megatron_lite.data.targets import mask_targets
+from megatron_lite.data.targets import mask_targets, truncated
 from megatron_lite.training.job import budget_of, training_stream, with_vocabulary
 from megatron_lite.training.resume import stored_state
 from megatron_lite.training.state import ReadingOrder
@@ -39,9 +39,9 @@ def batch_of_step(args: NeoXArgs, step: int, world_size: int | None) -> StepBatc
     state = stored_state(start.checkpoint) if start and not start.weights_only else None
 
     sizes = args.batch_sizes(world_size or args.launch.global_num_gpus or (state.world_size if state else 1))
-    order = state.order if state else ReadingOrder.from_the_start(sizes)
+    order = state.order if state else ReadingOrder.from_the_start(sizes, args.batch)
     if state:
-        order.continue_with(state.step + 1, sizes)
+        order.continue_with(state.step + 1, sizes, args.batch)
 
     corpus = open_corpus(
         args.data, tokenizer, seq_length=sizes.seq_length, vocab_size=ANY_TOKEN, seed=args.run.seed, validates=False
@@ -53,7 +53,7 @@ def batch_of_step(args: NeoXArgs, step: int, world_size: int | None) -> StepBatc
         raise UserError(f"--step {step:,} lies beyond the run, which has {last_step:,} steps.")
     stream = training_stream(args, corpus, order, order.first_sample(last_step + 1), state.stream if state else None)
     first, count = order.first_sample(step), order.stride_of(step).batch_size
-    rows = stream.rows(first, count)
+    rows = truncated(stream.rows(first, count), order.stride_of(step).seq_length)
     mask_targets(rows.tokens[:, :-1], rows.targets, args.loss, tokenizer.eod_id)
     datasets = stream.datasets(first, count)
     sources, has_labels = [stream.paths[n] for n in datasets], [stream.has_labels[n] for n in datasets]

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 
 from megatron_lite.config import NeoXArgs
+from megatron_lite.training.job import validated_before
 from megatron_lite.training.startup import open_trainer
 from megatron_lite.training.trainer import Trainer
 from megatron_lite.utils.inert_keys import add_inert_keys
@@ -32,9 +33,8 @@ def _run(trainer: Trainer) -> Outcome:
     def validate_if_due(step: int) -> None:
         is_due = step >= job.total_steps or (job.validations.is_due(step) if step else run.eval_at_start)
         if job.valid is not None and is_due:
-            trainer.validation.on_split(
-                "validation", job.valid, step, job.validations.samples_before(step) * run.eval_iters
-            )
+            first_sample = validated_before(job.args, job.sizes, job.validations, step)
+            trainer.validation.on_split("validation", job.valid, step, first_sample)
         if is_due:
             trainer.validation.on_fixed_sets(step)
             trainer.tasks.evaluate(step)

@@ -153,7 +153,7 @@ def resumed_state(
             )
 
     planned = budget_under(state.order.batches)
-    state.order.continue_with(state.step + 1, sizes)
+    state.order.continue_with(state.step + 1, sizes, args.batch)
     budget = budget_under(state.order.batches)
     if args.run.train_iters == 0:
         pass  # it only evaluates, so no schedule is read

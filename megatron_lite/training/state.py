@@ -1,18 +1,24 @@
 """All that a run remembers beside its tensors. It is stored in every checkpoint."""
 
 import uuid
-from itertools import groupby
+from bisect import bisect_right
+from collections.abc import Iterable
+from itertools import accumulate, groupby, pairwise
+from operator import attrgetter
 from typing import Any, Literal, NamedTuple, Self
 
 from pydantic import BaseModel, Field, computed_field
 
-from megatron_lite.config.schedule import BatchSizes
+from megatron_lite.config.periods import Position
+from megatron_lite.config.schedule import BatchConfig, BatchSizes
 from megatron_lite.kernels.tuning import Setting
 from megatron_lite.monitoring.record_format import Parent
 from megatron_lite.training.guards import SpikeHistory
 from megatron_lite.training.optim.loss_scale import ScaleState
 from megatron_lite.training.optim.schedules import Schedule
-from megatron_lite.training.progress import BatchHistory, StepSize
+from megatron_lite.training.progress import BatchHistory, StepSize, scheduled_sizes
+
+_NO_SCHEDULES = BatchConfig()
 
 
 class BatchSegment(NamedTuple):
@@ -22,28 +28,41 @@ class BatchSegment(NamedTuple):
     sample: int
     batch_size: int
     seq_length: int = 0  # 0 in the first release's checkpoints
+    dropped: int = 0
+    """The tokens of each sample beyond `seq_length`, which a curriculum cuts off."""
+
+    def sizes(self, configured: BatchSizes) -> BatchSizes:
+        return configured.resized(self.batch_size, self.seq_length)
 
 
 class ReadingOrder(BaseModel):
-    """Which samples each step reads."""
+    """Which samples each step reads, and how much of them it trains on. It covers future steps too."""
 
     strides: list[BatchSegment]
     """A new one begins when the batch size or the sequence length changes, or a rollback passes over batches."""
 
     @classmethod
-    def from_the_start(cls, sizes: BatchSizes) -> Self:
-        return cls(strides=[BatchSegment(1, 0, sizes.samples, sizes.seq_length)])
+    def from_the_start(cls, sizes: BatchSizes, config: BatchConfig = _NO_SCHEDULES) -> Self:
+        order = cls(strides=[])
+        order._lay_out(0, _segments(config, sizes, {"steps": 1, "samples": 0, "tokens": 0}))
+        return order
 
     @property
     def batches(self) -> BatchHistory:
         """Samples that a rollback passed over are not trained on, so they do not count."""
-        runs = groupby(self.strides, key=lambda stride: (stride.batch_size, stride.seq_length))
         return BatchHistory(
-            tuple(StepSize(next(run).step - 1, samples, samples * seq_length) for (samples, seq_length), run in runs)
+            tuple(
+                StepSize(each.step - 1, *(each.batch_size * n for n in (1, each.seq_length, each.dropped)))
+                for each in _changes(self.strides)
+            )
         )
 
     def stride_of(self, step: int) -> BatchSegment:
-        return next(stride for stride in reversed(self.strides) if stride.step <= step)
+        return self.strides[bisect_right(self.strides, step, key=attrgetter("step")) - 1]
+
+    def stride_at(self, sample: int) -> BatchSegment:
+        """That of the step which reads this sample."""
+        return self.strides[bisect_right(self.strides, sample, key=attrgetter("sample")) - 1]
 
     def first_sample(self, step: int) -> int:
         """Of the 1-based `step`."""
@@ -51,26 +70,53 @@ class ReadingOrder(BaseModel):
         return stride.sample + (step - stride.step) * stride.batch_size
 
     def jump(self, step: int, sample: int) -> None:
-        """Let `step` and those after it read from `sample` on."""
-        self._begin(self.stride_of(step)._replace(step=step, sample=sample))
+        """Let `step` and those after it read from `sample` on. They keep their sizes."""
+        self._lay_out(sample, self._segments_from(step))
 
-    def continue_with(self, step: int, sizes: BatchSizes) -> None:
-        earlier = self.stride_of(step)
-        if (earlier.batch_size, earlier.seq_length) == (sizes.samples, sizes.seq_length):
+    def continue_with(self, step: int, sizes: BatchSizes, config: BatchConfig = _NO_SCHEDULES) -> None:
+        """Let `step` and those after it have the config's sizes."""
+        batches, earlier = self.batches, self.stride_of(step)
+        samples, tokens = int(batches.amount(step - 1, "samples")), int(batches.amount(step - 1, "tokens"))
+        wanted = _segments(config, sizes, {"steps": step, "samples": samples, "tokens": tokens})
+        if wanted == self._segments_from(step):
             return
         # A run that stopped while it replayed after a rollback has yet to pass over the spike's samples.
-        gaps = [
-            (self.first_sample(stride.step - 1) + earlier.batch_size, stride.sample)
-            for stride in self.strides
-            if stride.step > step and earlier.seq_length == sizes.seq_length
+        ends = [
+            (before.sample + (each.step - before.step) * before.batch_size, each)
+            for before, each in pairwise(self.strides)
         ]
-        self._begin(BatchSegment(step, self.first_sample(step), sizes.samples, sizes.seq_length))
-        for first, end in gaps:
-            last = self.strides[-1]
-            self.jump(last.step + (first - last.sample) // sizes.samples, end)
+        gaps = [(first, each.sample) for first, each in ends if each.step > step and first != each.sample]
+        self._lay_out(self.first_sample(step), wanted)
+        for first, end in gaps if earlier.seq_length + earlier.dropped == sizes.seq_length else ():
+            stride = self.stride_at(first)
+            self.jump(stride.step + (first - stride.sample) // stride.batch_size, end)
 
-    def _begin(self, stride: BatchSegment) -> None:
-        self.strides = [*(earlier for earlier in self.strides if earlier.step < stride.step), stride]
+    def _segments_from(self, step: int) -> list[BatchSegment]:
+        return _changes(
+            [self.stride_of(step)._replace(step=step), *(each for each in self.strides if each.step > step)]
+        )
+
+    def _lay_out(self, sample: int, segments: list[BatchSegment]) -> None:
+        """From the first of the segments on, they read one sample after the other."""
+        lengths = ((later.step - each.step) * each.batch_size for each, later in pairwise(segments))
+        firsts = accumulate(lengths, initial=sample)
+        self.strides = [
+            *(earlier for earlier in self.strides if earlier.step < segments[0].step),
+            *(each._replace(sample=first) for each, first in zip(segments, firsts, strict=True)),
+        ]
+
+
+def _segments(config: BatchConfig, sizes: BatchSizes, position: Position) -> list[BatchSegment]:
+    return _changes(
+        BatchSegment(step, 0, own.samples, own.seq_length, sizes.seq_length - own.seq_length)
+        for step, own in scheduled_sizes(config, sizes, position)
+    )
+
+
+def _changes(segments: Iterable[BatchSegment]) -> list[BatchSegment]:
+    """Those at which the size of a step changes, without their samples."""
+    runs = groupby(segments, key=attrgetter("batch_size", "seq_length", "dropped"))
+    return [next(run)._replace(sample=0) for _, run in runs]
 
 
 class BeforeSpike(BaseModel):

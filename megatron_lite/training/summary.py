@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter, defaultdict
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -20,6 +21,7 @@ from megatron_lite.training.engine.engine import Engine
 from megatron_lite.training.job import Job, stage_steps
 from megatron_lite.training.optim.assignment import Optimizers
 from megatron_lite.training.run_identity import RunIdentity
+from megatron_lite.training.step_sizes import describe_sizes, dropped_tokens
 
 
 def describe_run(job: Job, engine: Engine, kernels: KernelSelector, start: Start | None, run: RunIdentity) -> RunFacts:
@@ -56,8 +58,7 @@ def describe_run(job: Job, engine: Engine, kernels: KernelSelector, start: Start
         + "".join(f"; a new mix at step {step:,}" for step in stage_steps(args, job.state.order)),
         **({"packing": shares} if (shares := job.train.describe_packing()) else {}),
         **({"validation": held_out} if (held_out := _describe_validation(job)) else {}),
-        "batch": f"{sizes.tokens:,} tokens per step ({sizes.micro} samples x {sizes.accumulation} accumulated x "
-        f"{sizes.dp_size} data parallel x {sizes.seq_length:,} tokens)",
+        "batch": _describe_batch(job),
         "layout": ", ".join(layout),
         "kernels": ", ".join(dict.fromkeys(choice for stage in choices for choice in stage)),
         **({"plugins": ", ".join(f"{each.source} ({each.checksum[:8]})" for each in PLUGINS)} if PLUGINS else {}),
@@ -75,10 +76,25 @@ def describe_run(job: Job, engine: Engine, kernels: KernelSelector, start: Start
         sizes=sizes,
         dtype=engine.dtype,
         parameters=whole.parameter_count,
-        flops=flops_per_token(adapted, sizes.seq_length, args.layout),
+        flops_at=cache(partial(flops_per_token, adapted, layout=args.layout)),
+        tokens_after=partial(job.budget.batches.amount, unit="tokens"),
         main_metric=job.objective.main_metric,
         dataset=job.corpus.describe(),
         summary=summary,
+    )
+
+
+def _describe_batch(job: Job) -> str:
+    sizes, budget = job.sizes, job.budget
+    if not job.args.batch.is_scheduled:
+        return (
+            f"{sizes.tokens:,} tokens per step ({sizes.micro} samples x {sizes.accumulation} accumulated x "
+            f"{sizes.dp_size} data parallel x {sizes.seq_length:,} tokens)"
+        )
+    dropped = f", and {count:,} dropped" if (count := dropped_tokens(budget)) else ""
+    return (
+        f"{describe_sizes(budget.batches, 0, budget.steps)}, in micro-batches of {sizes.micro} x {sizes.dp_size} data "
+        f"parallel; {budget.batches.amount(budget.steps, 'tokens'):,.0f} tokens in all{dropped}"
     )
 
 

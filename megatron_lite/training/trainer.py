@@ -66,9 +66,10 @@ class Trainer:
         self._restore(start, job.state.model_copy(deep=True))
 
     def train_step(self) -> None:
-        state, sizes, began = self.state, self.job.sizes, time.perf_counter()
+        state, began = self.state, time.perf_counter()
         step = state.step + 1
-        self._monitor.begin_step(step)
+        sizes = state.order.stride_of(step).sizes(self.job.sizes)
+        self._monitor.begin_step(step, sizes)
         samples = range(first := state.order.first_sample(step), first + sizes.samples)
         if step in (stages := stage_steps(self.args, state.order)):
             self._monitor.record_data_stage(step, stages.index(step) + 1)
@@ -175,7 +176,8 @@ class Trainer:
     def _new_loader(self) -> BatchLoader:
         job, engine = self.job, self.engine
         return BatchLoader(
-            job.train, job.sizes, job.objective, job.tokenizer.eod_id, engine.mesh.dp.rank, engine.device
+            *(job.train, job.sizes, job.objective, job.tokenizer.eod_id, engine.mesh.dp.rank, engine.device),
+            sizes_at=lambda sample: self.state.order.stride_at(sample).sizes(job.sizes),
         )
 
     def _rollback_target(self, last_good_step: int) -> tuple[Start | None, TrainState] | None:

@@ -15,6 +15,7 @@ from megatron_lite.config import NeoXArgs
 from megatron_lite.config.model import ModelConfig
 from megatron_lite.config.objectives import LANGUAGE_MODEL
 from megatron_lite.config.optimization import OptimizerConfig
+from megatron_lite.config.schedule import BatchSizes
 from megatron_lite.kernels import KernelSelector
 from megatron_lite.kernels.matmul import set_tf32
 from megatron_lite.kernels.operations import OPERATIONS
@@ -64,11 +65,13 @@ def named_layers(model: LanguageModel) -> dict[str, Any]:
     return {names[layer]: layer for layer in model.layers}
 
 
-def reference_batches(job: Job, first_sample: int, rows_each: int) -> list[Batch]:
+def reference_batches(job: Job, first_sample: int, sizes: BatchSizes, rows_each: int) -> list[Batch]:
     """A global batch in parts, masked without the trainer's help."""
-    loss, batches, end = job.args.loss, [], first_sample + job.sizes.samples
+    loss, batches, end = job.args.loss, [], first_sample + sizes.samples
     for first in range(first_sample, end, rows_each):
         tokens, targets, documents = map(torch.tensor, job.train.rows(first, min(rows_each, end - first)))
+        length = sizes.seq_length
+        tokens, targets, documents = tokens[:, : length + 1], targets[:, :length], documents[:, :length].contiguous()
         masked = (targets < 0) | torch.isin(targets, torch.tensor(loss.masked_target_ids, dtype=targets.dtype))
         if loss.eod_mask_loss:
             masked |= tokens[:, :-1] == job.tokenizer.eod_id

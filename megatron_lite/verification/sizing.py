@@ -22,6 +22,7 @@ from megatron_lite.training.optim.matrices import matrices_in
 from megatron_lite.utils.errors import UserError
 from megatron_lite.utils.units import format_bytes
 from megatron_lite.verification.reference import reference_build
+from megatron_lite.verification.schedules import cycling_keys
 
 
 class _Speed(NamedTuple):
@@ -62,6 +63,7 @@ class Sizing:
             "gradient_accumulation_steps": self.sizes.accumulation,
             "train_batch_size": None,
             "batch_size": None,
+            **cycling_keys(args, self.sizes, _length_unit(args)),
         }
         if len(self.depths) < args.model.num_layers and any(in_float8 := _float8_layers(args)):
             keys["float8_filter"] = [
@@ -71,7 +73,8 @@ class Sizing:
 
     def changes(self, args: NeoXArgs, world_size: int) -> dict[str, list[int]]:
         """Each key that was lowered, with its value before and after."""
-        before, keys = args.batch_sizes(world_size), ("train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
+        before = args.batch.largest(args.batch_sizes(world_size))
+        keys = ("train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
         pairs = dict(zip((*keys, "", "seq_length"), zip(before, self.sizes, strict=True), strict=True))
         pairs["num_layers"] = args.model.num_layers, len(self.depths)
         return {key: [old, new] for key, (old, new) in pairs.items() if old != new}
@@ -88,7 +91,7 @@ def choose_sizing(args: NeoXArgs, world_size: int, device: torch.device) -> Sizi
     costs = _Costs(args, device)
     for place in dict.fromkeys((device.type, "cpu")):
         memory = torch.cuda.mem_get_info(device)[0] if place == "cuda" else psutil.virtual_memory().total
-        for depths, sizes in _smaller_and_smaller(args, args.batch_sizes(world_size)):
+        for depths, sizes in _smaller_and_smaller(args, args.batch.largest(args.batch_sizes(world_size))):
             room = _MEMORY_SHARE * memory - _BYTES_PER_PARAMETER * costs.parameters(depths)
             row = costs.bytes_of_a_row(sizes.seq_length)
             rows = int(min(room, max(row, _LARGEST_CPU_PASS) if place == "cpu" else room) // row)
@@ -113,14 +116,18 @@ def _smaller_and_smaller(args: NeoXArgs, sizes: BatchSizes) -> Iterator[tuple[li
     while len(depths) > (fewest := max(2, len(firsts), args.layout.pipe_size)):
         yield (depths := sorted(by_need[: max(fewest, len(depths) // 2)])), sizes
 
-    # Sequence and context parallelism and float8 divide a micro-batch's tokens.
-    unit = ALIGNMENT * args.layout.tensor_size * args.layout.context_size
-    multiple = math.gcd(unit, sizes.micro * sizes.seq_length)
+    unit, common = _length_unit(args), math.gcd(*args.batch.lengths)
+    multiple = math.gcd(unit, sizes.micro * common)
     for fewest_rows, shortest in ((2, 256), (1, 32)):
-        while (micro := sizes.micro // 2) >= fewest_rows and micro * sizes.seq_length % multiple == 0:
+        while (micro := sizes.micro // 2) >= fewest_rows and micro * math.gcd(common, sizes.seq_length) % multiple == 0:
             yield depths, (sizes := sizes._replace(micro=micro))
         while (length := sizes.seq_length // 2 // unit * unit) >= shortest:
             yield depths, (sizes := sizes._replace(seq_length=length))
+
+
+def _length_unit(args: NeoXArgs) -> int:
+    """Sequence and context parallelism and float8 divide a micro-batch's tokens."""
+    return ALIGNMENT * args.layout.tensor_size * args.layout.context_size
 
 
 def _float8_layers(args: NeoXArgs) -> list[tuple[str, ...]]:

@@ -17,6 +17,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from megatron_lite.config.schedule import BatchSizes
 from megatron_lite.model import Build, LanguageModel
 from megatron_lite.model.adaptation import adapt
 from megatron_lite.model.auxiliary import CHOICES
@@ -42,6 +43,7 @@ from megatron_lite.verification.reference import (
     reference_batches,
     watched_part,
 )
+from megatron_lite.verification.schedules import samples_of_step
 from megatron_lite.verification.sizing import Sizing
 from megatron_lite.verification.tolerances import Measurement, precision_of
 
@@ -67,8 +69,6 @@ class StepCheck:
     def __init__(self, trainer: Trainer, sizing: Sizing) -> None:
         self._trainer, self._engine, args = trainer, trainer.engine, trainer.args
         self._whole = adapt(LanguageModel(Build(args.model)), args.adaptation)
-        first_tokens = trainer.job.sizes.tokens // trainer.job.sizes.accumulation  # the first micro-batches
-        self._watched = range(0, first_tokens, first_tokens // _WATCHED_TOKENS | 1)
         self._streams: dict[tuple[str, str], Tensor] = {}
         self._batch: list[MicroBatch] = []
         self._found: list[Measurement] = []
@@ -117,6 +117,17 @@ class StepCheck:
         uses_tf32 = self._engine.device.type == "cuda" and self._trainer.args.precision.allow_tf32
         return torch.float16 if uses_tf32 else torch.float32
 
+    @property
+    def _samples(self) -> tuple[int, BatchSizes]:
+        return samples_of_step(self._trainer.args, self._trainer.job.sizes, self._trainer.state.step + 1)
+
+    @property
+    def _watched(self) -> range:
+        """Some tokens of the step's first micro-batches."""
+        sizes = self._samples[1]
+        first_tokens = sizes.tokens // sizes.accumulation
+        return range(0, first_tokens, first_tokens // _WATCHED_TOKENS | 1)
+
     @contextmanager
     def _comparing_before_each_update(self) -> Iterator[None]:
         engine, forward_backward, step = self._engine, self._engine.forward_backward, self._engine.step
@@ -160,9 +171,9 @@ class StepCheck:
             yield
 
     def _compare_backward_pass(self) -> None:
-        trainer, engine, sizes = self._trainer, self._engine, self._trainer.job.sizes
+        trainer, engine, (first_sample, sizes) = self._trainer, self._engine, self._samples
         enter_phase(f"the reference's step {self._step}", bounded=False)
-        batches = reference_batches(trainer.job, trainer.state.step * sizes.samples, self._reference_rows)
+        batches = reference_batches(trainer.job, first_sample, sizes, self._reference_rows)
         if not (count := sum(map(trainer.job.objective.count, batches))):
             raise UserError(
                 f"a batch of {sizes.samples} x {sizes.seq_length} tokens has no target, so there is nothing to check"
@@ -217,7 +228,7 @@ class StepCheck:
     def _stream_blocks(self, stream: Tensor | None) -> list[Shard]:
         if stream is None:
             return []
-        sizes, tp, mesh = self._trainer.job.sizes, self._engine.model.tp, self._engine.mesh
+        sizes, tp, mesh = self._samples[1], self._engine.model.tp, self._engine.mesh
         numbers = torch.arange(sizes.dp_size * sizes.micro * sizes.seq_length)
         numbers = numbers.view(sizes.dp_size, sizes.micro, mesh.cp.size, -1)[mesh.dp.rank, :, mesh.cp.rank]
         run = math.gcd(numbers.shape[1], len(stream))  # tokens that are neighbours in the global batch too

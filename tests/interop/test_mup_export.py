@@ -10,9 +10,17 @@ import megatron_lite as ml
 from megatron_lite.cli import main
 
 MUP = {
-    **{"num_layers": 2, "hidden_size": 32, "num_attention_heads": 4, "seq_length": 64, "pos_emb": "rotary"},
-    **{"tokenizer_type": "CharLevelTokenizer", "use_mup": True, "mup_base_hidden_size": 12},
-    **{"mup_attn_temp": 0.3, "mup_output_temp": 0.7, "mup_embedding_mult": 3},
+    "num_layers": 2,
+    "hidden_size": 32,
+    "num_attention_heads": 4,
+    "seq_length": 64,
+    "pos_emb": "rotary",
+    "tokenizer_type": "CharLevelTokenizer",
+    "use_mup": True,
+    "mup_base_hidden_size": 12,
+    "mup_attn_temp": 0.3,
+    "mup_output_temp": 0.7,
+    "mup_embedding_mult": 3,
 }
 LLAMA = {"norm": "rmsnorm", "activation": "swiglu", "ffn_hidden_size": 48, "use_bias_in_mlp": False}
 LLAMA |= {"use_bias_in_attn_linear": False}

@@ -7,11 +7,12 @@ import time
 import torch
 
 from megatron_lite.checkpoint import WEIGHT, Checkpoint
+from megatron_lite.data.samples import Rows
 from megatron_lite.kernels import KernelSelector
 from megatron_lite.kernels.operations import OPERATIONS
 from megatron_lite.parallel.context import ContextParallel
 from megatron_lite.parallel.tensor import TensorParallel
-from megatron_lite.training import trainer
+from megatron_lite.training import batches, trainer
 from megatron_lite.training.engine.engine import Engine
 from megatron_lite.training.optim import muon, optimizers
 from megatron_lite.verification import sizing
@@ -157,3 +158,10 @@ def killed_after_saving(patch):
 def muon_one_iteration_short(patch):
     orthogonalise = muon.orthogonalise
     patch.setattr(muon, "orthogonalise", lambda x, coefficients, steps, dtype: orthogonalise(x, coefficients, 4, dtype))
+
+
+def rows_cut_at_the_start(patch):
+    cut = batches.truncated
+    patch.setattr(
+        batches, "truncated", lambda rows, length: cut(Rows(*(each[:, 16 - length :] for each in rows)), length)
+    )

@@ -11,11 +11,10 @@ def progress_at(run: Run, axis: str, steps: np.ndarray) -> np.ndarray | None:
     """None if the logs do not say."""
     if axis == "steps":
         return steps
-    totals = _hours(run) if axis == "hours" else _tokens(run)
-    scale = flops_per_token(run) if axis == "flops" else 1.0
-    if totals is None or scale is None:
+    totals = {"hours": _hours, "flops": _flops, "tokens": _tokens}[axis](run)
+    if totals is None:
         return None if steps.any() else steps
-    return scale * np.interp(steps, *totals)
+    return np.interp(steps, *totals)
 
 
 def total(run: Run, axis: str) -> float | None:
@@ -44,6 +43,16 @@ def _tokens(run: Run) -> Series | None:
         return None
     before = _at_fork(run, "tokens") or totals[0] * (1 - 1 / max(1, steps[0]))
     return Series(np.r_[steps[0] - 1, steps], np.r_[before, totals])
+
+
+def _flops(run: Run) -> Series | None:
+    """Under a curriculum each step logs its own FLOPs per token."""
+    if (tokens := _tokens(run)) is None or (usual := flops_per_token(run)) is None:
+        return None
+    logged = run.metrics.get("runtime/flops_per_token")
+    own = dict(zip(*logged, strict=True)) if logged else {}
+    added = np.diff(tokens.values) * [own.get(step, usual) for step in tokens.steps[1:]]
+    return Series(tokens.steps, (_at_fork(run, "flops") or usual * tokens.values[0]) + np.r_[0, np.cumsum(added)])
 
 
 def _hours(run: Run) -> Series | None:

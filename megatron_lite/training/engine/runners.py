@@ -38,6 +38,7 @@ class SequentialRunner:
         self._timers = timers
 
     def forward_backward(self, batch: list[MicroBatch]) -> None:
+        _set_accumulation(self.engine, len(batch))
         for index, micro_batch in enumerate(batch):
             if index:
                 self.engine.step()  # before the last micro-batch, this only counts
@@ -67,13 +68,17 @@ class PipelineRunner:
         self._timers = timers
         self._shape: tuple[int, int] | None = None
 
-        # The trainer looks at the gradients before it decides on the step.
-        schedule = self.engine._train_schedule()
-        steps = [[each for each in step if not isinstance(each, OptimizerStep)] for step in schedule]
-        schedule.steps = lambda: iter(steps)
-        self.engine._train_schedule = lambda: schedule
+        def without_optimizer_step() -> Any:
+            """The trainer looks at the gradients before it decides on the step."""
+            schedule = train_schedule()
+            steps = [[each for each in step if not isinstance(each, OptimizerStep)] for step in schedule]
+            schedule.steps = lambda: iter(steps)
+            return schedule
+
+        train_schedule, self.engine._train_schedule = self.engine._train_schedule, without_optimizer_step
 
     def forward_backward(self, batch: list[MicroBatch]) -> None:
+        _set_accumulation(self.engine, len(batch))
         with self._timers("pipeline"):
             self.engine.train_batch(self._inputs(batch))
 
@@ -88,6 +93,13 @@ class PipelineRunner:
             self._shape = batch[0].context.shape
             self.engine.reset_activation_shape()
         return zip((micro_batch.data.tokens for micro_batch in batch), repeat(None))
+
+
+def _set_accumulation(engine: Any, micro_batches: int) -> None:
+    """Between steps. DeepSpeed finds a step's last micro-batch by counting them all from 0."""
+    if micro_batches != engine.gradient_accumulation_steps():
+        engine.set_train_batch_size(micro_batches * engine.train_micro_batch_size_per_gpu() * engine.dp_world_size)
+        engine.micro_steps = 0
 
 
 class MeshView:

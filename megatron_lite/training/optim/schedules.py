@@ -7,8 +7,9 @@ from typing import Any, NamedTuple, get_args
 
 from megatron_lite.config import NeoXArgs
 from megatron_lite.config.args import SomeSection
+from megatron_lite.config.periods import Amount, Unit, parse_period
 from megatron_lite.config.registration import register_config
-from megatron_lite.config.schedule import Amount, BatchSizes, ScheduleConfig, Unit, parse_period
+from megatron_lite.config.schedule import BatchSizes, ScheduleConfig
 from megatron_lite.config.section import KeyProblem, Section
 from megatron_lite.plugins.registry import register
 from megatron_lite.training.progress import BatchHistory, Budget
