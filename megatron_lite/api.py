@@ -43,9 +43,14 @@ def build_model(config: NeoXArgs, device: Device = "cpu", dtype: torch.dtype = t
     return model.train()
 
 
-def load_model(checkpoint: PathLike, device: Device = "cpu", dtype: torch.dtype = torch.float32) -> LanguageModel:
-    """A checkpoint's model, whatever layout saved it, as an `nn.Module` in evaluation mode."""
-    opened = Checkpoint.open(checkpoint)
+def load_model(
+    checkpoint: PathLike, device: Device = "cpu", dtype: torch.dtype = torch.float32, *, ema: bool = False
+) -> LanguageModel:
+    """A checkpoint's model, whatever layout saved it, as an `nn.Module` in evaluation mode.
+
+    With `ema`, it has the running average of the weights.
+    """
+    opened = Checkpoint.open(checkpoint, ema)
     model = plain_model(*stored_model(opened), torch.device(device), dtype)
     vars(model)[_SOURCE] = opened.path.resolve()
     return model

@@ -16,13 +16,14 @@ if TYPE_CHECKING:
     from megatron_lite.parallel.sharding import Shape, Shard
 
 WEIGHT = "weight"
+EMA = "weight_ema"  # the running average of a weight
 
 
 class NamedShard(NamedTuple):
     """A shard of the logical tensor `name`. Over all ranks, shards cover each tensor of each kind exactly once."""
 
     name: str
-    kind: str  # WEIGHT, or an optimizer state such as "exp_avg"
+    kind: str  # WEIGHT, EMA, or an optimizer state such as "exp_avg"
     shape: Shape  # of the whole logical tensor
     shard: Shard
 

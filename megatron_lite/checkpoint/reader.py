@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from pydantic import ValidationError
 
-from megatron_lite.checkpoint.contents import WEIGHT
+from megatron_lite.checkpoint.contents import EMA, WEIGHT
 from megatron_lite.checkpoint.folder import is_step_folder, refuse_foreign, steps_in
 from megatron_lite.checkpoint.manifest import DamagedCheckpoint, Manifest, StoredShard, check_file, read_manifest
 from megatron_lite.config.data import TokenizerConfig
@@ -27,7 +27,8 @@ TOKENIZER_FOLDER = "tokenizer"
 class Checkpoint:
     """One saved step. Each file is held to its checksum before anything is first taken from it."""
 
-    def __init__(self, path: Path, manifest: Manifest, verified: bool = False) -> None:
+    def __init__(self, path: Path, manifest: Manifest, verified: bool = False, ema: bool = False) -> None:
+        """With `ema`, a weight is read as its running average. A frozen one has none, and is read as it is."""
         self.path = path
         self.manifest = manifest
         self.step = manifest.step
@@ -35,10 +36,17 @@ class Checkpoint:
         self.state: dict[str, Any] = manifest.state
         self.shapes: dict[str, Shape] = {name: tensor.shape for name, tensor in manifest.tensors.items()}
         self.kinds = frozenset(kind for tensor in manifest.tensors.values() for kind in tensor.pieces)
+        self.optimizer_kinds = self.kinds - {WEIGHT, EMA}
+        if ema and EMA not in self.kinds:
+            raise CheckpointError(
+                f"{path} holds no running average of the weights, which a run keeps if ema_decay or ema_half_life is "
+                "set. To use its plain weights, leave out --ema or use_ema"
+            )
+        self._reads_ema = ema
         self._verified = set(manifest.files) if verified else set()
 
     @classmethod
-    def open(cls, path: str | os.PathLike[str]) -> Checkpoint:
+    def open(cls, path: str | os.PathLike[str], ema: bool = False) -> Checkpoint:
         """Open one step's folder, or the newest step of a `save` folder."""
         folder = Path(path).expanduser()
         refuse_foreign(folder)
@@ -49,7 +57,7 @@ class Checkpoint:
         elif not folder.exists():
             saved = ", ".join(map(str, steps_in(folder.parent))) or "none"
             raise CheckpointError(f"there is no checkpoint {folder}. Steps saved beside it: {saved}")
-        return cls(folder, read_manifest(folder))
+        return cls(folder, read_manifest(folder), ema=ema)
 
     @cached_property
     def config_files(self) -> dict[str, str]:
@@ -66,6 +74,7 @@ class Checkpoint:
 
         from megatron_lite.parallel.sharding import Shard
 
+        kind = self._stored_kind(name, kind)
         shards = self._shards(name, kind)
         dtype = self._map(name, kind, shards[0]).dtype if shards else torch.float32
         whole = torch.empty(self.shapes[name], dtype=dtype, device="cpu")
@@ -74,6 +83,7 @@ class Checkpoint:
 
     def read_into(self, name: str, kind: str, target: Shard) -> None:
         """Fill `target`, of any dtype and on any device, from the stored shards that overlap it."""
+        kind = self._stored_kind(name, kind)
         shards, shape, wanted = self._shards(name, kind), self.shapes[name], target.slices
         if len(wanted) != len(shape) or any(
             span.start < 0 or span.stop > size for span, size in zip(wanted, shape, strict=True)
@@ -113,6 +123,9 @@ class Checkpoint:
             if file.startswith(f"{TOKENIZER_FOLDER}/"):
                 self._checked(file)
         return load_tokenizer(config, root=self.path / TOKENIZER_FOLDER)
+
+    def _stored_kind(self, name: str, kind: str) -> str:
+        return EMA if self._reads_ema and kind == WEIGHT and EMA in self.kinds_of(name) else kind
 
     def _shards(self, name: str, kind: str) -> list[StoredShard]:
         if kind not in self.kinds_of(name):

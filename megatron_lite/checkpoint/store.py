@@ -11,7 +11,7 @@ from pathlib import Path
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Self
 
-from megatron_lite.checkpoint.contents import WEIGHT, Description, NamedShard
+from megatron_lite.checkpoint.contents import EMA, WEIGHT, Description, NamedShard
 from megatron_lite.checkpoint.directory import CheckpointDirectory
 from megatron_lite.checkpoint.folder import LATEST, latest_in, step_name, steps_in, update_latest
 from megatron_lite.checkpoint.manifest import DamagedCheckpoint, Origin, check_file
@@ -112,7 +112,7 @@ class CheckpointStore:
         began, directory = time.monotonic(), self._directory
         self._join_writer()
         in_background = self._config.background_save and self._failure is None
-        own = [shard for shard in shards if shard.kind == WEIGHT or not self._config.no_save_optim]
+        own = [shard for shard in shards if shard.kind in (WEIGHT, EMA) or not self._config.no_save_optim]
 
         def take_shards() -> None:
             if bad := next((shard for shard in own if not is_finite(shard)), None):

@@ -9,7 +9,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from megatron_lite.checkpoint.contents import WEIGHT, Description, NamedShard
+from megatron_lite.checkpoint.contents import EMA, WEIGHT, Description, NamedShard
 from megatron_lite.checkpoint.folder import publish, refuse_foreign, staging_folder, steps_in
 from megatron_lite.checkpoint.lock import FolderLock
 from megatron_lite.checkpoint.manifest import MANIFEST, Manifest, StoredFile, StoredShard, describe_file, first_problem
@@ -58,11 +58,11 @@ def write_checkpoint(
 
 
 def write_shards(staging: Path, shards: Iterable[NamedShard], rank: int, file_bytes: int = FILE_BYTES) -> WrittenFiles:
-    """Weights and optimizer states go to separate files, so that using the model reads only the former."""
+    """Weights, their running average and optimizer states go to separate files, so that a model reads only its own."""
     from megatron_lite.checkpoint.tensor_files import write_tensor_file
 
     written = WrittenFiles()
-    pending: dict[str, list[NamedShard]] = {"weights": [], "optimizer": []}
+    pending: dict[str, list[NamedShard]] = {"weights": [], "ema": [], "optimizer": []}
     filled = dict.fromkeys(pending, 0)
 
     def write_file(group: str) -> None:
@@ -75,7 +75,7 @@ def write_shards(staging: Path, shards: Iterable[NamedShard], rank: int, file_by
         pending[group], filled[group] = [], 0
 
     for shard in shards:
-        group, size = "weights" if shard.kind == WEIGHT else "optimizer", shard.data.nbytes
+        group, size = {WEIGHT: "weights", EMA: "ema"}.get(shard.kind, "optimizer"), shard.data.nbytes
         if filled[group] + size > file_bytes:
             write_file(group)
         if size:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from megatron_lite.checkpoint import Checkpoint
+from megatron_lite.cli.options import add_ema_argument
 from megatron_lite.config import NeoXArgs, load_config
 from megatron_lite.config.loading import parse_override
 from megatron_lite.config.neox_keys import canonical_key
@@ -17,6 +18,7 @@ _KEYS_OF_BOTH = {"device", "precision", "force_precision", "allow_tf32", "kernel
 
 def add_checkpoint_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("checkpoint", metavar="CHECKPOINT", help="a save folder (its newest step), or one step's")
+    add_ema_argument(parser)
     parser.add_argument(
         "--set",
         action="append",
@@ -29,6 +31,7 @@ def add_checkpoint_arguments(parser: argparse.ArgumentParser) -> None:
 
 def checkpoint_config(arguments: argparse.Namespace, own_keys: set[str], **flags: Any) -> NeoXArgs:
     """A config that loads the checkpoint. Only keys that the verb reads may be set."""
+    flags["use_ema"] = arguments.ema or None
     overrides, allowed = dict(map(parse_override, arguments.overrides)), _KEYS_OF_BOTH | own_keys | set(flags)
     for key in overrides:
         if canonical_key(key.partition(".")[0]) not in allowed:

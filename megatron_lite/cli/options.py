@@ -43,6 +43,10 @@ def overrides_from(arguments: argparse.Namespace) -> dict[str, Any]:
     return overrides
 
 
+def add_ema_argument(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--ema", action="store_true", help="use the running average of the weights")
+
+
 def positive_integer(text: str, limit: Limit | None = None) -> int:
     number = whole_number_in(text.strip())
     if isinstance(number, str) or number < 1:

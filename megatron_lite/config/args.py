@@ -243,6 +243,8 @@ class NeoXArgs:
             if not self.run.budget_keys:
                 raise KeyProblem("the run has no length; set it", "train_iters")
             check_float8_lengths(self.batch, self.precision, self.layout, micro)
+            if self.evaluation.use_ema and self.evaluation.eval_tasks and not self.optimization.keeps_ema:
+                raise KeyProblem("the run keeps no average for eval_tasks; set ema_decay or ema_half_life", "use_ema")
             if self.guards.rollback_after_spikes and not self.checkpoint.save:
                 raise KeyProblem("a rollback needs checkpoints; set save", "rollback_after_spikes", "save")
             for mixer in self.model.mixers if self.loss.document_masking else ():

@@ -107,6 +107,9 @@ class EvaluationConfig(Section):
     inference_batch_tokens: Annotated[Positive, _HAS_TASKS] = 4096
     """The tokens in a batch, padding included, when generating or scoring. A longer text goes alone."""
 
+    use_ema: Annotated[bool, _HAS_TASKS] = False
+    """Generate and score with the running average of the weights, also in `eval_tasks` during training."""
+
     char_level_ppl: Annotated[bool, EVALUATES, HOLDS_OUT, FOR_A_LANGUAGE_MODEL] = False
     """With the validation and test loss, also report perplexity per character and bits per byte."""
 

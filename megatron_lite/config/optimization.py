@@ -4,15 +4,17 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from megatron_lite.config.conditions import OnlyIf
+from megatron_lite.config.conditions import EVALUATES, HOLDS_OUT, OnlyIf
 from megatron_lite.config.objectives import FOR_A_LANGUAGE_MODEL, LANGUAGE_MODEL, objective_names
 from megatron_lite.config.optimizers import OptimizerChoice
+from megatron_lite.config.schedule import Period, parse_period
 from megatron_lite.config.section import ONE_OR_MANY, Count, KeyProblem, NonNegative, PositiveOrOff, Section
 
 ParameterKind = Literal["embedding", "head", "matrix", "router", "norm", "bias", "state"]
 
 
 _DECAYS = OnlyIf(lambda keys: keys.weight_decay, "weight_decay is 0")
+_AVERAGES = OnlyIf(lambda keys: keys.keeps_ema, "neither ema_decay nor ema_half_life is set")
 
 
 class LossConfig(Section):
@@ -55,6 +57,27 @@ class OptimizerConfig(Section):
 
     kahan_summation: bool = False
     """With `pure_bf16` and Adam, carry the rounding error of each update and weight decay into the next step."""
+
+    ema_decay: Annotated[float, Field(gt=0, lt=1)] | None = None
+    """Keep a running average of the weights, in which each update multiplies the share of the earlier ones by this."""
+
+    ema_half_life: Period | None = None
+    """In place of `ema_decay`: the steps, or an amount such as `1e9 tokens` or `2%`, over which that share halves."""
+
+    validate_ema: Annotated[bool, _AVERAGES, EVALUATES, HOLDS_OUT] = True
+    """Repeat each validation and the test with the average, as `validation_ema/lm_loss` and so on."""
+
+    @property
+    def keeps_ema(self) -> bool:
+        return self.ema_decay is not None or self.ema_half_life is not None
+
+    @model_validator(mode="after")
+    def _check_one_decay(self) -> Self:
+        if self.ema_half_life is not None and self.ema_decay is not None:
+            raise KeyProblem("both set the running average's decay; keep one", "ema_decay", "ema_half_life")
+        if self.ema_half_life is not None and not parse_period(self.ema_half_life)[0]:
+            raise KeyProblem("it must be above 0; to keep no average, remove it", "ema_half_life")
+        return self
 
     @property
     def choice(self) -> OptimizerChoice:

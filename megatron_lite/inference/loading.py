@@ -79,12 +79,12 @@ def _model(
 
 
 def _open(args: NeoXArgs) -> Checkpoint:
-    folder, step = args.checkpoint.load, args.checkpoint.iteration
+    folder, step, ema = args.checkpoint.load, args.checkpoint.iteration, args.evaluation.use_ema
     if folder is None:
         raise ConfigError("`load` is not set, so there is no model to use. Add --set load=FOLDER")
     if step is None:
-        return Checkpoint.open(folder)
-    checkpoint = Checkpoint.open(folder if is_step_folder(Path(folder)) else Path(folder) / step_name(step))
+        return Checkpoint.open(folder, ema)
+    checkpoint = Checkpoint.open(folder if is_step_folder(Path(folder)) else Path(folder) / step_name(step), ema)
     if checkpoint.step != step:
         raise ConfigError(f"load is step {checkpoint.step} ({folder}), but iteration is {step}. Remove iteration")
     return checkpoint

@@ -44,6 +44,7 @@ def _moments(work: Workload, stage: PipelineStage) -> list[Memory]:
     shard = work.zero_shard(stage)
     masters = shard * statistics.master_bytes if zero else 0
     state = shard * statistics.state_bytes - (shard - work.owned_share(stage)) * statistics.whole_matrices.state_bytes
+    state += shard * statistics.ema_bytes
     offloaded = state + 2 * masters if offloads else 0  # with the masters' gradients
     lasting = {
         "weights": value * stage.parameters / (work.zero_ranks if zero == 3 else 1),

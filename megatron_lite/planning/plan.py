@@ -12,6 +12,7 @@ import torch
 from megatron_lite.config import NeoXArgs
 from megatron_lite.config.stored import storable_config
 from megatron_lite.data import load_tokenizer
+from megatron_lite.model.parameters import ParameterSpec
 from megatron_lite.monitoring.throughput import flops_per_token
 from megatron_lite.planning.calibration import scaled_to_logs, scaled_to_rate
 from megatron_lite.planning.fitting import keys_that_fit, memory_savings
@@ -195,10 +196,13 @@ def _describe_candidate(candidate: Candidate) -> dict[str, Any]:
 def _checkpoint_bytes(statistics: ModelStatistics) -> int:
     states = 0 if statistics.args.checkpoint.no_save_optim else statistics.state_bytes
     specs, weights = statistics.whole.specs, statistics.whole.weights
+
+    def trained_bytes(spec: ParameterSpec) -> float:
+        widening = 4 / statistics.master_bytes if spec.fp32 else 1
+        return widening * (statistics.master_bytes + states) + statistics.ema_bytes
+
     return sum(
-        round(
-            spec.sharding.numel * (4 / statistics.master_bytes if spec.fp32 else 1) * (statistics.master_bytes + states)
-        )
+        round(spec.sharding.numel * trained_bytes(spec))
         if weights[name].requires_grad
         else spec.sharding.numel * statistics.dtype.itemsize
         for name, spec in specs.items()

@@ -182,6 +182,8 @@ def _optimizer(work: Workload, stage: PipelineStage) -> tuple[Launch, ...]:
     """Summing the micro-batches' gradients, then updating the master weights and the optimizer's state."""
     statistics, shard = work.statistics, work.zero_shard(stage)
     accumulation = 3 * work.value_bytes * stage.trained * (work.sizes.accumulation - 1)
-    update = 2 * shard * (work.value_bytes + 2 * statistics.master_bytes + statistics.state_bytes)
+    update = (
+        2 * shard * (work.value_bytes + 2 * statistics.master_bytes + statistics.state_bytes + statistics.ema_bytes)
+    )
     flops = statistics.whole_matrices.flops * work.owned_share(stage) / work.sizes.micro  # a launch's are per sample
     return Launch("vector", 0, 0, accumulation + update), *[Launch("matmul", flops, 0, 0)] * bool(flops)

@@ -75,6 +75,10 @@ class ModelStatistics:
         optimizers = Optimizers(self.args.optimization)
         return sum(optimizers.state_bytes(spec, self.master_bytes) for spec in self._trained) / self._trained_count
 
+    @property
+    def ema_bytes(self) -> int:
+        return 4 * self.args.optimization.keeps_ema
+
     @cached_property
     def whole_matrices(self) -> WholeMatrixCost:
         optimizers = Optimizers(self.args.optimization) if self.args.optimization.optimizer else None

@@ -21,14 +21,14 @@ FILE_BYTES = 32 << 20
 """Tensors wait in memory until they fill a file, so the files are small."""
 
 
-def average(paths: Sequence[str], out: Path, weights: Sequence[float] | None = None) -> None:
+def average(paths: Sequence[str], out: Path, weights: Sequence[float] | None = None, ema: bool = False) -> None:
     """Adapters are merged first, since the mean of two products is not the product of the means."""
     shares = _shares(weights or [1.0] * len(paths), len(paths))
-    checkpoints = [Checkpoint.open(path) for path in paths]
+    checkpoints = [Checkpoint.open(path, ema) for path in paths]
     configs, readers = zip(*map(stored_model, checkpoints), strict=True)
     _check_same_model(checkpoints, configs)
     tokenizer = _common_tokenizer(checkpoints)
-    if len(checkpoints) == 1:
+    if len(checkpoints) == 1 and not ema:
         notice(f"there is only one checkpoint, {checkpoints[0].path}. To average a run's steps, name each one's folder")
     initial_buffers = LanguageModel(Build(configs[-1])).plain_buffers()
 
@@ -59,6 +59,7 @@ def average(paths: Sequence[str], out: Path, weights: Sequence[float] | None = N
             "step": each.step,
             "run_id": each.state.get("run_id"),
             "weight": share,
+            **({"ema": True} if ema else {}),
         }
         for each, share in zip(checkpoints, shares, strict=True)
     ]

@@ -59,13 +59,20 @@ def _checkpoint(checkpoint: Checkpoint) -> Facts:
         "averaged": state.get("averaged"),
         "world_size": state.get("world_size"),
         "optimizer": state.get("optimizer"),
-        "optimizer_state": sorted(checkpoint.kinds - {WEIGHT}),
+        "optimizer_state": sorted(checkpoint.optimizer_kinds),
+        "ema": _ema(checkpoint),
         "tokenizer": manifest.tokenizer,
         "plugins": sorted({each["plugin"]["source"] for each in state.get("registered", []) if each["plugin"]}),
         "missing_files": [name for name in manifest.files if not (checkpoint.path / name).is_file()],
         "tensors": shapes,
         "config": checkpoint.config,
     }
+
+
+def _ema(checkpoint: Checkpoint) -> Facts | None:
+    if (state := checkpoint.state.get("ema")) is None:
+        return None
+    return {key: checkpoint.config[f"ema_{key}"] for key in ("decay", "half_life")} | {"updates": state["updates"]}
 
 
 def _tokens_trained(checkpoint: Checkpoint) -> int | None:

@@ -29,13 +29,17 @@ def _checkpoint(facts: Facts) -> Entries:
     yield "plugins", ", ".join(facts["plugins"]) or None
     state = ", ".join(facts["optimizer_state"])
     yield "optimizer", f"{facts['optimizer']} ({state})" if state else "no state is saved"
+    if ema := facts["ema"]:
+        key = "decay" if ema["decay"] else "half_life"
+        yield "average", f"of the weights over {ema['updates']:,} updates, with ema_{key} {ema[key]}; --ema uses it"
     yield "run", facts["run_id"] and f"{facts['run_id']}, at world size {facts['world_size']}"
     if parent := facts["parent"]:
         of_run = f" of run {parent['run_id']}" * bool(parent["run_id"])
         how = "fine-tuned" if parent["finetune"] else "branched"
         yield "parent", f"{how} from step {parent['step']:,}{of_run}, {parent['checkpoint']}"
     for index, source in enumerate(facts["averaged"] or ()):
-        yield "" if index else "mean of", f"{source['weight']:.3g} x {source['checkpoint']}"
+        which = "the running average in " * source.get("ema", False)
+        yield "" if index else "mean of", f"{source['weight']:.3g} x {which}{source['checkpoint']}"
     yield "saved", _time(facts["saved_at"])
     yield "size", format_bytes(facts["bytes"])
     yield "MISSING", ", ".join(facts["missing_files"]) or None

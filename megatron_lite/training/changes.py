@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from megatron_lite.checkpoint import Checkpoint, Start
+from megatron_lite.checkpoint import EMA, Checkpoint, Start
 from megatron_lite.checkpoint.requirements import describe_missing, point_out_changed_code
 from megatron_lite.config import NeoXArgs
 from megatron_lite.config.args import PLUGIN_SECTIONS
@@ -60,6 +60,19 @@ def point_out_training_keys(args: NeoXArgs, checkpoint: Checkpoint) -> None:
     keys = (*(key for key in keys if key in before), *(own_before | own_now))
     if changes := differences(before | own_before, now | own_now, keys):
         notice(f"the run goes on with other settings than {checkpoint.path} had: {changes}")
+
+
+def point_out_ema_switch(args: NeoXArgs, checkpoint: Checkpoint) -> None:
+    was_kept, is_kept = EMA in checkpoint.kinds, args.optimization.keeps_ema
+    if is_kept and not was_kept:
+        notice(f"{checkpoint.path} holds no running average of the weights, so that begins after its step")
+    elif was_kept and not is_kept and args.run.train_iters != 0:
+        notice(
+            f"the running average in {checkpoint.path} ends there, and later checkpoints have none. "
+            "To go on with it, set ema_decay or ema_half_life"
+        )
+    elif is_kept and (changes := differences(checkpoint.config, args.resolved(), ("ema_decay", "ema_half_life"))):
+        notice(f"the running average goes on with another decay: {changes}")
 
 
 def _own_keys_of_layers(config: Mapping[str, Any]) -> dict[str, Any]:

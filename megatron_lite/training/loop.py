@@ -6,7 +6,6 @@ from typing import NamedTuple
 import torch
 
 from megatron_lite.config import NeoXArgs
-from megatron_lite.training.job import validated_before
 from megatron_lite.training.startup import open_trainer
 from megatron_lite.training.trainer import Trainer
 from megatron_lite.utils.inert_keys import add_inert_keys
@@ -32,11 +31,8 @@ def _run(trainer: Trainer) -> Outcome:
 
     def validate_if_due(step: int) -> None:
         is_due = step >= job.total_steps or (job.validations.is_due(step) if step else run.eval_at_start)
-        if job.valid is not None and is_due:
-            first_sample = validated_before(job.args, job.sizes, job.validations, step)
-            trainer.validation.on_split("validation", job.valid, step, first_sample)
         if is_due:
-            trainer.validation.on_fixed_sets(step)
+            trainer.validation.validate(step)
             trainer.tasks.evaluate(step)
 
     step = trainer.state.step
@@ -67,6 +63,5 @@ def _run(trainer: Trainer) -> Outcome:
 
     if (state := trainer.state).last_good_step < state.step:
         notice(f"the run ends with skipped steps: none after step {state.last_good_step:,} made an update")
-    if job.test is not None:
-        trainer.validation.on_split("test", job.test, trainer.state.step)
+    trainer.validation.test(trainer.state.step)
     return Outcome(trainer.state.step, finished=True, stopped_by=None)

@@ -8,7 +8,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from megatron_lite.checkpoint import WEIGHT, Checkpoint, Start
+from megatron_lite.checkpoint import EMA, WEIGHT, Checkpoint, Start
 from megatron_lite.checkpoint.merging import adapter_rows, is_adapter, merged_weight
 from megatron_lite.checkpoint.requirements import keys_added_to_layers, require_registered, stored_model_config
 from megatron_lite.config import NeoXArgs
@@ -22,6 +22,7 @@ from megatron_lite.parallel.sharding import Shard
 from megatron_lite.training.changes import (
     differences,
     point_out_changed_plugins,
+    point_out_ema_switch,
     point_out_new_batch,
     point_out_training_keys,
 )
@@ -140,7 +141,7 @@ def resumed_state(
         )
 
     new_optimizer, family = args.checkpoint.no_load_optim and not start.restart, args.optimization.choice.family
-    if new_optimizer or checkpoint.kinds == {WEIGHT}:
+    if new_optimizer or not checkpoint.optimizer_kinds:
         state.optimizer, state.optimizer_updates = family, 0
         if not new_optimizer:
             notice(f"{checkpoint.path} was saved with no_save_optim, so the optimizer's moments start anew")
@@ -167,6 +168,7 @@ def resumed_state(
     if new_optimizer or budget.batches != planned.batches:
         state.mark_change()
     point_out_training_keys(args, checkpoint)
+    point_out_ema_switch(args, checkpoint)
     point_out_changed_plugins(args, checkpoint)
     return state
 
@@ -240,6 +242,11 @@ def state_source(args: NeoXArgs, model: LanguageModel, start: Start | None, stat
 
     def fill(name: str, kind: str, shards: list[Shard]) -> None:
         stored = start.checkpoint if start and kind in start.checkpoint.kinds_of(name) else None
+        if kind == EMA:  # the trainer starts an average that has no updates yet
+            if start and state.ema and state.ema.updates:
+                for shard in shards:
+                    start.checkpoint.read_into(name, kind, shard)
+            return
         if kind != WEIGHT:
             _fill_optimizer_state(start.checkpoint if start and state.optimizer_updates else None, name, kind, shards)
             return

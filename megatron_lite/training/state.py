@@ -14,6 +14,7 @@ from megatron_lite.config.schedule import BatchConfig, BatchSizes
 from megatron_lite.kernels.tuning import Setting
 from megatron_lite.monitoring.record_format import Parent
 from megatron_lite.training.guards import SpikeHistory
+from megatron_lite.training.optim.ema import EmaState
 from megatron_lite.training.optim.loss_scale import ScaleState
 from megatron_lite.training.optim.schedules import Schedule
 from megatron_lite.training.progress import BatchHistory, StepSize, scheduled_sizes
@@ -141,6 +142,7 @@ class TrainState(BaseModel):
     optimizer: str
     optimizer_updates: int = 0
     """Updates since the optimizer's moments were zero."""
+    ema: EmaState | None = None
     world_size: int
     order: ReadingOrder
     stream: dict[str, Any] | None = None

@@ -54,6 +54,7 @@ def describe_run(job: Job, engine: Engine, kernels: KernelSelector, start: Start
         f"vocabulary {args.model.vocab_size:,}",
         **({"trained": trained} if args.adaptation.freezes else {}),
         "optimizer": _describe_optimizers(engine.optimizers, adapted),
+        **({"average": _describe_ema(args)} if engine.average else {}),
         "data": job.train.describe()
         + "".join(f"; a new mix at step {step:,}" for step in stage_steps(args, job.state.order)),
         **({"packing": shares} if (shares := job.train.describe_packing()) else {}),
@@ -122,6 +123,12 @@ def _describe_optimizers(optimizers: Optimizers, whole: LanguageModel) -> str:
         return f"{count:,} parameters ({', '.join(dict.fromkeys(short))})"
 
     return "; ".join(f"{optimizer} for {listed(own)}" for optimizer, own in names.items())
+
+
+def _describe_ema(args: NeoXArgs) -> str:
+    config = args.optimization
+    decay = f"ema_decay {config.ema_decay}" if config.ema_decay else f"ema_half_life {config.ema_half_life}"
+    return f"a running average of the weights, with {decay}"
 
 
 def _describe_zero(args: NeoXArgs, engine: Engine) -> str:

@@ -11,7 +11,7 @@ from typing import NoReturn
 import torch
 from torch import Tensor
 
-from megatron_lite.checkpoint import WEIGHT, CheckpointStore, Description, Start
+from megatron_lite.checkpoint import EMA, CheckpointStore, Description, Start
 from megatron_lite.checkpoint.folder import step_name
 from megatron_lite.kernels import tuning
 from megatron_lite.monitoring import Monitor
@@ -23,6 +23,7 @@ from megatron_lite.training.evaluation.tasks import TaskEvaluation
 from megatron_lite.training.evaluation.validation import Validation
 from megatron_lite.training.guards import MAX_NOT_FINITE_AT_THE_END
 from megatron_lite.training.job import Job, stage_starts, stage_steps
+from megatron_lite.training.optim.ema import EmaState, ema_coefficient
 from megatron_lite.training.optim.loss_scale import starting_scale
 from megatron_lite.training.optim.optimizers import Update
 from megatron_lite.training.passes import Pass
@@ -35,7 +36,7 @@ from megatron_lite.utils.errors import ConfigError, DataError, TrainingError
 from megatron_lite.utils.notices import is_first_rank, notice
 from megatron_lite.utils.phases import enter_phase
 
-_ROLLED_BACK = ("step", "schedule_updates", "optimizer_updates", "loss_scale", "spikes", "before_spike")
+_ROLLED_BACK = ("step", "schedule_updates", "optimizer_updates", "ema", "loss_scale", "spikes", "before_spike")
 _OWN_METRICS = {"learning_rate", "grad_norm", "tokens", "loss_scale"}
 
 
@@ -102,6 +103,9 @@ class Trainer:
             self.engine.step(Update(state.schedule.rate(state.schedule_updates), divisor, state.optimizer_updates))
             state.schedule_updates += 1
             state.optimizer_updates += 1
+            if self.engine.average and state.ema:
+                coefficient = ema_coefficient(self.args.optimization, self.job.budget, step)
+                self.engine.average.update(state.ema.record(coefficient))
         else:
             self.engine.step(None)
         state.step = step
@@ -188,7 +192,7 @@ class Trainer:
         if checkpoint is None or (changed_at is not None and checkpoint.step <= changed_at):
             return None
         state = stored_state(checkpoint)
-        if checkpoint.kinds == {WEIGHT}:
+        if not checkpoint.optimizer_kinds:
             state.optimizer_updates = 0
         return Start(checkpoint, weights_only=False, restart=True), state
 
@@ -196,7 +200,11 @@ class Trainer:
         enter_phase("loading the weights")
         in_fp16 = self.engine.dtype == torch.float16
         state.loss_scale = starting_scale(self.args.precision.fp16, state.loss_scale) if in_fp16 else None
+        has_ema = start and not start.weights_only and EMA in start.checkpoint.kinds
+        state.ema = (state.ema if has_ema else EmaState()) if self.engine.average else None
         self.engine.load(state_source(self.args, self.engine.model, start, state))
+        if self.engine.average and state.ema == EmaState():
+            self.engine.average.restart()
         tuning.adopt(state.kernel_settings)
         self.state = state
 

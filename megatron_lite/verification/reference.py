@@ -316,6 +316,19 @@ class ReferenceOptimizer:
         raise NotImplementedError(f"the reference has no {self._config.choice.family}")
 
 
+class ReferenceAverage:
+    """The mean of the weights after each update, in which one counts (1 - its decay) x the decays of all later ones."""
+
+    def __init__(self) -> None:
+        self._sums: dict[str, tuple[Tensor, float]] = {}
+
+    def add(self, name: str, weight: Tensor, decay: float) -> Tensor:
+        weighted, total = self._sums.get(name, (0.0, 0.0))
+        weighted, total = (1 - decay) * weight.double() + decay * weighted, 1 - decay + decay * total
+        self._sums[name] = weighted, total
+        return weighted / total
+
+
 def _matrices(spec: ParameterSpec, logical: Tensor) -> list[Tensor]:
     """Views of each fused part, and of each matrix in a stack."""
     parts, axis = spec.sharding.parts, spec.sharding.axis or 0

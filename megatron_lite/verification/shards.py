@@ -24,9 +24,9 @@ def joined_parameter(engine: Engine, name: str, shape: Shape, shards: list[Shard
     return joined(engine, shape, shards if shards and engine.owns(name) else [])
 
 
-def master_shards(engine: Engine, name: str) -> list[Shard]:
+def master_shards(engine: Engine, name: str, kind: str = WEIGHT) -> list[Shard]:
     zero_shard = engine.zero_shards.get(name)
-    return _shards(engine, name, zero_shard.tensors[WEIGHT], zero_shard.start) if zero_shard else []
+    return _shards(engine, name, zero_shard.tensors[kind], zero_shard.start) if zero_shard else []
 
 
 def gradient_shards(engine: Engine, name: str) -> list[Shard]:

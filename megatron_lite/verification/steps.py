@@ -17,6 +17,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from megatron_lite.checkpoint import EMA
 from megatron_lite.config.schedule import BatchSizes
 from megatron_lite.model import Build, LanguageModel
 from megatron_lite.model.adaptation import adapt
@@ -24,6 +25,7 @@ from megatron_lite.model.auxiliary import CHOICES
 from megatron_lite.monitoring.metrics_file import METRICS_FILE, read_metrics
 from megatron_lite.parallel.sharding import Shard
 from megatron_lite.training.batches import MicroBatch
+from megatron_lite.training.optim.ema import ema_coefficient
 from megatron_lite.training.optim.optimizers import Update
 from megatron_lite.training.totals import from_all_ranks
 from megatron_lite.training.trainer import Trainer
@@ -36,6 +38,7 @@ from megatron_lite.verification.reference import (
     INPUT_GRADIENT,
     OUTPUT,
     Reference,
+    ReferenceAverage,
     ReferenceOptimizer,
     Result,
     named_layers,
@@ -84,6 +87,7 @@ class StepCheck:
         has_bf16_moments = args.precision.pure_bf16 and self._engine.dtype == torch.bfloat16
         self._master_dtype = torch.bfloat16 if has_bf16_moments else torch.float32
         self._optimizer = ReferenceOptimizer(args.optimization, self._master_dtype, self._iteration_dtype())
+        self._average = ReferenceAverage()
         self._reference_loss = self._reference_norm = self._rounded_loss = self._rounded_norm = math.nan
         self._update_sizes: dict[str, float] = {}
 
@@ -272,8 +276,20 @@ class StepCheck:
                     rounding = _excess(self._references[-1].model.weights[name], expected, dtype)
                     self._note("buffer", name, error, size, rounding)
                 self._note("copies", name, 0.0, size)
+            if engine.average and self._step and (spec.is_buffer or self._whole.weights[name].requires_grad):
+                self._compare_average(name, whole)
             for reference in self._references:
                 reference.model.weights[name].copy_(whole)
+
+    def _compare_average(self, name: str, weight: Tensor) -> None:
+        trainer, engine = self._trainer, self._engine
+        whole = shards.joined_parameter(engine, name, weight.shape, shards.master_shards(engine, name, EMA))
+        if self._references:
+            decay = 1 - ema_coefficient(trainer.args.optimization, trainer.job.budget, trainer.state.step)
+            expected = self._average.add(name, weight.cpu(), decay)
+            # Each update rounds the average once more.
+            error = _excess(whole.cpu(), expected, torch.float32, roundings=self._step)
+            self._note("ema", name, error, self._update_sizes.get(name, 0.0))
 
     def _note(self, check: str, name: str, error: float, size: float = 0.0, rounding: float = 0.0) -> None:
         self._found.append(Measurement(check, name, self._step, dist.get_rank(), error, size, rounding))
@@ -284,8 +300,8 @@ def _unshared(choices: Tensor, others: Tensor) -> int:
     return int((choices[..., None] != others[:, None]).all(-1).sum())
 
 
-def _excess(values: Tensor, expected: Tensor, dtype: torch.dtype) -> float:
+def _excess(values: Tensor, expected: Tensor, dtype: torch.dtype, roundings: int = 1) -> float:
     """The summed differences, beyond what storing the values as `dtype` accounts for."""
     limits = torch.finfo(dtype)
-    allowed = expected.abs().add_(limits.tiny).mul_(limits.eps)
+    allowed = expected.abs().add_(limits.tiny).mul_(roundings * limits.eps)
     return float((values - expected).abs_().sub_(allowed).clamp_(min=0).sum())

@@ -35,6 +35,7 @@ CHECKS = {
     "gradient": Check("parameter gradients", (1e-3, 2e-2, 2e-2, 5e-2, 2e-1)),
     "update": Check("optimizer updates", (5e-4, 5e-4, 5e-4, 5e-4, 5e-4)),
     "buffer": Check("updates of saved buffers", (1e-3, 2e-2, 2e-2, 5e-2, 2e-1)),
+    "ema": Check("running average", (5e-4,) * 5),
     "copies": Check("copies of the weights", (1e-3, 2e-2, 2e-2, 2e-2, 2e-2)),
     "resumed_state": Check("resumed state", (0, 0, 0, 0, 0)),
     "resumed_loss": Check("resumed loss", (1e-5, 1e-4, 1e-4, 1e-4, 1e-3)),

@@ -19,6 +19,7 @@ FEW_GROUPS = 4
 TITLES = {
     "train/lm_loss": "Training loss",
     "validation/lm_loss": "Validation loss",
+    "validation_ema/lm_loss": "Validation loss of the running average",
     "train/learning_rate": "Learning rate",
     "train/grad_norm": "Gradient norm",
     "runtime/tokens_per_sec": "Tokens per second",

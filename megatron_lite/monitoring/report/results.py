@@ -12,7 +12,7 @@ from megatron_lite.monitoring.report.progress import total
 from megatron_lite.monitoring.report.runs import Run
 
 NONE = "\N{EN DASH}"
-_SCORES = ("train/", "validation/", "test/", "eval/")
+_SCORES = ("train/", "validation/", "validation_ema/", "test/", "test_ema/", "eval/")
 
 
 def metric_names(runs: Iterable[Run]) -> list[str]:

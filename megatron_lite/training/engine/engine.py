@@ -26,6 +26,7 @@ from megatron_lite.training.engine.expert_shards import ExpertShards
 from megatron_lite.training.engine.gradients import finish_reduction, sum_of_squares
 from megatron_lite.training.engine.param_groups import ParamGroup, ShardOptimizer, param_groups
 from megatron_lite.training.engine.runners import PipelineRunner, SequentialRunner, StageModule
+from megatron_lite.training.engine.weight_average import WeightAverage
 from megatron_lite.training.engine.whole_matrices import WholeMatrices
 from megatron_lite.training.engine.zero_shards import ZeroShard, find_zero_shard, refresh_working_weights, unsharded
 from megatron_lite.training.optim.assignment import Optimizers
@@ -79,6 +80,7 @@ class Engine:
         if optimizers.matrix is not None:
             state_device = torch.device("cpu") if args.layout.zero_optimization.offloads else device
             self._matrices = WholeMatrices(model, mesh, self.zero_shards, optimizers, device, state_device)
+        self.average = WeightAverage(model, self.zero_shards, self._refresh) if args.optimization.keeps_ema else None
         self._plain_buffers = PlainBuffers(model)
         self._statistics: dict[str, Tensor] = {}
 
@@ -147,6 +149,10 @@ class Engine:
         states = [state for _, state in self._matrices.states()] if self._matrices else []
         for whole in (*states, *self._plain_buffers.reset()):
             source(whole.name, whole.kind, [whole.shard])
+        self._refresh()
+
+    def _refresh(self) -> None:
+        """Collective: bring the model's weights up to date with the masters."""
         refresh_working_weights(self._zero, self._optimizer)
         if self._experts is not None:
             self._experts.refresh_working_weights()

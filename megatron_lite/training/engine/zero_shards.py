@@ -20,7 +20,7 @@ class ZeroShard:
     start: int
     """Where the run begins in this tensor- and expert-parallel rank's part of the parameter."""
     tensors: dict[str, Tensor]
-    """Views of the weights, and of each kind of optimizer state."""
+    """Views of the weights and of each kind of optimizer state, and any running average."""
     gradient: Callable[[], Tensor] | None
     """Valid between the last backward pass and the step. None if the parameter is frozen."""
     is_replicated: bool

@@ -1,7 +1,7 @@
 """`eval_tasks` during training: on the job's own ranks, or by `task_jobs` on each saved checkpoint."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, nullcontext
 from typing import Any
 
 import torch.distributed as dist
@@ -25,6 +25,7 @@ class TaskEvaluation:
     def __init__(self, job: Job, engine: Engine, monitor: Monitor, stop_requested: Callable[[], str | None]) -> None:
         args, config = job.args, job.args.evaluation
         self._args, self._monitor, self._stop_requested = args, monitor, stop_requested
+        self._average = engine.average if config.use_ema else None
         self._server: _SharedServer | None = None
         self._tasks: Tasks | None = None
         self._jobs: TaskJobs | None = None
@@ -54,7 +55,7 @@ class TaskEvaluation:
             return
         enter_phase(f"eval_tasks after step {step}", bounded=False)
         self._monitor.show_activity("eval_tasks")
-        with server.predictor.in_use():
+        with self._average.in_model() if self._average else nullcontext(), server.predictor.in_use():
             if self._tasks is None:
                 server.serve()
                 return

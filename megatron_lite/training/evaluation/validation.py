@@ -1,6 +1,7 @@
 """The loss on held-out data: on batches of a split that reads on, as in GPT-NeoX, and on fixed sets."""
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -12,7 +13,7 @@ from megatron_lite.data.targets import TextSize, text_size
 from megatron_lite.monitoring import Monitor
 from megatron_lite.training.batches import BatchLoader
 from megatron_lite.training.engine.engine import Engine
-from megatron_lite.training.job import Job
+from megatron_lite.training.job import Job, validated_before
 from megatron_lite.training.objectives import Objective
 from megatron_lite.training.objectives.language_model import LanguageModelLoss
 from megatron_lite.training.passes import Pass
@@ -41,6 +42,21 @@ class Validation:
         self._sums = Sums(engine.mesh, engine.device)
         self._bytes_by_set: dict[str, int] = {}
 
+    def validate(self, step: int) -> None:
+        job = self._job
+
+        def measure(name: str) -> None:
+            if job.valid is not None:
+                self.on_split(name, job.valid, step, validated_before(job.args, job.sizes, job.validations, step))
+            self.on_fixed_sets(name, step)
+
+        if job.valid is not None or job.valid_sets:
+            self._also_with_ema("validation", measure)
+
+    def test(self, step: int) -> None:
+        if (stream := self._job.test) is not None:
+            self._also_with_ema("test", lambda name: self.on_split(name, stream, step))
+
     def on_split(self, name: str, stream: SampleStream, step: int, first_sample: int = 0) -> None:
         """`eval_iters` global batches."""
         job, per_text = self._job, self._job.args.evaluation.char_level_ppl
@@ -56,17 +72,23 @@ class Validation:
                 metrics["loss_per_document"] = measured.nats / max(1.0, measured.totals.documents)
         self._monitor.record_evaluation(step, {name: metrics})
 
-    def on_fixed_sets(self, step: int) -> None:
+    def on_fixed_sets(self, prefix: str, step: int) -> None:
         """The language-model loss, whatever the run's objective."""
         results = {}
         for name, data in self._job.valid_sets.items():
-            label, objective = f"validation/{name}", LanguageModelLoss(self._job.args)
+            label, objective = f"{prefix}/{name}", LanguageModelLoss(self._job.args)
             measured = self._measure(label, step, data, range(len(data)), objective, name not in self._bytes_by_set)
             size = self._bytes_by_set.setdefault(name, measured.text.utf8_bytes)
             loss = measured.totals.metrics["lm_loss"]
             results[label] = {"lm_loss": loss, "bits_per_byte": _bits_per_byte(measured.nats, size)}
         if results:
             self._monitor.record_evaluation(step, results)
+
+    def _also_with_ema(self, name: str, measure: Callable[[str], None]) -> None:
+        measure(name)
+        if self._engine.average and self._job.args.optimization.validate_ema:
+            with self._engine.average.in_model():
+                measure(f"{name}_ema")
 
     def _measure(
         self, name: str, step: int, data: SampleStream | FixedSet, samples: range, objective: Objective, per_text: bool

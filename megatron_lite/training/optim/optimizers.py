@@ -6,10 +6,13 @@ import torch
 from torch import Tensor
 from torch.optim.adam import adam
 
+from megatron_lite.checkpoint import EMA, WEIGHT
 from megatron_lite.config.optimizers import AdamParams, OptimizerParams, add_optimizer_type
 from megatron_lite.plugins.registry import require_subclass
 from megatron_lite.training.optim.base import MatrixOptimizer, Optimizer, OptimizerStep, State
 from megatron_lite.training.optim.muon import Muon
+
+_RESERVED = (WEIGHT, EMA, "gradient")
 
 
 class Update(NamedTuple):
@@ -102,7 +105,7 @@ def register_optimizer(name: str, optimizer: type[Optimizer], params: type[Optim
     params = params or base
     require_subclass(params, base, name)
     names = optimizer.state_names
-    if isinstance(names, str) or not all(each.isidentifier() and each not in ("weight", "gradient") for each in names):
-        raise ValueError(f"the state_names of '{name}' must be a tuple of identifiers other than weight and gradient")
+    if isinstance(names, str) or not all(each.isidentifier() and each not in _RESERVED for each in names):
+        raise ValueError(f"the state_names of '{name}' must be a tuple of identifiers, none of {', '.join(_RESERVED)}")
     add_optimizer_type(name, params)
     OPTIMIZERS[name] = optimizer
