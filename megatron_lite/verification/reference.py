@@ -25,6 +25,7 @@ from megatron_lite.model.auxiliary import CHOICES
 from megatron_lite.model.float8 import use_float8
 from megatron_lite.model.output import ModelOutput
 from megatron_lite.model.parameters import ParameterSpec
+from megatron_lite.parallel.sharding import Sharding
 from megatron_lite.plugins.registry import registered
 from megatron_lite.training.job import Job
 from megatron_lite.training.objectives import Batch, build_objective
@@ -247,17 +248,19 @@ class ReferenceOptimizer:
         for name, gradient in gradients.items():
             weight, spec = model.weights[name].data, model.specs[name]
             decay = 0.0 if spec.role.replace("convolution", "matrix") in config.no_weight_decay else config.weight_decay
-            step = OptimizerStep(rate * spec.lr_multiplier, decay, self.updates)
-            if (chosen := self._optimizers.name_for(spec)) in ("Muon", *registered("optimizer")):
+            chosen, factor = self._optimizers.name_for(spec), clip * spec.growth.outputs
+            widening = 1.0 if chosen == "Muon" else spec.growth.inputs  # under muP, Muon has its own rule
+            step = OptimizerStep(rate * spec.lr_multiplier / widening, decay * widening, self.updates)
+            if chosen in ("Muon", *registered("optimizer")):
                 before, update = weight.clone(), self._muon_update if chosen == "Muon" else self._plugin_update
-                update(name, spec, weight, gradient * clip, step)
+                update(name, spec, weight, gradient * factor, step)
                 sizes[name] = float(before.sub_(weight).abs_().sum())
                 continue
             old = [self._moments.get((name, index), gradient.new_zeros(())).float() for index in range(2)]
-            direction, new = self._direction(gradient * clip, *old)
+            direction, new = self._direction(gradient * factor, *old)
             for index, moment in enumerate(new):
                 self._moments[name, index] = moment if spec.fp32 else moment.to(self._state_dtype)
-            change = direction.add(weight, alpha=decay).mul_(step.lr)
+            change = direction.add(weight, alpha=step.weight_decay).mul_(step.lr)
             weight.sub_(change)
             sizes[name] = float(change.abs_().sum())
         return sizes
@@ -270,10 +273,13 @@ class ReferenceOptimizer:
         mean = self._moments[name, 0] = beta * self._moments.get((name, 0), 0) + (1 - beta) * gradient.double()
         direction = beta * mean + (1 - beta) * gradient if settings.nesterov else mean
         self.rounding[name] = 0.0
-        for matrix, own in zip(_matrices(spec, weight), _matrices(spec, direction), strict=True):
-            rows, columns = matrix.shape
+        base = spec.base or spec.sharding
+        base_shapes = (each.shape for each in _matrices(base, torch.empty(base.shape, device="meta")))
+        matrices, directions = (_matrices(spec.sharding, each) for each in (weight, direction))
+        for matrix, own, (rows, columns) in zip(matrices, directions, base_shapes, strict=True):
             is_original = settings.adjust_lr_fn == "original"
             scale = max(1, rows / columns) ** 0.5 if is_original else 0.2 * max(rows, columns) ** 0.5
+            scale *= (len(matrix) / rows) ** 0.5 / (matrix.shape[1] / columns) ** 0.5
             exact, rounded = (_newton_schulz(own, settings, each) for each in (torch.float64, self._iteration_dtype))
             matrix.copy_(matrix - lr * (scale * exact + step.weight_decay * matrix))
             self.rounding[name] += lr * scale * float((rounded - exact).abs().sum())
@@ -284,7 +290,7 @@ class ReferenceOptimizer:
         optimizers = self._optimizers
         if optimizers.takes_whole(spec):
             assert optimizers.matrix is not None
-            weights, gradients = (_matrices(spec, each) for each in (weight, gradient))
+            weights, gradients = (_matrices(spec.sharding, each) for each in (weight, gradient))
             shapes = ((len(each), each.shape[1]) for each in weights)
             states = self._states.get(name) or [optimizers.new_matrix_state(1, each, weight.device) for each in shapes]
             for matrix, own_gradient, state in zip(weights, gradients, states, strict=True):
@@ -329,9 +335,9 @@ class ReferenceAverage:
         return weighted / total
 
 
-def _matrices(spec: ParameterSpec, logical: Tensor) -> list[Tensor]:
+def _matrices(sharding: Sharding, logical: Tensor) -> list[Tensor]:
     """Views of each fused part, and of each matrix in a stack."""
-    parts, axis = spec.sharding.parts, spec.sharding.axis or 0
+    parts, axis = sharding.parts, sharding.axis or 0
     found = list(logical.split(list(parts), axis)) if parts else [logical]
     while found[0].dim() > 2:
         found = [inner for each in found for inner in each]

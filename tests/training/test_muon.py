@@ -10,13 +10,15 @@ import torch.nn.functional as F
 
 import megatron_lite as ml
 from megatron_lite.checkpoint import Checkpoint
-from megatron_lite.model import LanguageModel
+from megatron_lite.model import Build, LanguageModel
 from megatron_lite.planning.memory import peak_memory
 from megatron_lite.planning.workload import ModelStatistics, Workload
 from megatron_lite.training.engine import whole_matrices
 from megatron_lite.training.lookup import batch_of_step
 from megatron_lite.training.optim import muon
 from megatron_lite.training.optim.assignment import Optimizers
+from megatron_lite.training.optim.matrices import matrices_in
+from megatron_lite.training.optim.optimizers import Update
 from megatron_lite.verification.reference import reference_build
 from tests.ranks import train_each
 from tests.support import on_ranks, run_record, series, train_here, write_config
@@ -204,6 +206,26 @@ def test_plan_counts_the_momentum_and_the_buffers_of_a_round(tmp_path):
     assert memory(MUON, **zero(0))[1].kinds["optimizer"] < 1.1 * hidden, "it is divided at stage 0 too"
 
 
+@pytest.mark.parametrize("adjust_lr_fn", ["match_rms_adamw", "original"])
+def test_under_mup_a_step_grows_as_the_root_of_outputs_over_inputs(tmp_path, adjust_lr_fn):
+    """In spectral norm, for square matrices and for the thin B and C of Mamba-2. The decay stays the same."""
+
+    def steps(width):
+        optimizer = {"type": "Muon", "params": {"adjust_lr_fn": adjust_lr_fn}}
+        args = config(tmp_path, hidden_size=width, use_mup=True, mup_base_hidden_size=32, optimizer=optimizer)
+        optimizers, found = Optimizers(args.optimization), []
+        for spec in filter(optimizers.takes_whole, LanguageModel(Build(args.model)).specs.values()):
+            for number, (rows, columns) in enumerate(each.region.shape for each in matrices_in(spec.sharding)):
+                step, _ = optimizers.matrix_step(spec, number, Update(1.0, 1.0, 0))
+                weight, gradient = torch.zeros(2, 1, rows, columns)
+                gradient[0, 0, 0] = 1
+                optimizers.matrix.update_stack(weight, gradient, {"momentum": torch.zeros_like(weight)}, step)
+                found += [float(weight.norm()) / (rows / columns) ** 0.5, step.lr * step.weight_decay]
+        return found
+
+    assert steps(128) == pytest.approx(steps(32), rel=1e-4)
+
+
 def train_and_count(configs):
     """In several rounds, of which some leave a rank idle."""
     whole_matrices.ROUND_ELEMENTS = 3000
@@ -271,7 +293,7 @@ def test_four_ranks_give_the_run_of_one(tmp_path):
 @pytest.mark.wide
 def test_verify_accepts_muon_and_finds_a_fault_in_it(tmp_path):
     cases = {
-        "fp32": RUN | EP2 | zero(1),
+        "fp32": RUN | EP2 | zero(1) | {"use_mup": True, "mup_base_hidden_size": 16, "ema_decay": 0.5},
         "fp16": RUN | FP16 | zero(3),
         "adapters": RUN | LORA | TP2,
         "faulty": RUN | {"fault": "muon_one_iteration_short"},

@@ -14,6 +14,7 @@ from megatron_lite.parallel.context import ContextParallel
 from megatron_lite.parallel.tensor import TensorParallel
 from megatron_lite.training import batches, trainer
 from megatron_lite.training.engine.engine import Engine
+from megatron_lite.training.engine.weight_average import WeightAverage
 from megatron_lite.training.optim import muon, optimizers
 from megatron_lite.verification import sizing
 
@@ -165,3 +166,8 @@ def rows_cut_at_the_start(patch):
     patch.setattr(
         batches, "truncated", lambda rows, length: cut(Rows(*(each[:, 16 - length :] for each in rows)), length)
     )
+
+
+def average_lags(patch):
+    update = WeightAverage.update
+    patch.setattr(WeightAverage, "update", lambda self, share: update(self, 0.99 * share))

@@ -162,8 +162,8 @@ class WholeMatrices:
     def _update(self, stack: _Stack, weights: Tensor, gradients: Tensor, update: Update) -> None:
         assert self._optimizers.matrix is not None
         state = {kind: values.to(self._device) for kind, values in stack.state.items()}  # a copy only if offloaded
-        step = self._step_of(stack.matrices[0], update)
-        self._optimizers.matrix.update_stack(weights, gradients.div_(update.divisor), state, step)
+        step, divisor = self._step_of(stack.matrices[0], update)
+        self._optimizers.matrix.update_stack(weights, gradients.div_(divisor), state, step)
         for kind, values in stack.state.items():
             values.copy_(state[kind])
 
@@ -210,16 +210,16 @@ class WholeMatrices:
 
     def _stacks(self, owned: Sequence[_Id]) -> list[_Stack]:
         stacks = []
-        for (shape, _), alike in groupby(owned, self._kind):
+        for (shape, *_), alike in groupby(owned, self._kind):
             keys = list(alike)
             state = self._optimizers.new_matrix_state(len(keys), shape, self._state_device)
             stacks.append(_Stack(keys, (len(keys), *shape), state))
         return stacks
 
-    def _kind(self, key: _Id) -> tuple[tuple[int, int], OptimizerStep]:
-        return self._matrices[key].region.shape, self._step_of(key, Update(1.0, 1.0, 0))
+    def _kind(self, key: _Id) -> tuple[tuple[int, int], OptimizerStep, float]:
+        return self._matrices[key].region.shape, *self._step_of(key, Update(1.0, 1.0, 0))
 
-    def _step_of(self, key: _Id, update: Update) -> OptimizerStep:
+    def _step_of(self, key: _Id, update: Update) -> tuple[OptimizerStep, float]:
         return self._optimizers.matrix_step(self._model.specs[key.name], key.number, update)
 
     def _shards(self, name: str, gradient: bool) -> list[Shard]:

@@ -52,6 +52,10 @@ class Optimizers:
         shapes = self.matrix.state_shapes(*shape)
         return {kind: torch.zeros(count, *each, dtype=torch.float32, device=device) for kind, each in shapes.items()}
 
-    def matrix_step(self, spec: ParameterSpec, number: int, update: Update) -> OptimizerStep:
-        """For one of the matrices in a parameter."""
-        return update.for_parameters(self.weight_decay(spec), spec.lr_multiplier)
+    def matrix_step(self, spec: ParameterSpec, number: int, update: Update) -> tuple[OptimizerStep, float]:
+        """For one of the matrices in a parameter, with its gradient's divisor. muP leaves rate x decay as it is."""
+        assert self.matrix is not None
+        shape, base = (matrices_in(each)[number].region.shape for each in (spec.sharding, spec.base or spec.sharding))
+        factor = self.matrix.mup_factor(shape, base, spec.growth)
+        step = update.for_parameters(self.weight_decay(spec) / factor, spec.lr_multiplier * factor)
+        return step, update.divisor / spec.growth.outputs

@@ -5,7 +5,7 @@ from typing import Any, ClassVar, NamedTuple
 import torch
 from torch import Tensor
 
-from megatron_lite.model.parameters import ParameterRole
+from megatron_lite.model.parameters import Growth, ParameterRole
 from megatron_lite.parallel.sharding import Shape
 
 State = dict[str, Tensor]
@@ -69,6 +69,10 @@ class MatrixOptimizer(Optimizer):
         """Matrices of one shape, [matrices, outputs, inputs]. Override it in place of `update` to batch the matmuls."""
         for index, (weight, gradient) in enumerate(zip(weights, gradients, strict=True)):
             self.update(weight, gradient, {kind: values[index] for kind, values in state.items()}, step)
+
+    def mup_factor(self, shape: tuple[int, int], base: tuple[int, int], growth: Growth) -> float:
+        """On the rate of a matrix that has the shape `base` in muP's base model. By default, Adam's."""
+        return 1 / growth.inputs
 
     def flops(self, outputs: int, inputs: int) -> int:
         """Of the matmuls in one matrix's update, for `plan`."""

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from megatron_lite.config.optimizers import MuonParams
+from megatron_lite.model.parameters import Growth
 from megatron_lite.training.optim.base import MatrixOptimizer, OptimizerStep, State
 
 _SMALLEST_NORM = 1e-7  # a matrix without a gradient, such as an unused expert's, stays where it is
@@ -42,6 +43,10 @@ class Muon(MatrixOptimizer):
         direction = orthogonalise(direction, params.ns_coefficients, params.ns_steps, dtype)
         lr = step.lr * params.rate_ratio
         weights.mul_(1 - lr * step.weight_decay).sub_(direction, alpha=lr * self._scale(*weights.shape[1:]))
+
+    def mup_factor(self, shape: tuple[int, int], base: tuple[int, int], growth: Growth) -> float:
+        """A step's spectral norm is the rate times the scale. muP has it grow as sqrt(outputs / inputs)."""
+        return self._scale(*base) / self._scale(*shape) * math.sqrt(shape[0] / base[0] * base[1] / shape[1])
 
     def flops(self, outputs: int, inputs: int) -> int:
         short, long = sorted((outputs, inputs))
