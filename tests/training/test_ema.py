@@ -8,13 +8,14 @@ from safetensors.torch import load_file
 
 import megatron_lite as ml
 from megatron_lite.checkpoint import EMA, WEIGHT, Checkpoint
+from megatron_lite.inference.tasks import flat_metrics
 from megatron_lite.planning.memory import peak_memory
 from megatron_lite.planning.plan import _checkpoint_bytes
 from megatron_lite.planning.workload import ModelStatistics, Workload
 from megatron_lite.training.trainer import Trainer
 from megatron_lite.utils.notices import forget_notices, notices_so_far
 from tests.inference.conftest import task_folder  # noqa: F401
-from tests.inference.test_during_training import recorded
+from tests.inference.test_during_training import recorded, without_errors
 from tests.interop.models import run as verb
 from tests.support import series, train_here, train_on_ranks, write_config, write_corpus
 from tests.training.test_muon import BF16, EP2, PP2, TP2, zero
@@ -116,7 +117,14 @@ def test_a_resume_can_end_it_begin_it_and_change_it(trunk):
 
 
 def test_under_lora_it_holds_the_adapters_and_a_new_stage_begins_it_anew(trunk):
-    run(trunk, "lora", load=trunk / "run-saved", finetune=True, lora={"rank": 2, "alpha": 2}, train_iters=2)
+    run(
+        trunk,
+        "lora",
+        load=trunk / "run-saved",
+        finetune=True,
+        lora={"rank": 2, "alpha": 2, "targets": "query"},
+        train_iters=2,
+    )
     steps = [saved(trunk, "lora", step) for step in (1, 2)]
     names = assert_is_mean(steps[-1], steps, [0.75] * 2)
     assert all(".lora." in name for name in names)
@@ -217,8 +225,8 @@ def test_tasks_during_training_can_use_it(tmp_path, task_folder, capsys):  # noq
     for flags in (["--ema"], []):
         options = ("--tasks", "cloze", "--include-path", task_folder, "--output", tmp_path / "verb.json")
         verb(capsys, "eval", tmp_path / "run-saved", *flags, *options)
-        scores.append(json.loads((tmp_path / "verb.json").read_text())["results"]["cloze"]["perplexity,none"])
-    assert recorded(log_dir)[4]["eval/cloze/perplexity"] == pytest.approx(scores[0], rel=1e-4) != scores[1]
+        scores.append(without_errors(flat_metrics(json.loads((tmp_path / "verb.json").read_text()))))
+    assert without_errors(recorded(log_dir)[4]) == pytest.approx(scores[0], rel=1e-4) != scores[1]
 
 
 @pytest.mark.slow

@@ -212,7 +212,8 @@ def test_under_mup_a_step_grows_as_the_root_of_outputs_over_inputs(tmp_path, adj
 
     def steps(width):
         optimizer = {"type": "Muon", "params": {"adjust_lr_fn": adjust_lr_fn}}
-        args = config(tmp_path, hidden_size=width, use_mup=True, mup_base_hidden_size=32, optimizer=optimizer)
+        widths = {key: width // 32 * RUN[key] for key in ("ffn_hidden_size", "moe_ffn_hidden_size")}
+        args = config(tmp_path, **widths, hidden_size=width, use_mup=True, mup_base_hidden_size=32, optimizer=optimizer)
         optimizers, found = Optimizers(args.optimization), []
         for spec in filter(optimizers.takes_whole, LanguageModel(Build(args.model)).specs.values()):
             for number, (rows, columns) in enumerate(each.region.shape for each in matrices_in(spec.sharding)):
@@ -283,7 +284,7 @@ def test_four_ranks_give_the_run_of_one(tmp_path):
         "tensor and pipeline": TP2 | PP2 | {"sequence_parallel": True},
         "resumed tensor and zero 3": TP2 | zero(3, **offload),
         "experts and offload": EP2 | zero(2, **offload),
-        "resumed experts and tensor": EP2 | TP2,
+        "resumed context and tensor": {"context_parallel_size": 2} | TP2,
         "pure bf16": EP2 | BF16 | zero(1) | {"pure_bf16": True},
     }
     check_layouts(tmp_path, 4, layouts)
