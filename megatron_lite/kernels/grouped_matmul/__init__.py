@@ -45,10 +45,6 @@ def _has_cutlass_kernel(request: Request) -> str | None:
     return "takes only widths that are multiples of 8" if request.need("multiple", 8) % 8 else None
 
 
-def _has_wide_registers(request: Request) -> str | None:
-    return None if torch.backends.cpu.get_cpu_capability() == "AVX512" else "is fast only with AVX-512"
-
-
 def _stalls_no_graph(request: Request) -> str | None:
     is_stalled = request.compiled and request.device.type == "cuda"
     return "would wait for the GPU inside torch.compile's graph" if is_stalled else None
@@ -64,7 +60,7 @@ OPERATION = Operation(
     (
         Backend("torch", _load("torch"), "cuda", (_has_cutlass_kernel, within("groups", 1, 1023, "count of experts"))),
         triton_backend(_load("triton")),
-        numba_backend(_load("numba"), _has_wide_registers),
+        numba_backend(_load("numba")),
         Backend("loop", _load("loop"), limits=(_stalls_no_graph,), plain=True),
     ),
     _example,

@@ -1,4 +1,4 @@
-"""Grouped matmuls for a CPU with AVX-512.
+"""Grouped matmuls for a CPU.
 
 An expert has only a few hundred rows, so a BLAS call for each waits for its weights to arrive from memory, and
 gathering and scattering are passes of their own. Here the next weights are fetched during the arithmetic, and rows are
@@ -20,7 +20,7 @@ from megatron_lite.kernels.simd.views import as_floats, prefetch
 from megatron_lite.kernels.tensors import blocks
 
 ROWS, VECTORS = 6, 4
-"""A tile of the result: 24 of the 32 registers."""
+"""A tile of the result. It fills 24 of the 32 registers of AVX-512; each of its columns, 12 of the 16 of AVX2."""
 PANEL = VECTORS * LANES
 BLOCK, PANELS = 384, 6
 """The rows of an expert, and for its weight gradient the panels, that are kept in the level-2 cache together."""
@@ -117,7 +117,7 @@ def _add_product(sums: Any, factor: float, b: Any) -> Any:
 
 
 @inlined
-def _tile(left: View, rows: Any, depth: int, panels: View, p: int, coming: View, runs: Any) -> Any:
+def _whole_tile(left: View, rows: Any, depth: int, panels: View, p: int, coming: View, runs: Any) -> Any:
     """Six `rows` of `left` times panel p. Meanwhile it prefetches runs of PANEL elements of `coming`.
 
     `runs` is the first one's element, their stride, and the most to fetch.
@@ -135,6 +135,39 @@ def _tile(left: View, rows: Any, depth: int, panels: View, p: int, coming: View,
             c, d = _add_product(c, left[rows[2], k], right), _add_product(d, left[rows[3], k], right)
             e, f = _add_product(e, left[rows[4], k], right), _add_product(f, left[rows[5], k], right)
     return a, b, c, d, e, f
+
+
+@inlined
+def _column(left: View, rows: Any, depth: int, panels: View, p: int, v: int, coming: View, runs: Any) -> Any:
+    start, stride, count = runs
+    for run in range(min(count, -(-depth // STRETCH))):
+        prefetch(coming, (0, start + run * stride + v * LANES))
+    a = b = c = d = e = f = filled(0.0)
+    for k in range(depth):
+        right = panels[p, k, v]
+        a, b, c = a + right * left[rows[0], k], b + right * left[rows[1], k], c + right * left[rows[2], k]
+        d, e, f = d + right * left[rows[3], k], e + right * left[rows[4], k], f + right * left[rows[5], k]
+    return a, b, c, d, e, f
+
+
+@inlined
+def _across(columns: Any, i: int) -> Any:
+    return columns[0][i], columns[1][i], columns[2][i], columns[3][i]
+
+
+@inlined
+def _tile_by_columns(left: View, rows: Any, depth: int, panels: View, p: int, coming: View, runs: Any) -> Any:
+    """The same sums in the same order, for fewer or narrower registers."""
+    c = (
+        _column(left, rows, depth, panels, p, 0, coming, runs),
+        _column(left, rows, depth, panels, p, 1, coming, runs),
+        _column(left, rows, depth, panels, p, 2, coming, runs),
+        _column(left, rows, depth, panels, p, 3, coming, runs),
+    )
+    return _across(c, 0), _across(c, 1), _across(c, 2), _across(c, 3), _across(c, 4), _across(c, 5)
+
+
+_tile = _whole_tile if torch.backends.cpu.get_cpu_capability() == "AVX512" else _tile_by_columns
 
 
 @inlined
