@@ -6,49 +6,15 @@ Scores are [keys, queries]: with a query to each lane, the softmax needs no sum 
 """
 
 import math
-from typing import Any
-
-import torch
 
 from megatron_lite.kernels.simd.functions import Vector, View, exp2, inlined
 from megatron_lite.kernels.simd.launch import ParallelKernel
+from megatron_lite.kernels.simd.tiles import multiply
 from megatron_lite.kernels.simd.vectors import LANES, at_least, at_most, filled, where_negative
 from megatron_lite.kernels.simd.views import as_floats, as_vectors
 
 TILE = 64
 VECTORS = TILE // LANES
-# Eight registers of sums hide a multiply-add's latency. Without AVX-512, a vector already takes two or more.
-_ABREAST = 2 if torch.backends.cpu.get_cpu_capability() == "AVX512" else 1
-
-
-@inlined
-def _four(out: View, tile: int, row: int, v: int, add: int) -> Any:
-    if add:
-        return out[tile, row, v], out[tile, row + 1, v], out[tile, row + 2, v], out[tile, row + 3, v]
-    return filled(0.0), filled(0.0), filled(0.0), filled(0.0)
-
-
-@inlined
-def _add_products(sums: Any, column: Vector, left: View, tile: int, row: int, k: int) -> Any:
-    a, b = sums[0] + column * left[tile, row, k], sums[1] + column * left[tile, row + 1, k]
-    return a, b, sums[2] + column * left[tile, row + 2, k], sums[3] + column * left[tile, row + 3, k]
-
-
-@inlined
-def _multiply(out: View, out_tile: int, left: View, left_tile: int, right: View, right_tile: int, add: int) -> None:
-    """out = left @ right, or += with `add`, for one tile of each. Four rows of sums at a time stay in registers."""
-    for v in range(0, out.shape[2], _ABREAST):
-        w = min(v + _ABREAST, out.shape[2]) - 1
-        for row in range(0, out.shape[1], 4):
-            first, second = _four(out, out_tile, row, v, add), _four(out, out_tile, row, w, add)
-            for k in range(right.shape[1]):
-                first = _add_products(first, right[right_tile, k, v], left, left_tile, row, k)
-                if _ABREAST == 2:
-                    second = _add_products(second, right[right_tile, k, w], left, left_tile, row, k)
-            for i in range(4):
-                out[out_tile, row + i, v] = first[i]
-                if _ABREAST == 2:
-                    out[out_tile, row + i, w] = second[i]
 
 
 @inlined
@@ -75,7 +41,7 @@ def forward(
         running[tile, 0, v], running[tile, 1, v] = filled(-1e30), filled(0.0)
     for key_tile in range(int(visible[place, 0, 0]) // TILE, query_tile + 1):
         keys = head // group * tiles + key_tile
-        _multiply(scores, 0, k_rows, keys, as_vectors(q_columns), tile, 0)
+        multiply(scores, 0, k_rows, keys, as_vectors(q_columns), tile, 0)
         for v in range(VECTORS):
             peak, first, last = running[tile, 0, v], bounds[place, 0, v], bounds[place, 1, v]
             for j in range(TILE):
@@ -89,7 +55,7 @@ def forward(
             running[tile, 0, v], running[tile, 1, v] = peak, total
             for d in range(output.shape[1]):
                 output[tile, d, v] *= rescale
-        _multiply(output, tile, v_columns, keys, scores, 0, 1)
+        multiply(output, tile, v_columns, keys, scores, 0, 1)
     for v in range(VECTORS):
         for d in range(output.shape[1]):
             output[tile, d, v] /= running[tile, 1, v]
@@ -107,14 +73,14 @@ def backward(
         tile, place = head * tiles + query_tile, head // slopes.shape[0] * tiles + query_tile
         for key_tile in range(int(visible[place, 0, 0]) // TILE, query_tile + 1):
             keys, own_keys = head // group * tiles + key_tile, head * tiles + key_tile
-            _multiply(scores, 0, k_rows, keys, as_vectors(q_columns), tile, 0)
-            _multiply(scores, 1, v_rows, keys, as_vectors(grad_columns), tile, 0)
+            multiply(scores, 0, k_rows, keys, as_vectors(q_columns), tile, 0)
+            multiply(scores, 1, v_rows, keys, as_vectors(grad_columns), tile, 0)
             for v in range(VECTORS):
                 first, last = bounds[place, 0, v], bounds[place, 1, v]
                 for j in range(TILE):
                     score = _masked(scores[0, j, v], key_tile * TILE + j, first, last, slope)
                     scores[0, j, v] = probability = _probability(score - totals[tile, 0, v])
                     scores[1, j, v] = probability * (scores[1, j, v] - totals[tile, 1, v])
-            _multiply(as_vectors(grad_v_rows), own_keys, as_floats(scores), 0, as_vectors(grad_rows), tile, 1)
-            _multiply(as_vectors(grad_k_rows), own_keys, as_floats(scores), 1, as_vectors(q_rows), tile, 1)
-            _multiply(as_vectors(grad_q_columns), tile, k_columns, keys, scores, 1, 1)
+            multiply(as_vectors(grad_v_rows), own_keys, as_floats(scores), 0, as_vectors(grad_rows), tile, 1)
+            multiply(as_vectors(grad_k_rows), own_keys, as_floats(scores), 1, as_vectors(q_rows), tile, 1)
+            multiply(as_vectors(grad_q_columns), tile, k_columns, keys, scores, 1, 1)
