@@ -5,14 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from megatron_lite.kernels.tensors import (
-    blocks,
-    check_decoding_state,
-    check_shapes,
-    document_numbers,
-    with_dense_rows,
-    with_dense_tokens,
-)
+from megatron_lite.kernels.gated_delta_rule.inputs import checked_inputs
+from megatron_lite.kernels.tensors import blocks, check_decoding_state, with_dense_tokens
 
 FACTORS = 10
 """The numbers that the kernels keep for each token and head."""
@@ -39,21 +33,6 @@ def _launchers() -> Any:
     from megatron_lite.kernels.gated_delta_rule import triton_launch
 
     return triton_launch
-
-
-def checked_inputs(
-    q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor, documents: Tensor | None
-) -> tuple[Tensor, ...]:
-    (batch, length, heads, value_size), (groups, key_size) = v.shape, k.shape[2:]
-    check_shapes(
-        q=(q, k.shape),
-        k=(k, (batch, length, groups, key_size)),
-        v=(v, (batch, length, heads - heads % groups, value_size)),
-        log_decay=(log_decay, (batch, length, heads)),
-        beta=(beta, (batch, length, heads)),
-        documents=(documents, (batch, length)),
-    )
-    return *map(with_dense_tokens, (q, k, v)), *map(with_dense_rows, (log_decay, beta)), document_numbers(documents, v)
 
 
 def _by_chunk(v: Tensor) -> tuple[Tensor, Tensor]:

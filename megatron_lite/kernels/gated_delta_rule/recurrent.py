@@ -7,7 +7,7 @@ from torch import Tensor
 
 from megatron_lite.kernels.backend import kernels_of
 from megatron_lite.kernels.gated_delta_rule import chunked
-from megatron_lite.kernels.gated_delta_rule.fused import checked_inputs
+from megatron_lite.kernels.gated_delta_rule.inputs import checked_inputs
 from megatron_lite.kernels.gated_delta_rule.reference import EPSILON
 from megatron_lite.kernels.rms_norm.fused import rms_norm
 from megatron_lite.kernels.tensors import document_starts, with_dense_rows
