@@ -74,6 +74,10 @@ _KERNELS: dict[str, tuple[Unit, Callable[..., float], float]] = {
     "triton_delta_rule_backward": ("fused", lambda q, k, *others: _delta_rule(k, others[-1]), 2.5),
     "delta_rule_forward": ("vector", lambda q, k, v, *_: _delta_rule(k, v), 1),
     "delta_rule_backward": ("vector", lambda q, k, v, *_: _delta_rule(k, v), 2.5),
+    "numba_delta_rule": ("fused", lambda q, k, v, *_: 7 * v.numel() * k.shape[3], 1),
+    "numba_delta_rule_backward": ("fused", lambda q, k, *others: 7 * others[-1].numel() * k.shape[3], 3),
+    "tiled_ssd": ("fused", lambda *inputs: _ssd(*inputs, 64), 1),
+    "tiled_ssd_backward": ("fused", lambda *inputs: _ssd(*inputs, 64), 2.5),
     "ssd_forward": ("vector", _ssd, 1),
     "ssd_backward": ("vector", _ssd, 3),
 }

@@ -50,7 +50,7 @@ def test_stores_round_as_pytorch_does_and_stop_at_the_end_of_the_row():
         torch.testing.assert_close(stored, expected, rtol=0, atol=0, equal_nan=True)
 
 
-@pytest.mark.parametrize("operation", ["causal_conv", "selective_scan", "rms_norm", "gated_norm", "attention"])
+@pytest.mark.parametrize("operation", ["causal_conv", "selective_scan", "rms_norm", "gated_norm", "attention", "ssd"])
 def test_results_do_not_depend_on_the_number_of_threads(operation):
     arguments, before = cases.example(operation, length=140, example_channels=140), torch.get_num_threads()
     try:
@@ -91,6 +91,7 @@ def test_any_strides_are_taken(operation):
         ("rms_norm", "weight"),
         *(("gated_norm", name) for name in ("gate", "weight")),
         ("rotary", "sin"),
+        *(("ssd", name) for name in ("dt", "B", "C", "D", "documents")),
         *(("attention", name) for name in ("k", "v", "documents")),
     ],
 )
@@ -106,6 +107,20 @@ def test_each_operation_compiles_to_one_graph(operation):
     torch.compiler.reset()
     compiled = torch.compile(lambda **arguments: kernel(**arguments), backend="aot_eager", fullgraph=True)
     torch.testing.assert_close(results_and_gradients(compiled, arguments), results_and_gradients(kernel, arguments))
+
+
+@pytest.mark.parametrize("elements", [1, 8 * 70 * 32])
+def test_attention_is_right_in_slices_of_heads_and_of_rows(elements, monkeypatch):
+    monkeypatch.setattr("megatron_lite.kernels.attention.tiled.SLICE_ELEMENTS", elements)
+    arguments = cases.example("attention", length=70, batch=3, alibi=True)
+    assert max(cases.errors_of("attention", "numba", arguments).values()) < 2e-5
+
+
+@pytest.mark.parametrize("backend", ["numba", "chunked"])
+def test_ssd_keeps_the_gradient_of_a_fast_decay(backend):
+    arguments = cases.example("ssd", length=200) | {"dt_bias": None}
+    arguments["A"] = (arguments["dt"].detach().abs().neg() / 8 - 4).requires_grad_()
+    assert max(cases.errors_of("ssd", backend, arguments).values()) < 1e-4
 
 
 def test_attention_is_untouched_by_what_a_token_must_not_see():

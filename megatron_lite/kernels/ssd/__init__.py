@@ -8,6 +8,7 @@ from megatron_lite.kernels.backend import (
     Operation,
     late,
     not_compiled,
+    numba_backend,
     triton_backend,
     vendor_backend,
 )
@@ -37,6 +38,7 @@ OPERATION = Operation(
     (
         vendor_backend("mamba_ssm", "mamba_ssm", "mamba-ssm", late("ssd.vendor", "ssd"), not_compiled),
         triton_backend(late("ssd.fused", "ssd")),
+        numba_backend(late("ssd.tiled", "ssd")),
         Backend("chunked", late("ssd.chunked", "ssd"), plain=True),
     ),
     _example,
