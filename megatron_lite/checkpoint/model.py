@@ -12,6 +12,7 @@ from megatron_lite.config.model import ModelConfig
 from megatron_lite.kernels import KernelSelector
 from megatron_lite.model import Build, LanguageModel
 from megatron_lite.utils.errors import CheckpointError
+from megatron_lite.utils.notices import notice
 
 DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bfloat16": torch.bfloat16}
 
@@ -19,9 +20,15 @@ Weights = Callable[[str], Tensor]
 """Gives the whole tensor of a parameter, by its logical name. KeyError for a plain buffer that never changed."""
 
 
-def stored_model(checkpoint: Checkpoint) -> tuple[ModelConfig, Weights]:
-    """The model's config, and its weights one at a time. Whatever uses a trained model reads it through this."""
+def stored_model(checkpoint: Checkpoint, for_training: bool = False) -> tuple[ModelConfig, Weights]:
+    """The model's config, and its weights one at a time. Whatever uses a trained model reads it through this.
+
+    Only a model that is meant `for_training` keeps the heads of multi-token prediction.
+    """
     config = stored_model_config(checkpoint)
+    if config.mtp_heads and not for_training:
+        notice(f"the {config.mtp_heads} multi-token prediction head(s) of {checkpoint.path} are left out")
+        config = config.with_keys(mtp_heads=0)
     for name, spec in LanguageModel(Build(config)).specs.items():
         if checkpoint.shapes.get(name) != spec.sharding.shape:
             raise CheckpointError(f"{checkpoint.path} holds no {name} of shape {list(spec.sharding.shape)}")

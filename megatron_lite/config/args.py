@@ -291,6 +291,8 @@ class NeoXArgs:
                     raise KeyProblem(f"it is a key of the experts of GPT-NeoX's older releases. {advice}", key)
             if (wanted := score_size(self.loss.train_impl)) not in (0, self.model.score_head_size):
                 raise KeyProblem(f"that objective's head has {wanted} outputs", "score_head_size", "train_impl")
+            if self.model.mtp_heads and self.loss.train_impl != LANGUAGE_MODEL:
+                raise KeyProblem("only the next-token loss trains those heads; set it to 0", "mtp_heads", "train_impl")
             if self.model.reinitialize and not self.checkpoint.finetune:
                 raise KeyProblem("it concerns a base model, so it needs finetune: true", "reinitialize")
             if (self.batch.seq_length or 0) > self.model.max_position_embeddings:

@@ -49,6 +49,7 @@ LIMITS = (
     STEP_TOKENS,
     LENGTHS,
     Limit(MAX_LAYERS, "layers", ("num_layers",)),
+    Limit(100, "multi-token prediction heads", ("mtp_heads",)),
     Limit(
         10**6,
         "channels, heads, groups or experts",

@@ -7,6 +7,7 @@ from typing import Any
 from torch import nn
 
 from megatron_lite.config.adaptation import AdaptationConfig, LoraConfig
+from megatron_lite.model.future_heads import MTP_PREFIX
 from megatron_lite.model.layer import DecoderLayer
 from megatron_lite.model.lora import attach_adapters
 from megatron_lite.model.stack import SCORE_WEIGHT, LanguageModel
@@ -21,7 +22,8 @@ def adapt(model: LanguageModel, config: AdaptationConfig) -> LanguageModel:
     """Changes a model that has no storage yet."""
     if config.freezes:
         for name, weight in model.weights.items():
-            weight.requires_grad = name == SCORE_WEIGHT or (name in EMBEDDINGS and config.trains_embeddings)
+            is_extra_head = name == SCORE_WEIGHT or name.startswith(MTP_PREFIX)
+            weight.requires_grad = is_extra_head or (name in EMBEDDINGS and config.trains_embeddings)
         if updated := [name for name, spec in model.specs.items() if spec.update is not None]:
             notice(f"the buffers of frozen layers are not updated, such as {updated[0].split('.', 2)[-1]}")
         model.specs = {name: replace(spec, update=None) for name, spec in model.specs.items()}

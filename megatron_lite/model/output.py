@@ -28,9 +28,11 @@ class ModelOutput:
         linear_cross_entropy: Callable[..., LossResult],
         score: nn.Module | None,
         loss_weight: float,
+        future_heads: nn.Module | None = None,
     ) -> None:
         self._x, self._shape, self._tp, self._cp, self._score = x, shape, tp, cp, score
         self._projection, self._linear_cross_entropy, self._loss_weight = projection, linear_cross_entropy, loss_weight
+        self._future_heads = future_heads
         self.metrics: dict[str, Tensor] = {}
         self.row_losses: Tensor | None = None
         """[2, rows]: each row's summed cross-entropy and its targets, once `cross_entropy` was called."""
@@ -61,11 +63,23 @@ class ModelOutput:
         loss = self._cp.all_reduce(result.loss.double() / weight, used_alike=True)
         return LossResult(loss, token_losses, self._cp.all_reduce(result.logit_sum))
 
-    def add_metric(self, name: str, values: Tensor) -> None:
-        """Log the sum of `values` over the global batch, divided as the loss is, as `train/NAME`."""
+    def future_cross_entropy(self, targets: Tensor, factor: float) -> LossResult:
+        """Of the multi-token prediction heads, on [rows, length, heads] targets. Its `loss` is `factor` x the sum.
+
+        One call of the kernel serves them all, since each call keeps a gradient of the vocabulary's matrix.
+        """
+        assert self._future_heads is not None
+        operands, weight = self._projection(self._future_heads(self._x)), self._loss_weight * self._cp.size
+        result = self._linear_cross_entropy(*operands, self._own(targets), loss_weight=weight * factor)
+        loss = self._cp.all_reduce(result.loss.double() / weight, used_alike=True)
+        return result._replace(loss=loss, token_losses=self._rows(result.token_losses.view(-1, targets.shape[2])))
+
+    def add_metric(self, name: str, values: Tensor, count: Tensor | None = None) -> None:
+        """Log the sum of `values` over the global batch as `train/NAME`, divided as the loss is or by `count`'s sum."""
         if name in self.metrics:
             raise ValueError(f"the objective has added '{name}' already. Add it once, or use two names")
-        self.metrics[name] = values.detach().sum(dtype=torch.float64)
+        total = values.detach().sum(dtype=torch.float64)
+        self.metrics[name] = total if count is None else torch.stack([total, count.sum(dtype=torch.float64)])
 
     def _own(self, rows: Tensor) -> Tensor:
         """[rows, length] to this rank's [tokens]."""

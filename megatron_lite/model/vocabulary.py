@@ -12,7 +12,8 @@ from megatron_lite.kernels.matmul import linear
 from megatron_lite.model.build import Build, Constant
 from megatron_lite.model.context import Context
 from megatron_lite.model.dropout import ResidualDropout
-from megatron_lite.model.linear import Linear
+from megatron_lite.model.future_heads import FutureHeads
+from megatron_lite.model.linear import Linear, matmul_flops
 from megatron_lite.model.norms import Norm
 from megatron_lite.model.output import ModelOutput
 from megatron_lite.model.parameters import declare
@@ -83,11 +84,12 @@ class Head(nn.Module):
         self.tp, self.shard = build.tp, _shard(build)
         self.multiplier = config.logits_multiplier * config.mup_logit_factor
         self.shape = (config.vocab_size, config.hidden_size)
-        self.matmul_flops = 2 * config.vocab_size * config.hidden_size
+        self.matmul_flops = 2 * config.vocab_size * config.hidden_size * (1 + config.mtp_heads)
         self.norm = Norm(build, config.hidden_size)
         self.weight = declare(self.shape, build.input_init, "head" if config.no_weight_tying else "embedding", axis=0)
         outputs = config.score_head_size
         self.score = Linear(build, config.hidden_size, outputs, bias=False, role="head") if outputs else None
+        self.mtp = FutureHeads(build) if config.mtp_heads else None
         self.lora: nn.Module | None = None
         self.linear_cross_entropy = build.kernels.select("linear_cross_entropy", split=self.shard is not None)
 
@@ -97,15 +99,19 @@ class Head(nn.Module):
         if context.loss is not None:
             kernel = partial(self.linear_cross_entropy, vocabulary=self.shard)
             output = ModelOutput(
-                x, context.shape, self.tp, context.cp, self._operands, kernel, self.score, context.loss_weight
+                x, context.shape, self.tp, context.cp, self._operands, kernel, self.score, context.loss_weight, self.mtp
             )
             loss = context.loss(output).double() * context.loss_weight
             return loss.to(torch.promote_types(x.dtype, torch.float32))
+        return self.logits(x)
+
+    def logits(self, x: Tensor) -> Tensor:
+        """Of hidden states after the norm."""
         logits = linear(*self._operands(x))
         return logits if self.shard is None else all_gather(logits.detach().T, self.tp.group)[: self.shape[0]].T
 
     def flops_per_token(self, seq_length: int) -> float:
-        return self.matmul_flops
+        return self.matmul_flops + (matmul_flops(self.mtp) if self.mtp else 0)
 
     def _operands(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """Of the matmul that gives this rank's logits."""

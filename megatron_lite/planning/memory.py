@@ -6,6 +6,7 @@ import torch
 
 from megatron_lite.allocator import largest_reused_bytes
 from megatron_lite.kernels.linear_cross_entropy.chunked import LOGITS_PER_CHUNK
+from megatron_lite.model.future_heads import EXPANSION
 from megatron_lite.planning.workload import PipelineStage, Workload
 from megatron_lite.training.engine.whole_matrices import ROUND_BYTES_PER_ELEMENT, ROUND_ELEMENTS
 
@@ -190,7 +191,10 @@ def _loss_bytes(work: Workload) -> float:
     """The fused loss holds a chunk of logits, and the head's gradient in fp32, which the backward pass rescales."""
     value, device = work.value_bytes, work.statistics.device.type
     matrix = work.vocabulary_parameters * work.statistics.whole.layers[-1].weight.requires_grad
-    logits = value * min(work.tokens * work.vocabulary_rows, LOGITS_PER_CHUNK[device])
+    heads = work.args.model.mtp_heads
+    # Those of multi-token prediction keep a second gradient of the matrix, and each the activations of its MLP.
+    future = heads and 4 * matrix + heads * work.whole_stream_bytes * (3 + 2 * EXPANSION / work.layout.tensor_size)
+    logits = value * min(max(1, heads) * work.tokens * work.vocabulary_rows, LOGITS_PER_CHUNK[device])
     narrow = matrix * value * (value < 4)
     rescaled = 4 * matrix * (device != "cpu" or work.sizes.accumulation > 1)
-    return 2 * work.whole_stream_bytes + 4 * matrix + narrow + max(logits, rescaled)
+    return 2 * work.whole_stream_bytes + 4 * matrix + narrow + max(logits, rescaled) + future

@@ -56,7 +56,8 @@ def traffic(work: Workload, stage: PipelineStage) -> Traffic:
 
     costs = [work.statistics.block_cost(depth, layout) for depth in stage.depths]
     blocks = sizes.micro * sum(cost.sent for cost in costs)
-    ends = (is_first + is_last) * 2 * ring_share(layout.tensor_size) * work.whole_stream_bytes
+    heads = 1 + 3 * work.args.model.mtp_heads  # an extra one sends as an MLP does, and as the first head
+    ends = (is_first + is_last * heads) * 2 * ring_share(layout.tensor_size) * work.whole_stream_bytes
     pipeline = sizes.accumulation * (2 - is_first - is_last) * work.stream_bytes
     if is_first != is_last and not work.args.model.no_weight_tying:
         pipeline += work.value_bytes * work.vocabulary_parameters / (work.zero_ranks if zero else 1)
@@ -172,7 +173,7 @@ class TimeModel:
 
 def _head(work: Workload, stage: PipelineStage) -> tuple[Launch, ...]:
     length, matmuls = work.tokens // work.sizes.micro, 2 + work.statistics.whole.layers[-1].weight.requires_grad
-    logits = length * work.vocabulary_rows * work.value_bytes
+    logits = length * work.vocabulary_rows * work.value_bytes * (1 + work.args.model.mtp_heads)
     return Launch("matmul", matmuls * length * stage.head_flops, 0, 0), Launch(
         "vector", 0, _PASSES_OVER_LOGITS * logits, 0
     )

@@ -25,7 +25,8 @@ def average(paths: Sequence[str], out: Path, weights: Sequence[float] | None = N
     """Adapters are merged first, since the mean of two products is not the product of the means."""
     shares = _shares(weights or [1.0] * len(paths), len(paths))
     checkpoints = [Checkpoint.open(path, ema) for path in paths]
-    configs, readers = zip(*map(stored_model, checkpoints), strict=True)
+    have_same_heads = len({each.config.get("mtp_heads", 0) for each in checkpoints}) == 1
+    configs, readers = zip(*(stored_model(each, for_training=have_same_heads) for each in checkpoints), strict=True)
     _check_same_model(checkpoints, configs)
     tokenizer = _common_tokenizer(checkpoints)
     if len(checkpoints) == 1 and not ema:

@@ -21,7 +21,7 @@ from megatron_lite.utils.redaction import redact_data
 _TRAINING_KEYS = (
     *LossConfig.model_fields,
     *("weight_decay", "no_weight_decay", "gradient_clipping", "hidden_dropout", "attention_dropout"),
-    *("moe_aux_loss_weight", "moe_z_loss_weight", "moe_bias_update_rate", "moe_jitter_eps"),
+    *("moe_aux_loss_weight", "moe_z_loss_weight", "moe_bias_update_rate", "moe_jitter_eps", "mtp_loss_weight"),
 )
 
 

@@ -193,7 +193,7 @@ def budget_of(args: NeoXArgs, corpus: Corpus | None, batches: BatchHistory) -> B
         if args.data.pack_impl in ("packed", "pack_until_overflow", "best_fit"):  # their samples depend on seq_length
             amount = Amount(amount.value * args.batch.seq_length, "tokens")
     elif run.chinchilla_multiple is not None:
-        parameters = LanguageModel(Build(args.model)).active_parameter_count
+        parameters = LanguageModel(Build(args.model.with_keys(mtp_heads=0))).active_parameter_count
         amount = Amount(int(run.chinchilla_multiple * TOKENS_PER_PARAMETER * parameters), "tokens")
     else:
         amount = Amount(run.train_tokens, "tokens") if run.train_tokens else Amount(run.train_iters or 0, "steps")

@@ -51,7 +51,7 @@ class Pass:
         mesh = self._engine.mesh
         for recorded in self._recorded if mesh.counts_rows else ():
             for name, total in recorded.items():
-                sums.add(MetricKind.OBJECTIVE, name, total)
+                sums.add(MetricKind.RATIO if total.ndim else MetricKind.OBJECTIVE, name, total)
         for _, context in self.micro_batches:
             for (depth, name, is_loss), mean in context.auxiliary.values.items() if context.auxiliary else ():
                 if name == LOAD:  # tensor-parallel ranks may count the same tokens, which changes no ratio

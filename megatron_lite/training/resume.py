@@ -17,6 +17,7 @@ from megatron_lite.config.model import ModelConfig
 from megatron_lite.config.schedule import ENDLESS_STYLES, BatchSizes, ScheduleConfig
 from megatron_lite.data.tokenizers import Tokenizer, continue_tokenizer
 from megatron_lite.model import LanguageModel
+from megatron_lite.model.future_heads import MTP_PREFIX
 from megatron_lite.model.stack import SCORE_WEIGHT
 from megatron_lite.parallel.sharding import Shard
 from megatron_lite.training.changes import (
@@ -86,6 +87,7 @@ def check_same_model(args: NeoXArgs, tokenizer: Tokenizer, start: Start) -> None
     changes = differences(before, now, ("attention_config", "ffn_config"))
     if changes := changes or differences(before, now, (key for key in before | now if key not in free)):
         raise ConfigError(f"{checkpoint.path} holds another model: {changes}. {_remedy(before, now, bool(upcycled))}")
+    _check_future_heads(base.mtp_heads, args.model.mtp_heads, start)
     if start.weights_only and args.model.reinitialize:
         notice(f"the parameters that match {', '.join(args.model.reinitialize)} are drawn anew, and not loaded")
         outcomes = ["except where `reinitialize` matches"] * bool(upcycled)
@@ -106,6 +108,16 @@ def check_same_model(args: NeoXArgs, tokenizer: Tokenizer, start: Start) -> None
             before[key], now[key] = checkpoint.config[key], args.resolved()[key]
     if changes := differences(before, now, before | now):
         notice(f"the config changes the model in {checkpoint.path}: {changes}. To keep a value, set it in the config")
+
+
+def _check_future_heads(before: int, now: int, start: Start) -> None:
+    if before != now and not start.weights_only:
+        raise ConfigError(
+            f"{start.checkpoint.path} holds another model: mtp_heads was {before} and is now {now}. Restore that. "
+            "A new stage, with finetune: true and another `save`, may change it."
+        )
+    if before != now:
+        notice(f"{abs(now - before)} multi-token prediction head(s) are {'drawn anew' if now > before else 'dropped'}")
 
 
 def _remedy(before: dict[str, Any], now: dict[str, Any], upcycles: bool) -> str:
@@ -266,7 +278,7 @@ def state_source(args: NeoXArgs, model: LanguageModel, start: Start | None, stat
             stored = None
         elif start and name == SCORE_WEIGHT and start.checkpoint.shapes.get(name) != model.specs[name].sharding.shape:
             stored = None  # a fine-tune has added it
-        elif start and not stored and not (start.weights_only and model.specs[name].is_buffer):
+        elif start and not stored and not (start.weights_only and _may_be_new(name, model)):
             raise CheckpointError(f"{start.checkpoint.path} holds no {name}. To draw it anew, see `reinitialize`.")
 
         merges = (
@@ -294,6 +306,11 @@ def _fill_optimizer_state(checkpoint: Checkpoint | None, name: str, kind: str, s
             checkpoint.read_into(name, kind, shard)
         else:
             shard.data.zero_()
+
+
+def _may_be_new(name: str, model: LanguageModel) -> bool:
+    """In a fine-tune."""
+    return model.specs[name].is_buffer or name.startswith(MTP_PREFIX)
 
 
 def _is_drawn_anew(name: str, config: ModelConfig) -> bool:

@@ -51,7 +51,9 @@ def describe_run(job: Job, engine: Engine, kernels: KernelSelector, start: Start
     active = f" ({whole.active_parameter_count:,} active)" * bool(args.model.expert_counts)
     summary = {
         "model": f"{whole.parameter_count:,} parameters{active}: {layers} layers, width {args.model.hidden_size:,}, "
-        f"vocabulary {args.model.vocab_size:,}",
+        f"vocabulary {args.model.vocab_size:,}"
+        + f", {args.model.mtp_heads} multi-token prediction head(s)"
+        * bool(args.model.mtp_heads),
         **({"trained": trained} if args.adaptation.freezes else {}),
         "optimizer": _describe_optimizers(engine.optimizers, adapted),
         **({"average": _describe_ema(args)} if engine.average else {}),

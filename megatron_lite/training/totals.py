@@ -29,6 +29,8 @@ class MetricKind(IntEnum):
     """Divided by the number of its terms."""
     LOAD = 3
     """A vector, as it is: the tokens of each expert in the layer that its name numbers."""
+    RATIO = 4
+    """A sum, and a divisor of its own."""
 
 
 class Totals(NamedTuple):
@@ -79,6 +81,8 @@ class Sums:
         for (kind, name, _), total, terms in zip(self._agreed, sums, counts, strict=True):
             if terms and kind == MetricKind.LOAD:
                 loads[int(name)] = total
+            elif terms and kind == MetricKind.RATIO:
+                metrics[name] = total[0] / (total[1] or 1)
             elif terms:
                 metrics[name] = total[0] / {MetricKind.OBJECTIVE: divisor or 1, MetricKind.LAYER_LOSS: 1}.get(
                     kind, terms

@@ -187,7 +187,7 @@ class Reference:
             z_loss = (
                 self._args.loss.z_loss and self._args.loss.z_loss * logits.logsumexp(-1)[targets >= 0].square().sum()
             )
-            return float(loss.detach()), (loss + z_loss) * token_weight
+            return float(loss.detach()), (loss + z_loss + self._future_loss(x, batch)) * token_weight
         metrics: dict[str, Tensor] = {}
 
         def objective(output: ModelOutput) -> Tensor:
@@ -197,6 +197,18 @@ class Reference:
 
         weighted = self.model.head(x, replace(self._context(batch), loss=objective, loss_weight=token_weight))
         return float(metrics[self._objective.main_metric]), weighted
+
+    def _future_loss(self, x: Tensor, batch: Batch) -> Tensor:
+        """Multi-token prediction, from whole logits and from targets that are shifted here."""
+        head, config, total = self.model.head, self._args.model, x.new_zeros((), dtype=torch.float32)
+        assert head is not None
+        for ahead, future in enumerate(head.mtp or (), 1):
+            places = torch.arange(max(0, batch.tokens.shape[1] - 1 - ahead), device=x.device)
+            is_inside = batch.documents[:, places] == batch.documents[:, places + 1 + ahead]
+            logits = head.logits(future(head.norm(x))).float().unflatten(0, batch.tokens.shape)[:, places]
+            targets = batch.targets[:, places + ahead].where(is_inside, -1)
+            total = total + F.cross_entropy(logits.transpose(1, 2), targets, ignore_index=-1, reduction="sum")
+        return total * config.mtp_loss_weight / max(1, config.mtp_heads)
 
     @torch.no_grad()
     def _prepass(self, batches: list[Batch]) -> dict[str, Tensor]:

@@ -181,7 +181,7 @@ class _Costs:
         return sum(spec.sharding.numel for name, spec in self._whole.specs.items() if name.startswith(names))
 
     def _logit_bytes(self, length: int) -> int:
-        return 5 * 4 * length * self._whole.config.vocab_size
+        return 5 * 4 * length * self._whole.config.vocab_size * (1 + self._whole.config.mtp_heads)
 
 
 def _fit_layer(args: NeoXArgs, depth: int, device: torch.device) -> np.ndarray:

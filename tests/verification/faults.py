@@ -3,6 +3,7 @@
 import os
 import signal
 import time
+from dataclasses import replace
 
 import torch
 
@@ -15,6 +16,7 @@ from megatron_lite.parallel.tensor import TensorParallel
 from megatron_lite.training import batches, trainer
 from megatron_lite.training.engine.engine import Engine
 from megatron_lite.training.engine.weight_average import WeightAverage
+from megatron_lite.training.objectives import language_model
 from megatron_lite.training.optim import muon, optimizers
 from megatron_lite.verification import sizing
 
@@ -171,3 +173,12 @@ def rows_cut_at_the_start(patch):
 def average_lags(patch):
     update = WeightAverage.update
     patch.setattr(WeightAverage, "update", lambda self, share: update(self, 0.99 * share))
+
+
+def future_targets_cross_documents(patch):
+    shift = language_model.future_targets
+
+    def spoiled(batch, heads):
+        return shift(replace(batch, documents=torch.zeros_like(batch.documents)), heads)
+
+    patch.setattr(language_model, "future_targets", spoiled)

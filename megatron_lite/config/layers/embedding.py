@@ -54,3 +54,10 @@ class EmbeddingKeys(PositionKey):
     @property
     def mup_logit_factor(self) -> float:
         return 1 / (self.width_multiplier * self.mup_output_temp) if self.use_mup else 1.0
+
+    mtp_heads: Annotated[Count, SAME_FUNCTION] = 0
+    """Multi-token prediction: extra heads, of which the k-th predicts the token k places after the next one. Only
+    training uses them. A fine-tune may change their number."""
+
+    mtp_loss_weight: Annotated[AboveZero, SAME_FUNCTION, OnlyIf(lambda keys: keys.mtp_heads, "mtp_heads is 0")] = 0.3
+    """Adds this times the mean of those heads' losses to the objective. They are logged apart, as `train/mtp_loss`."""

@@ -21,7 +21,7 @@ from megatron_lite.utils.notices import notice
 
 def swap_tokenizer(checkpoint: Checkpoint, out: Path, tokenizer: Tokenizer, options: SwapOptions) -> Counter[str]:
     """Returns how many tokens' rows were copied, combined and sampled."""
-    config, stored = stored_model(checkpoint)
+    config, stored = stored_model(checkpoint, for_training=True)
     if (old_tokenizer := checkpoint.load_tokenizer()) is None:
         raise CheckpointError(f"{checkpoint.path} holds no tokenizer. Import the model again with --tokenizer")
     old, new = ({**each.settings.carried, **each.settings.generation} for each in (old_tokenizer, tokenizer))

@@ -1,4 +1,4 @@
-"""The schedules of the batch size and the sequence length."""
+"""The schedules of the batch size and the sequence length, and multi-token prediction."""
 
 from tests.keys.runs import metric, opened
 from tests.keys.table import Observation, row
@@ -16,6 +16,8 @@ LISTED = curriculum("fixed_discrete", difficulty=[2, 8], max_step=[3])
 OWN = "curriculum_learning.schedule_config"
 
 ROWS = [
+    row("mtp_heads", 1, metric("train/grad_norm")),
+    row("mtp_loss_weight", 1.0, metric("train/grad_norm"), {"mtp_heads": 1}),
     row("batch_size_schedule", [[2, 8]], metric("train/tokens")),
     row("curriculum_learning.enabled", False, LENGTHS, ROOT),
     row("curriculum_learning.curriculum_type", "seqlen", LENGTHS, ROOT, is_inert=True),
