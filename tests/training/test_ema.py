@@ -4,6 +4,7 @@ import json
 
 import pytest
 import torch
+import yaml
 from safetensors.torch import load_file
 
 import megatron_lite as ml
@@ -17,7 +18,7 @@ from megatron_lite.utils.notices import forget_notices, notices_so_far
 from tests.inference.conftest import task_folder  # noqa: F401
 from tests.inference.test_during_training import recorded, without_errors
 from tests.interop.models import run as verb
-from tests.support import series, train_here, train_on_ranks, write_config, write_corpus
+from tests.support import ROOT, TINY, series, train_here, train_on_ranks, write_config, write_corpus
 from tests.training.test_muon import BF16, EP2, PP2, TP2, zero
 from tests.verification.running import reports
 
@@ -186,6 +187,21 @@ def test_plan_counts_it(trunk):
 def test_mistakes_are_named(tmp_path, keys, message):
     with pytest.raises(ml.UserError, match=message):
         ml.load_config(write_config(tmp_path, **RUN | keys)).check_trainable(1)
+
+
+def test_a_stored_sample_with_muon_and_an_average_resumes(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write_corpus(tmp_path, documents=8)
+    first = Checkpoint.open(ROOT / "tests/checkpoint/samples/muon-and-ema")
+    keys = (
+        dict.fromkeys(TINY) | yaml.safe_load(first.config_files["run.yml"]) | {"optimizer": first.config["optimizer"]}
+    )
+    train_here(tmp_path, **keys | {"save": "unbroken"})
+    train_here(tmp_path, **keys | {"load": first.path, "log_dir": "resumed"})
+    last, unbroken = Checkpoint.open("saved"), Checkpoint.open("unbroken")
+    assert_is_mean(last, [first, last], [0.75] * 2)
+    name = "blocks.0.mlp.up.weight:0:momentum"
+    torch.testing.assert_close(last.read(name, "momentum"), unbroken.read(name, "momentum"), atol=1e-7, rtol=1e-3)
 
 
 @pytest.mark.slow
