@@ -4,7 +4,6 @@ import os
 from pathlib import Path
 
 import torch
-import torch.distributed as dist
 
 from megatron_lite import training
 from megatron_lite.checkpoint import Checkpoint
@@ -14,9 +13,8 @@ from megatron_lite.data import Tokenizer
 from megatron_lite.data import load_tokenizer as read_tokenizer
 from megatron_lite.data.documents import TokenDocuments, open_documents
 from megatron_lite.launch import launch
-from megatron_lite.launch.environment import prepare_environment
-from megatron_lite.launch.identity import Identity, given_identity
-from megatron_lite.launch.process_group import join_group, leave_group
+from megatron_lite.launch.alone import as_only_rank
+from megatron_lite.launch.identity import given_identity
 from megatron_lite.launch.rules import check_job
 from megatron_lite.model import Build, LanguageModel
 from megatron_lite.plugins.loading import without_plugin
@@ -25,6 +23,7 @@ from megatron_lite.surgery.saving import write_model
 from megatron_lite.training.job import with_vocabulary
 from megatron_lite.utils.errors import CheckpointError, ConfigError, TrainingError, UserError
 from megatron_lite.utils.notices import notice
+from megatron_lite.verification.coordinates import check_coordinates
 
 PathLike = str | os.PathLike[str]
 Device = str | torch.device
@@ -98,7 +97,10 @@ def train(config: NeoXArgs, nproc: int | None = None) -> None:
     """
     identity = given_identity() if nproc is None else None
     is_a_rank = identity is not None and identity.world_size > 1
-    if not is_a_rank and (local := _registered_here(config)):
+    if not is_a_rank and config.coordinates.coord_check:
+        if not check_coordinates(config, nproc):
+            raise TrainingError("the coordinate check failed, as shown above")
+    elif not is_a_rank and (local := _registered_here(config)):
         if nproc not in (None, 1):
             raise ConfigError(
                 f"new processes would not have the {local[0].kind} '{local[0].name}'. Register it in a file that you "
@@ -121,12 +123,6 @@ def _registered_here(config: NeoXArgs) -> list[Registration]:
 
 
 def _train_alone(config: NeoXArgs) -> None:
-    alone, before = Identity(0, 1, 0, 1), dict(os.environ)
-    check_job(config, alone.world_size, is_cluster_job=False)
-    try:
-        prepare_environment(alone, config.launch.env)
-        training.train(config, join_group(config.launch, alone, dist.HashStore()))
-    finally:
-        leave_group()
-        os.environ.clear()
-        os.environ.update(before)
+    check_job(config, 1, is_cluster_job=False)
+    with as_only_rank(config) as device:
+        training.train(config, device)

@@ -10,6 +10,8 @@ from collections.abc import Callable
 from megatron_lite.cli.options import add_config_arguments, config_from, world_size
 from megatron_lite.config import NeoXArgs
 
+_TRAIN = "megatron_lite.planning.warning:train"
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_config_arguments(parser)
@@ -30,6 +32,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 def start(arguments: argparse.Namespace, read_config: Callable[[], NeoXArgs]) -> int:
     from megatron_lite.launch import launch, prepare_job
+    from megatron_lite.launch.identity import given_identity
 
     def load_config() -> NeoXArgs:
         args, folder = read_config(), arguments.default_save
@@ -45,4 +48,11 @@ def start(arguments: argparse.Namespace, read_config: Callable[[], NeoXArgs]) ->
 
         prepare(args, ranks)
         return 0
-    return launch(load_config, arguments.nproc, program="megatron_lite.planning.warning:train")
+    identity = given_identity() if arguments.nproc is None else None
+    if identity is not None and identity.world_size > 1:  # the ranks report a mistake in the config once
+        return launch(load_config, None, _TRAIN)
+    if (args := load_config()).coordinates.coord_check:
+        from megatron_lite.verification.coordinates import check_coordinates
+
+        return 0 if check_coordinates(args, arguments.nproc) else 1
+    return launch(lambda: args, arguments.nproc, _TRAIN)

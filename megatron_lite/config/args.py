@@ -11,6 +11,7 @@ from megatron_lite.config import deepspeed_args, messages
 from megatron_lite.config.adaptation import AdaptationConfig
 from megatron_lite.config.checkpoint import CheckpointConfig
 from megatron_lite.config.conditions import asks_for_something, inert_keys
+from megatron_lite.config.coord_check import CoordCheckConfig
 from megatron_lite.config.data import DataConfig, TokenizerConfig
 from megatron_lite.config.inference import EvaluationConfig, GenerationConfig
 from megatron_lite.config.launch import LaunchConfig
@@ -49,6 +50,7 @@ SECTIONS: dict[str, type[Section]] = {
     "optimization": OptimizerConfig,
     "schedule": ScheduleConfig,
     "guards": GuardConfig,
+    "coordinates": CoordCheckConfig,
     "precision": PrecisionConfig,
     "kernels": KernelConfig,
     "layout": LayoutConfig,
@@ -95,6 +97,7 @@ class NeoXArgs:
     optimization: OptimizerConfig
     schedule: ScheduleConfig
     guards: GuardConfig
+    coordinates: CoordCheckConfig
     precision: PrecisionConfig
     kernels: KernelConfig
     layout: LayoutConfig

@@ -176,7 +176,6 @@ UNSUPPORTED = {
         f"zero_optimization.zero_quantized_{what}": Unsupported("ZeRO++", "Removing the key sends them unquantised")
         for what in ("gradients", "weights")
     },
-    "coord_check": Unsupported("the coordinate check", "Removing the key trains instead"),
     **dict.fromkeys(
         ("te_columnparallel", "te_fp8_mha", "te_layernorm_mlp", "te_mha", "te_rowparallel"), _TRANSFORMER_ENGINE
     ),

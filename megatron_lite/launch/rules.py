@@ -30,6 +30,11 @@ def remove_scratch(folder: str | None) -> None:
 
 
 def check_job(args: NeoXArgs, world_size: int, is_cluster_job: bool) -> None:
+    if args.coordinates.coord_check:
+        raise ConfigError(
+            "coord_check takes the place of the run, in one process. Give this config to `megatron-lite train` alone, "
+            "without srun, torchrun, --prepare-only or a sweep, or remove the key"
+        )
     expected = args.launch.global_num_gpus
     if expected not in (None, world_size):
         raise ConfigError(

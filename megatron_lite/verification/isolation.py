@@ -32,6 +32,7 @@ def isolated(args: NeoXArgs) -> NeoXArgs:
         keys |= {"load": load, "iteration": args.checkpoint.iteration}
     extra = {key: value for key, value in args.layout.deepspeed_extra_args.items() if key not in _DEEPSPEED_MONITORS}
     keys |= {"log_dir": str(_scratch_folder(args)), "deepspeed_extra_args": extra, "eval_iters": 0}
+    keys["coord_check"] = False
     return args.with_keys(**keys, eval_micro_batch_size=None, max_restarts=0, exit_duration_in_mins=None)
 
 

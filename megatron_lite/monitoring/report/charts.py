@@ -57,6 +57,7 @@ class Chart:
     x_ticks: dict[float, str] = field(default_factory=dict)
     marks: list[Mark] = field(default_factory=list)
     caption: str = ""
+    log_y: bool = False
 
     @property
     def is_curves(self) -> bool:

@@ -126,7 +126,9 @@ def _set_y_axis(axes: Axes, chart: Chart) -> None:
         high = max(settled) if max(settled) > low and max(len(line.x) for line in chart.lines) > 4 else high
     if chart.name.startswith(("train/learning_rate", "runtime/")) and high > 0:
         axes.set_ylim(0, 1.05 * high)
-    elif 0 < low < high / 100:  # as would one spike
+    elif chart.log_y or 0 < low < high / 100:  # as would one spike
+        if high < 10 * low:  # with less than a decade there would be no tick, and noise would look like a trend
+            low, high = (low * high / 10) ** 0.5, (low * high * 10) ** 0.5
         axes.set_yscale("log")
         axes.set_ylim(low / 1.2, high * 1.2)
         axes.yaxis.set_minor_locator(NullLocator())

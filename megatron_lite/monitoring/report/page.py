@@ -27,13 +27,10 @@ _HEAD = (
 def render_page(groups: list[RunGroup], losses: list[str], headline: list[Chart], others: list[Chart]) -> str:
     runs = [run for group in groups for run in group.runs]
     title = ", ".join(run.name for run in runs) if len(runs) <= 4 else f"{len(runs)} runs"
-    style = Markup(files(__package__).joinpath("style.css").read_text(encoding="utf-8"))
-    head = tag("head", Markup(_HEAD), tag("title", title), tag("style", style))
-    body = tag(
-        "body",
-        tag("h1", title),
+    return whole_page(
+        title,
         tag("nav", *map(_label, groups)),
-        _figures(headline) if headline or others else tag("p", "No step has been taken yet."),
+        figures(headline) if headline or others else tag("p", "No step has been taken yet."),
         *_ranking(groups, losses),
         *_other_charts(others),
         *_differences(groups),
@@ -41,7 +38,12 @@ def render_page(groups: list[RunGroup], losses: list[str], headline: list[Chart]
         _overview(runs),
         *(_details(run, is_open=len(runs) <= 2) for run in runs),
     )
-    return f"<!doctype html>\n{tag('html', head, body, lang='en')}\n"
+
+
+def whole_page(title: str, *parts: Markup) -> str:
+    style = Markup(files(__package__).joinpath("style.css").read_text(encoding="utf-8"))
+    head = tag("head", Markup(_HEAD), tag("title", title), tag("style", style))
+    return f"<!doctype html>\n{tag('html', head, tag('body', tag('h1', title), *parts), lang='en')}\n"
 
 
 def _label(group: RunGroup) -> Markup:
@@ -60,12 +62,12 @@ def _ranking(groups: list[RunGroup], losses: list[str]) -> Iterator[Markup]:
         yield tag("p", text, class_="note")
 
 
-def _figures(charts: list[Chart]) -> Markup:
-    figures = (
+def figures(charts: list[Chart]) -> Markup:
+    drawn = (
         tag("figure", tag("figcaption", chart.title), inline_svg(chart), tag("p", chart.caption, class_="note"))
         for chart in charts
     )
-    return tag("div", *figures, class_="charts")
+    return tag("div", *drawn, class_="charts")
 
 
 def _other_charts(charts: list[Chart]) -> Iterator[Markup]:
@@ -75,7 +77,7 @@ def _other_charts(charts: list[Chart]) -> Iterator[Markup]:
         sections[chart.name.partition("/")[0]].append(chart)
     for name, members in sections.items():
         yield tag("h2", name)
-        yield _figures(members)
+        yield figures(members)
 
 
 def _differences(groups: list[RunGroup]) -> Iterator[Markup]:

@@ -36,12 +36,12 @@ class Report:
         self._headline += [chart for name in self._losses for chart in comparison_charts(self._groups, name)]
 
     def write_page(self, path: Path) -> None:
-        _write_text(path, render_page(self._groups, self._losses, self._headline, self._others))
+        write_text(path, render_page(self._groups, self._losses, self._headline, self._others))
 
     def write_figures(self, folder: Path, formats: Sequence[str]) -> None:
-        _write_text(folder / "runs.csv", to_csv(result_rows(self._runs)))
+        write_text(folder / "runs.csv", to_csv(result_rows(self._runs)))
         for stem, chart in _by_file_name([*self._headline, *self._others]).items():
-            _write_text(folder / f"{stem}.csv", to_csv(chart.rows()))
+            write_text(folder / f"{stem}.csv", to_csv(chart.rows()))
             for file_format in formats:
                 with _writing(folder / f"{stem}.{file_format}") as scratch:
                     save_figure(chart, scratch, file_format)
@@ -60,7 +60,7 @@ def _by_file_name(charts: list[Chart]) -> dict[str, Chart]:
     return named
 
 
-def _write_text(path: Path, text: str) -> None:
+def write_text(path: Path, text: str) -> None:
     with _writing(path) as scratch:
         scratch.write_text(text, encoding="utf-8", errors="replace")
 
