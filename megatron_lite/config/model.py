@@ -11,7 +11,7 @@ from megatron_lite.config.conditions import OnlyIf, asks_for_something, inert_ke
 from megatron_lite.config.layers import registry
 from megatron_lite.config.layers.embedding import EmbeddingKeys
 from megatron_lite.config.layers.patterns import Entry, entry_list, keys_of
-from megatron_lite.config.layers.shared import SAME_FUNCTION
+from megatron_lite.config.layers.shared import SAME_FUNCTION, SharedKeys
 from megatron_lite.config.layers.spec import LayerSpec, SublayerSpec, layer_spec
 from megatron_lite.config.layers.sublayer import MixerConfig, SublayerConfig
 from megatron_lite.config.section import ONE_OR_MANY, KeyProblem, Positive
@@ -277,7 +277,8 @@ class ModelConfig(EmbeddingKeys):
                 "use_mup",
             )
         sizes = {key for key, value in self if value is None or type(value) is int} - ModelConfig.model_fields.keys()
-        for part in (self, *(each.config for each in self.sublayers)):
+        parts: list[SharedKeys] = [self, *(each.config for each in self.sublayers)]
+        for part in parts:
             if odd := [key for key in part.mup_width_keys or () if key not in sizes]:
                 nearest = nearest_key(odd[0], sizes)
                 advice = f"Did you mean '{nearest}'?" if nearest else "Name keys such as ffn_hidden_size"

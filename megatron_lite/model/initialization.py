@@ -45,7 +45,7 @@ class MethodInit:
     def deviation(self, shape: Shape) -> float:
         """Of the method's own values, before any truncation."""
         layers, width, sigma = self.config.num_layers, self.config.hidden_size, self.config.init_method_std
-        outputs, inputs = (max(1, size) for size in shape[-2:])
+        outputs, inputs = shape[-2:]
         return {
             "normal": sigma,
             "scaled_normal": sigma / math.sqrt(2 * layers),

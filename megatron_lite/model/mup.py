@@ -22,6 +22,11 @@ def with_mup(specs: Mapping[str, ParameterSpec], base: Mapping[str, ParameterSpe
             f"use_mup needs the same parameters at every width, but only one of hidden_size and mup_base_hidden_size "
             f"gives {odd[0]}. Let that layer's parameters grow in size, and not in number"
         )
+    if empty := [name for name, spec in base.items() if 0 in (*spec.shape, *(spec.sharding.parts or ()))]:
+        raise ConfigError(
+            f"at mup_base_hidden_size, {empty[0]} would have an empty part, as when not one head fits in that width. "
+            "Raise mup_base_hidden_size"
+        )
     # The logits are divided by the width multiplier. That makes the head like the embedding, so the two can be tied.
     return {name: _scaled(spec, base[name], name == "head.weight") for name, spec in specs.items()}
 
@@ -43,8 +48,8 @@ def adapters_with_mup(
 
 def _scaled(spec: ParameterSpec, base: ParameterSpec, is_vocabulary_head: bool) -> ParameterSpec:
     is_table = is_vocabulary_head or spec.role == "embedding"
-    inputs = 1.0 if is_table else spec.fan_in / max(1, base.fan_in)
-    outputs = spec.shape[-1] / base.shape[-1] if is_table else spec.fan_out / max(1, base.fan_out)
+    inputs = 1.0 if is_table else spec.fan_in / base.fan_in
+    outputs = spec.shape[-1] / base.shape[-1] if is_table else spec.fan_out / base.fan_out
     init = spec.init
     if isinstance(init, MethodInit) and isinstance(base.init, MethodInit):
         # A matrix that gives a few numbers must shrink faster, or its transpose would dominate the backward pass.

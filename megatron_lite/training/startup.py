@@ -82,6 +82,12 @@ def _point_out_settings(args: NeoXArgs) -> None:
                 f"'{sublayer.name}' does not set supports_context_parallel, so each context-parallel rank runs it on "
                 "whole sequences. The result is the same, but those layers save no memory or time"
             )
+    if (
+        args.model.width_multiplier != 1
+        and args.optimization.choice.family == "sgd"
+        and args.optimization.gradient_clipping
+    ):
+        notice("clipping makes SGD's steps depend on the width, even under muP. Set gradient_clipping: 0")
     for mixer in args.model.mixers if args.loss.document_masking else ():
         if not mixer.config.masks_documents:
             notice(f"document_masking works in '{mixer.name}' layers only if they stop at context.documents")

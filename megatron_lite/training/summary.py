@@ -10,6 +10,7 @@ import torch.distributed as dist
 
 from megatron_lite.checkpoint import Start
 from megatron_lite.config import NeoXArgs
+from megatron_lite.config.model import ModelConfig
 from megatron_lite.kernels import KernelSelector
 from megatron_lite.model import Build, LanguageModel
 from megatron_lite.model.adaptation import adapt, trained_count
@@ -55,6 +56,7 @@ def describe_run(job: Job, engine: Engine, kernels: KernelSelector, start: Start
         + f", {args.model.mtp_heads} multi-token prediction head(s)"
         * bool(args.model.mtp_heads),
         **({"trained": trained} if args.adaptation.freezes else {}),
+        **({"muP": _describe_mup(args.model)} if args.model.use_mup else {}),
         "optimizer": _describe_optimizers(engine.optimizers, adapted),
         **({"average": _describe_ema(args)} if engine.average else {}),
         "data": job.train.describe()
@@ -99,6 +101,15 @@ def _describe_batch(job: Job) -> str:
         f"{describe_sizes(budget.batches, 0, budget.steps)}, in micro-batches of {sizes.micro} x {sizes.dp_size} data "
         f"parallel; {budget.batches.amount(budget.steps, 'tokens'):,.0f} tokens in all{dropped}"
     )
+
+
+def _describe_mup(model: ModelConfig) -> str:
+    if model.width_multiplier == 1:
+        return "at the base width"
+    width = model.at_base_width().hidden_size
+    sizes = dict.fromkeys(each for layer in model.sublayers for each in layer.config.sizes_at(width).items())
+    base = ", ".join(f"{key} {size:,}" for key, size in (("hidden_size", width), *sizes))
+    return f"{model.width_multiplier:.4g} times as wide as the base model, which differs in: {base}"
 
 
 def _describe_validation(job: Job) -> str:

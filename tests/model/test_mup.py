@@ -89,6 +89,7 @@ def test_the_multipliers_mean_what_gpt_neox_says(keys, scale):
         ({"use_mup": True, "base_shapes_file": "shapes"}, "set mup_base_hidden_size"),
         ({"save_base_shapes": True}, "mup_base_hidden_size"),
         (WIDE | {"mup_base_hidden_size": 2}, "too narrow for 4 heads"),
+        (WIDE | {"attention_config": "mamba2", "mup_base_hidden_size": 16}, "not one head fits"),
         (WIDE | {"mup_width_keys": ["kv_lora_rnak"]}, "Did you mean 'kv_lora_rank'"),
         (WIDE | {"mup_width_keys": ["num_layers"]}, "not a size of a mixer or an FFN"),
         (WIDE | {"attention_config": [{"type": "global", "use_mup": False}]}, "set it at the top level"),
@@ -97,4 +98,4 @@ def test_the_multipliers_mean_what_gpt_neox_says(keys, scale):
 )
 def test_a_mistake_is_named(keys, words):
     with pytest.raises(ConfigError, match=words):
-        load_config([], SMALL | keys)
+        LanguageModel(Build(load_config([], SMALL | keys).model))

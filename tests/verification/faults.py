@@ -182,3 +182,10 @@ def future_targets_cross_documents(patch):
         return shift(replace(batch, documents=torch.zeros_like(batch.documents)), heads)
 
     patch.setattr(language_model, "future_targets", spoiled)
+
+
+def rates_without_mup(patch):
+    from megatron_lite.training.engine import engine
+
+    real = engine.param_groups
+    patch.setattr(engine, "param_groups", lambda *given: [each | {"lr_multiplier": 1.0} for each in real(*given)])

@@ -20,6 +20,8 @@ from megatron_lite.utils.errors import TrainingError
 from megatron_lite.utils.notices import logger, notice, say
 from megatron_lite.verification.coordinates.verdict import Coordinates
 
+_WATCHED_LENGTH = 128  # the logits of these are kept whole
+
 
 def measure(args: NeoXArgs, device: torch.device, repeat: int) -> dict[str, Coordinates]:
     """By the activation's name. If training diverges, the steps from there on are NaN."""
@@ -33,7 +35,7 @@ def measure(args: NeoXArgs, device: torch.device, repeat: int) -> dict[str, Coor
         with _quietly():
             trainer = stack.enter_context(open_trainer(args, device, lambda: None))
         job, model = trainer.job, trainer.engine.model
-        tokens = torch.tensor(job.train.rows(0, job.sizes.micro).tokens[:, :-1], device=device)
+        tokens = torch.tensor(job.train.rows(0, job.sizes.micro).tokens[:, :-1][:, :_WATCHED_LENGTH], device=device)
         first = _activations(model, tokens)
         found = {name: Coordinates(*np.full((2, job.total_steps + 1), math.nan)) for name in first}
         for step in range(job.total_steps + 1):

@@ -21,7 +21,7 @@ from megatron_lite.verification.isolation import isolated
 from megatron_lite.verification.sizing import Sizing
 
 STEPS = 4
-_FEWEST_LAYERS, _MOST_ROWS, _LONGEST = 2, 4, 128
+_FEWEST_LAYERS, _MOST_ROWS, _MOST_TOKENS = 2, 4, 2048
 _NARROWEST = 64
 _WARMUP = 25  # at the peak rate, activations can multiply with each step, which magnifies chance differences
 _BYTES_PER_PARAMETER = 16  # the weight, its gradient and two moments
@@ -57,6 +57,7 @@ def _in_one_process(args: NeoXArgs) -> NeoXArgs:
     """In fp32 and without dropout, as the first steps of a warm-up."""
     unset = [key for section in (LayoutConfig, PrecisionConfig, ScheduleConfig) for key in section.model_fields]
     unset += [*args.run.budget_keys, "load", "iteration", "finetune", "reinitialize", "compile", "kahan_summation"]
+    unset += ["batch_size_schedule", "curriculum_learning", "ema_decay", "ema_half_life"]
     unset += ["zero_stage", "loss_scale", "loss_scale_window", "hysteresis", "min_scale"]  # copies of those keys
     keys: dict[str, Any] = {"train_iters": STEPS, "lr_decay_style": "constant", "warmup_iters": _WARMUP}
     keys |= {"train_batch_size": None, "batch_size": None, "gradient_accumulation_steps": 1}
@@ -68,11 +69,12 @@ def _in_one_process(args: NeoXArgs) -> NeoXArgs:
 
 
 def _shrunk(args: NeoXArgs) -> NeoXArgs:
-    """One layer of each kind, and short samples. Neither changes how anything grows with the width."""
+    """One layer of each kind, and a small batch. Neither changes how anything grows with the width."""
     model = args.model
     firsts = {model.first_like(depth) for depth in range(model.num_layers)}
     by_need = sorted(range(model.num_layers), key=lambda depth: depth not in firsts)
-    sizes = BatchSizes(_MOST_ROWS, 1, 1, min(_LONGEST, args.batch_sizes(1).seq_length))
+    length = min(_MOST_TOKENS, args.batch_sizes(1).seq_length)  # a shorter one would cut the answers off conversations
+    sizes = BatchSizes(min(_MOST_ROWS, _MOST_TOKENS // length), 1, 1, length)
     return Sizing(sorted(by_need[: max(_FEWEST_LAYERS, len(firsts))]), sizes, sizes.micro, "cpu").apply(args)
 
 

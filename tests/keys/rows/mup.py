@@ -1,7 +1,7 @@
 """muP and its coordinate check."""
 
 from tests.keys.rows.model import LOGITS
-from tests.keys.table import row, rows
+from tests.keys.table import ShownBy, row, rows
 
 MUP = {"use_mup": True, "mup_base_hidden_size": 8}
 
@@ -17,4 +17,8 @@ ROWS = [
         MUP,
     ),
     row("mup_rp_embedding_mult", 2, LOGITS, {"pos_emb": "learned"}),
+    *(
+        ShownBy(key, "tests/verification/test_coordinates.py::test_the_command_writes_a_page_and_nothing_else")
+        for key in ("coord_check", "coord_check_widths")
+    ),
 ]
