@@ -47,7 +47,7 @@ def run(arguments: argparse.Namespace) -> None:
     def in_detail(row: int) -> dict[str, Any]:
         runs = groupby(zip(batch.is_trained[row], batch.tokens[row], strict=True), key=itemgetter(0))
         spans = [{"trained": is_trained, key: show([token for _, token in run])} for is_trained, run in runs]
-        return {"sample": batch.first_sample + row, "source": batch.sources[row], "spans": spans}
+        return {"sample": batch.samples[row], "source": batch.sources[row], "spans": spans}
 
     def whole(row: int) -> Any:
         if not (arguments.text and batch.has_labels[row]):

@@ -24,8 +24,7 @@ from megatron_lite.config.neox_keys import (
     HINTS,
     MIRRORS,
     OLDER_EXPERT_KEYS,
-    POST_TRAINING,
-    POST_TRAINING_OBJECTIVES,
+    ONLINE_LEARNING,
     UNSUPPORTED,
     unsupported_feature,
 )
@@ -33,6 +32,8 @@ from megatron_lite.config.objectives import LANGUAGE_MODEL, objective_names, sco
 from megatron_lite.config.older_keys import DEEPSPEED_KEYS, OLDER, in_current_spelling
 from megatron_lite.config.optimization import GuardConfig, LossConfig, OptimizerConfig
 from megatron_lite.config.precision import KernelConfig, PrecisionConfig
+from megatron_lite.config.preference_checks import check_preference_files, check_preference_run
+from megatron_lite.config.preferences import PreferenceConfig
 from megatron_lite.config.reader import Setting
 from megatron_lite.config.schedule import BatchConfig, BatchSizes, RunConfig, ScheduleConfig
 from megatron_lite.config.schedule_check import check_curriculum, check_float8_lengths
@@ -47,6 +48,7 @@ SECTIONS: dict[str, type[Section]] = {
     "batch": BatchConfig,
     "run": RunConfig,
     "loss": LossConfig,
+    "preferences": PreferenceConfig,
     "optimization": OptimizerConfig,
     "schedule": ScheduleConfig,
     "guards": GuardConfig,
@@ -94,6 +96,7 @@ class NeoXArgs:
     batch: BatchConfig
     run: RunConfig
     loss: LossConfig
+    preferences: PreferenceConfig
     optimization: OptimizerConfig
     schedule: ScheduleConfig
     guards: GuardConfig
@@ -243,6 +246,7 @@ class NeoXArgs:
         with self.explaining():
             if self.optimization.optimizer is None:
                 raise KeyProblem("it is not set; add `optimizer: {type: Adam, params: {lr: 6e-4}}`", "optimizer")
+            check_preference_run(self.data, self.batch, self.loss, self.batch_sizes(world_size))
             if not self.run.budget_keys:
                 raise KeyProblem("the run has no length; set it", "train_iters")
             check_float8_lengths(self.batch, self.precision, self.layout, micro)
@@ -271,6 +275,7 @@ class NeoXArgs:
     def _check_sections_agree(self) -> None:
         check_keys(self._sections.values())
         check_curriculum(self.batch, self.loss)
+        check_preference_files(self.data, self.loss.train_impl)
         optimizer = self.optimization.optimizer
         if optimizer and self.schedule.min_lr > optimizer.params.lr:
             raise KeyProblem("min_lr is above the peak learning rate; lower it", "min_lr", "optimizer")
@@ -335,7 +340,7 @@ def _explaining(settings: Mapping[str, Setting]) -> Iterator[None]:
 
 
 def _is_unsupported_objective(name: str) -> bool:
-    return name in POST_TRAINING_OBJECTIVES and name not in objective_names()
+    return name == "reinforce" and name not in objective_names()
 
 
 def _key_problems(settings: Mapping[str, Setting]) -> list[str]:
@@ -345,7 +350,7 @@ def _key_problems(settings: Mapping[str, Setting]) -> list[str]:
     refused: dict[str, list[str]] = {}
     for key, setting in settings.items():
         if key == "train_impl" and _is_unsupported_objective(str(setting.value).lower()):
-            refused.setdefault(str(POST_TRAINING.refusal(setting.value)), []).append(key)
+            refused.setdefault(str(ONLINE_LEARNING.refusal(setting.value)), []).append(key)
         if key in ours or key in HINTS or key in MIRRORS:
             continue
         if (unsupported := unsupported_feature(key)) is None:

@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from megatron_lite.config.conditions import EVALUATES, MAY_RESUME, OnlyIf, never
+from megatron_lite.config.preferences import Paths, PreferenceFiles
 from megatron_lite.config.section import ONE_OR_MANY, FilePath, KeyProblem, NonNegative, Positive, Section
 
 Split = Literal["train", "valid", "test"]
@@ -25,7 +26,6 @@ TokenizerType = Literal[
     "GPT2BPETokenizer", "HFTokenizer", "HFGPT2Tokenizer", "SPMTokenizer", "TiktokenTokenizer", "CharLevelTokenizer"
 ]
 
-Paths = Annotated[tuple[FilePath, ...] | None, ONE_OR_MANY]
 Weights = Annotated[tuple[NonNegative, ...] | None, ONE_OR_MANY]
 SetName = Annotated[str, BeforeValidator(lambda name: _checked_name(name))]
 
@@ -95,7 +95,7 @@ class DataStage(Section):
         return self
 
 
-class DataConfig(Section):
+class DataConfig(PreferenceFiles):
     data_path: FilePath | None = None
     """One dataset, which `split` divides: the prefix of a `.bin`/`.idx` pair, or a file, folder, glob or URL of token
     files or of raw data, which is tokenised once and cached. With no data key at all, the demo corpus is used."""
@@ -209,7 +209,7 @@ class DataConfig(Section):
     @model_validator(mode="after")
     def _check_lists(self) -> Self:
         for split in SPLITS:
-            key, paths, weights = f"{split}_data_paths", self.paths(split), self.weights(split)
+            key, paths, weights = self.paths_key(split), self.paths(split), self.weights(split)
             if paths and self.data_path is not None:
                 raise KeyProblem(f"data_path and {key} exclude each other. Keep one of them", "data_path", key)
             for other in (f"{split}_data_weights", f"{split}_label_data_paths"):
@@ -247,7 +247,10 @@ class DataConfig(Section):
         return self.split_fractions[SPLITS.index(split)] > 0 if is_divided else bool(self.paths(split))
 
     def paths(self, split: Split) -> tuple[str, ...]:
-        return getattr(self, f"{split}_data_paths") or ()
+        return self.listed(self.paths_key(split))
+
+    def paths_key(self, split: Split) -> str:
+        return f"pos_{split}_data_paths" if self.listed(f"pos_{split}_data_paths") else f"{split}_data_paths"
 
     def weights(self, split: Split) -> tuple[float, ...]:
         return getattr(self, f"{split}_data_weights") or (1.0,) * len(self.paths(split))

@@ -44,6 +44,7 @@ _HINTS_BY_REASON = {
     "`requeue` brings a preempted job back": "adlr_autoresume adlr_autoresume_interval",
     "the scaling cancels out": "apply_query_key_layer_scaling",
     "softmax always runs in fp32": "attention_softmax_in_fp32",
+    "log-probabilities are always in fp32": "dpo_fp32 kto_fp32",
     "the router always runs in fp32": "moe_lbl_in_fp32",
     "checksums verify every checkpoint": "checkpoint_validation_with_forward_pass",
     "one thread reads the memory-mapped data ahead": "num_workers",
@@ -73,10 +74,9 @@ OLDER_EXPERT_KEYS = {
 # The key that switches each of these features on is refused, so its options never apply.
 _OPTIONS_BY_FEATURE = {
     "Comet": "comet_experiment comet_experiment_name comet_others comet_project comet_tags comet_workspace",
-    "DPO, KTO and REINFORCE": """
-        dpo_beta dpo_fp32 dpo_reference_free fp32_reinforce kl_div_beta kl_impl kto_beta kto_desirable_weight kto_fp32
-        kto_undesirable_weight online_dataserver_ips online_dataserver_ports precompute_model_name
-        reinforce_leave_one_out weight_server_port""",
+    "REINFORCE": """
+        fp32_reinforce kl_div_beta kl_impl online_dataserver_ips online_dataserver_ports reinforce_leave_one_out
+        weight_server_port""",
     "gMLP": "gmlp_attn_dim",
     "the gradient noise scale": "gradient_noise_scale_cpu_offload gradient_noise_scale_n_batches",
     "the experts of GPT-NeoX's older releases": " ".join(
@@ -138,9 +138,8 @@ class Unsupported(NamedTuple):
 _TRANSFORMER_ENGINE = Unsupported(
     "Transformer Engine", "Removing the key trains its layers in `precision`, without float8; see `float8_recipe`"
 )
-POST_TRAINING_OBJECTIVES = ("dpo", "kto", "rm", "reinforce")
-POST_TRAINING = Unsupported(
-    "DPO, KTO, REINFORCE and reward models", "Without its keys, a run trains on the next token instead"
+ONLINE_LEARNING = Unsupported(
+    "online reinforcement learning (REINFORCE)", "train_impl: dpo and kto learn from preferences in files instead"
 )
 
 UNSUPPORTED = {
@@ -148,7 +147,6 @@ UNSUPPORTED = {
     "autotuning": Unsupported("DeepSpeed's autotuner", "Removing the key trains instead; `plan` compares layouts"),
     "compression_training": Unsupported("DeepSpeed's compression", OTHER_MODEL),
     "data_efficiency": Unsupported("DeepSpeed's data sampling and token dropping", OTHER_TRAINING),
-    "dataset_impl": POST_TRAINING._replace(off="gpt2"),
     "deepspeed": Unsupported("training without DeepSpeed", SAME_RESULT, True),
     "elasticity": Unsupported("elastic batch sizes", "Set `train_batch_size` in its place, which fixes the batch"),
     "flops_profiler": Unsupported("DeepSpeed's FLOPs profiler", f"{SAME_RESULT}; see `profile`"),
@@ -160,6 +158,10 @@ UNSUPPORTED = {
         "the experts of GPT-NeoX's older releases", "`moe_num_experts` gives today's, which are another model", 1
     ),
     "opt_pos_emb_offset": Unsupported("OPT's position offset", OTHER_MODEL, 0),
+    "precompute_model_name": Unsupported(
+        "reference log-probabilities from files",
+        "Removing the key computes them from the weights in `load`, which changes nothing if they came from there",
+    ),
     "reset_attention_mask": Unsupported("resetting attention alone", _DOCUMENTS),
     "reset_position_ids": Unsupported("resetting positions alone", _DOCUMENTS),
     "save_base_shapes": Unsupported(
@@ -179,21 +181,11 @@ UNSUPPORTED = {
     **dict.fromkeys(
         ("te_columnparallel", "te_fp8_mha", "te_layernorm_mlp", "te_mha", "te_rowparallel"), _TRANSFORMER_ENGINE
     ),
-    **{
-        name.format(split): POST_TRAINING
-        for name in (
-            *("pos_{}_data_paths", "pos_{}_label_data_paths", "neg_{}_data_paths", "neg_{}_label_data_paths"),
-            "{}_reward_data_paths",
-        )
-        for split in ("train", "valid", "test")
-    },
 }
 """Features that are refused by name when they are switched on."""
 
 UNSUPPORTED_FAMILIES = {
     "comet_": UNSUPPORTED["use_comet"],
-    "dpo_": POST_TRAINING,
-    "kto_": POST_TRAINING,
     "rpe_": Unsupported("T5's relative positions", OTHER_MODEL),
     "te_": _TRANSFORMER_ENGINE,
 }

@@ -5,7 +5,7 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, field_validator, model_validator
 
 from megatron_lite.config.conditions import EVALUATES, HOLDS_OUT, OnlyIf
-from megatron_lite.config.objectives import FOR_A_LANGUAGE_MODEL, LANGUAGE_MODEL, objective_names
+from megatron_lite.config.objectives import LANGUAGE_MODEL, PREFERENCE_DATA, ExampleKind, objective_names
 from megatron_lite.config.optimizers import OptimizerChoice
 from megatron_lite.config.schedule import Period, parse_period
 from megatron_lite.config.section import ONE_OR_MANY, Count, KeyProblem, NonNegative, PositiveOrOff, Section
@@ -14,24 +14,36 @@ ParameterKind = Literal["embedding", "head", "matrix", "router", "norm", "bias",
 
 
 _DECAYS = OnlyIf(lambda keys: keys.weight_decay, "weight_decay is 0")
+_PREDICTS = OnlyIf(lambda keys: keys.train_impl != "rm", "a reward model predicts no tokens")
+_HAS_Z_LOSS = OnlyIf(lambda keys: keys.train_impl in (LANGUAGE_MODEL, "rm"), "train_impl is another objective")
 _AVERAGES = OnlyIf(lambda keys: keys.keeps_ema, "neither ema_decay nor ema_half_life is set")
 
 
 class LossConfig(Section):
     train_impl: str = LANGUAGE_MODEL
-    """The objective: `normal` is next-token prediction. A plugin can add others."""
+    """The objective: `normal` is next-token prediction, and `dpo`, `kto` and `rm` learn from preferences. A plugin
+    can add others."""
 
-    eod_mask_loss: bool = False
+    eod_mask_loss: Annotated[bool, _PREDICTS] = False
     """Leave out of the loss the positions whose input is the end-of-document token."""
 
-    masked_target_ids: Annotated[tuple[Count, ...], ONE_OR_MANY] = ()
+    masked_target_ids: Annotated[tuple[Count, ...], ONE_OR_MANY, _PREDICTS] = ()
     """Leave out of the loss the positions whose target is one of these ids."""
 
     document_masking: bool = False
     """Keep the documents of a packed row apart: attention does not cross a boundary, and Mamba starts afresh there."""
 
-    z_loss: Annotated[NonNegative, FOR_A_LANGUAGE_MODEL] = 0.0
-    """Adds this times the squared log-sum-exp of the logits to the objective. It is logged apart, as `train/z_loss`."""
+    z_loss: Annotated[NonNegative, _HAS_Z_LOSS] = 0.0
+    """Adds this times the squared log-sum-exp of the logits to the objective. It is logged apart, as `train/z_loss`.
+    For a reward model, it weighs the squared rewards."""
+
+    @property
+    def examples(self) -> ExampleKind | None:
+        return PREFERENCE_DATA.get(self.train_impl)
+
+    @property
+    def sequences_per_sample(self) -> int:
+        return self.examples.sequences if self.examples else 1
 
     @field_validator("train_impl")
     @classmethod

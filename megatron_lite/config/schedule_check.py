@@ -6,11 +6,9 @@ from megatron_lite.config.precision import FLOAT8_ALIGNMENT, PrecisionConfig
 from megatron_lite.config.schedule import BatchConfig
 from megatron_lite.config.section import KeyProblem
 
-_ON_WHOLE_RESPONSES = ("dpo", "kto", "rm")
-
 
 def check_curriculum(batch: BatchConfig, loss: LossConfig) -> None:
-    if batch.curriculum_learning and loss.train_impl in _ON_WHOLE_RESPONSES:
+    if batch.curriculum_learning and loss.examples:
         raise KeyProblem(
             f"{loss.train_impl} judges whole responses, and a curriculum would cut their ends off; remove it",
             *("curriculum_learning", "train_impl"),

@@ -7,10 +7,12 @@ from itertools import accumulate, product
 from typing import Any
 
 from megatron_lite.config.data import SPLITS, DataConfig, Split
+from megatron_lite.config.objectives import ExampleKind
 from megatron_lite.data.fixed_set import FixedSet
 from megatron_lite.data.mix import Mix
 from megatron_lite.data.opening import open_demo_source, open_source
 from megatron_lite.data.plan import new_plan, read_plan, resumed_plan
+from megatron_lite.data.preferences.opening import ExampleOpener
 from megatron_lite.data.samples import Packing, Samples
 from megatron_lite.data.source import Source
 from megatron_lite.data.stream import SampleStream
@@ -88,9 +90,7 @@ class Corpus:
 
     def check_files(self) -> None:
         """Refuse to go on if a token file has changed since it was opened. Costs one `stat` for each file."""
-        token_files = [
-            file for source in self._all_sources for file in (source.file, source.labels) if file is not None
-        ]
+        token_files = [file for source in self._all_sources for file in source.token_files]
         for file in dict.fromkeys(file for token_file in token_files for file in token_file.files):
             file.check_name()
 
@@ -147,9 +147,21 @@ class Corpus:
 
 
 def open_corpus(
-    data: DataConfig, tokenizer: Tokenizer, *, seq_length: int, vocab_size: int, seed: int, validates: bool = True
+    data: DataConfig,
+    tokenizer: Tokenizer,
+    *,
+    seq_length: int,
+    vocab_size: int,
+    seed: int,
+    validates: bool = True,
+    examples: ExampleKind | None = None,
 ) -> Corpus:
-    """Open and check every dataset, tokenising raw ones. `vocab_size` is the model's, and `seed` the run's."""
+    """Open and check every dataset, tokenising raw ones. `vocab_size` is the model's, and `seed` the run's.
+
+    With `examples`, each sample of the three splits is one example of that kind.
+    """
+    preferences = examples and ExampleOpener(examples, data, tokenizer, vocab_size, seq_length)
+    pack_impl = "unpacked" if examples else data.pack_impl
 
     @cache
     def opened(name: str, labels: bool = False, own_labels: bool = True) -> Source:
@@ -164,11 +176,11 @@ def open_corpus(
         entries = zip(data.paths(split), data.label_paths(split), data.weights(split), *stages, strict=True)
         return [
             replace(
-                with_labels(name, labels),
+                preferences.listed(split, entry) if preferences else with_labels(name, labels),
                 weight=weight,
                 stage_weights=tuple(own / sum(stage) for own, stage in zip(later, stages, strict=True)),
             )
-            for name, labels, weight, *later in entries
+            for entry, (name, labels, weight, *later) in enumerate(entries)
             if weight > 0 or any(later) or data.weight_by_num_documents
         ]
 
@@ -176,7 +188,9 @@ def open_corpus(
     if data.is_demo:
         sources = _divide(open_demo_source(data, tokenizer, vocab_size), data.split_fractions)
     elif data.data_path is not None:
-        sources = _divide(opened(data.data_path), data.split_fractions)
+        sources = _divide(
+            preferences.raw(data.data_path) if preferences else opened(data.data_path), data.split_fractions
+        )
     else:
         sources = {split: _weigh(listed(split), data) for split in SPLITS}
         _point_out_shared_files(sources["train"], sources["valid"] + sources["test"])
@@ -184,10 +198,10 @@ def open_corpus(
     for name, source in sets.items():
         if source.name in {each.name for each in sources["train"]}:
             notice(f"the validation set '{name}' is {source.name}, which training reads too")
-    if data.pack_impl == "packed":
+    if pack_impl == "packed":
         _point_out_ready_rows(sources["train"], seq_length)
     seed = seed if data.data_seed is None else data.data_seed
-    packing = Packing(seq_length, data.pack_impl, data.allow_chopped, vocab_size, tokenizer.eod_id)
+    packing = Packing(seq_length, pack_impl, data.allow_chopped, vocab_size, tokenizer.eod_id)
     return Corpus(data, sources, sets, packing, seed % 2**32)
 
 

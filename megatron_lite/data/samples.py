@@ -107,7 +107,7 @@ class Samples:
         return before + samples * len(order.documents) / len(order.shuffle) / int(self._usable.sum())
 
     def point_out_long_documents(self) -> None:
-        lengths, longest = self.source.file.lengths, self._packing.seq_length + 1
+        lengths, longest = self.source.lengths, self._packing.seq_length + 1
         if self._packing.pack_impl != "packed" and (too_long := int((lengths > longest).sum())):
             fate = "cut to that length" if self._packing.allow_chopped else "left out"
             if self._packing.allow_chopped and (unusable := int((~self._usable[lengths > longest]).sum())):
@@ -217,7 +217,7 @@ class Samples:
     def _usable(self) -> np.ndarray:
         """Which documents are read, in the modes that keep them whole."""
         lengths, name, longest = self.source.file.lengths, self.source.name, self._packing.seq_length + 1
-        usable = (lengths > 0) & (self._packing.allow_chopped | (lengths <= longest))
+        usable = self.source.usable(self._packing.seq_length, self._packing.allow_chopped)
         if usable.any() and self._packing.pack_impl == "best_fit":
             usable &= (lengths <= longest) | (self._trained_tokens > 0)
         if not usable.any():

@@ -27,6 +27,19 @@ class Source:
     stage_weights: tuple[float, ...] = ()
     inert_keys: Mapping[str, str] = field(default_factory=dict)  # with the reason why each made no difference
 
+    @property
+    def lengths(self) -> np.ndarray:
+        """The tokens that each document needs of a sample."""
+        return self.file.lengths
+
+    @property
+    def token_files(self) -> list[TokenFile]:
+        return [file for file in (self.file, self.labels) if file is not None]
+
+    def usable(self, seq_length: int, allow_chopped: bool) -> np.ndarray:
+        """Which documents are read, where they stay whole."""
+        return (self.lengths > 0) & (allow_chopped | (self.lengths <= seq_length + 1))
+
     def part(self, file: TokenFile) -> Self:
         """This source, narrowed to some of its tokens."""
         if file.span == self.file.span:

@@ -22,6 +22,7 @@ class SampleStream:
         self.start, self.consumed = plan.start, plan.consumed
         self.samples = samples
         self._plan, self._packing = plan, packing
+        self.sources, self.seq_length, self.eod_id = sources, packing.seq_length, packing.eod_id
         self.paths = [source.name for source in sources]
         self.has_labels = [source.labels is not None for source in sources]
         self.names = _short_names(self.paths)
@@ -38,17 +39,26 @@ class SampleStream:
 
     def rows(self, first: int, count: int) -> Rows:
         """Samples `first` to `first + count - 1`."""
-        plan, seq_length = self._plan, self._packing.seq_length
-        if first < plan.start:
+        rows = blank_rows(count, self.seq_length)
+        for row in range(count):
+            dataset, position = self._locate(first + row)
+            dataset.read_into(rows, row, position)
+        return rows
+
+    def document(self, sample: int) -> tuple[Source, int]:
+        """The dataset of a sample, and the number in it of the sample's first document."""
+        dataset, position = self._locate(sample)
+        order, number = dataset.locate(position)
+        return dataset.source, int(order.documents[order.starts[number, 0]])
+
+    def _locate(self, sample: int) -> tuple[Samples, int]:
+        if sample < self.start:
             raise DataError(
-                f"Sample {first:,} was read before the data was changed at sample {plan.start:,}. "
+                f"Sample {sample:,} was read before the data was changed at sample {self.start:,}. "
                 "To see it, use the config and a checkpoint from before that change."
             )
-        rows = blank_rows(count, seq_length)
-        for row in range(count):
-            dataset, position = self._mix.locate(first + row)
-            self._datasets[dataset].read_into(rows, row, position)
-        return rows
+        dataset, position = self._mix.locate(sample)
+        return self._datasets[dataset], position
 
     def datasets(self, first: int, count: int) -> np.ndarray:
         """For each of those samples, the index of its dataset in `names`."""
@@ -91,7 +101,7 @@ class SampleStream:
         return "; ".join(parts)
 
     def describe_data(self, *more: str) -> str:
-        sources = [dataset.source for dataset in self._datasets]
+        sources = self.sources
         documents, tokens = sum(len(s.file) for s in sources), sum(s.file.token_count for s in sources)
         origin = sources[0].name if len(sources) == 1 else f"a blend of {len(sources)} datasets"
         return f"{origin} ({', '.join([f'{documents:,} documents', f'{tokens:,} tokens', *more])})"

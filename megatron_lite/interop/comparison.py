@@ -63,14 +63,15 @@ def _our_logits(config: ModelConfig, weights: Weights, tokens: Tensor) -> Tensor
 @torch.no_grad()
 def _their_logits(folder: Path, config: Any, model_class: Any, tokens: Tensor) -> Tensor:
     transformers = import_transformers("comparing the logits (--no-check skips that)")
-    model, report = (model_class or transformers.AutoModelForCausalLM).from_pretrained(
-        folder,
-        config=config,
-        generation_config=transformers.GenerationConfig(),
-        dtype=torch.float32,
-        trust_remote_code=False,
-        output_loading_info=True,
+    model_class, generation = model_class or transformers.AutoModelForCausalLM, transformers.GenerationConfig()
+    model = load_their_model(folder, model_class, config=config, generation_config=generation)
+    return model(tokens, use_cache=False, logits_to_keep=COMPARED_TOKENS).logits[0, -COMPARED_TOKENS:]
+
+
+def load_their_model(folder: Path, model_class: Any, **options: Any) -> Any:
+    model, report = model_class.from_pretrained(
+        folder, dtype=torch.float32, trust_remote_code=False, output_loading_info=True, **options
     )
     if missing := sorted(report["missing_keys"]):
         raise CheckpointError(f"transformers finds no {missing[0]} in the model, so nothing was written")
-    return model(tokens, use_cache=False, logits_to_keep=COMPARED_TOKENS).logits[0, -COMPARED_TOKENS:]
+    return model

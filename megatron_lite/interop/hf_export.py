@@ -10,12 +10,14 @@ from torch import Tensor
 from megatron_lite.checkpoint import Checkpoint
 from megatron_lite.checkpoint.model import stored_model
 from megatron_lite.interop.architectures import architecture_of, exported_form
+from megatron_lite.interop.classifier import THEIR_SCORE_WEIGHT, classifier_class, classifier_keys, compare_scores
 from megatron_lite.interop.comparison import compare_logits
 from megatron_lite.interop.folding import Folding
 from megatron_lite.interop.hf_output import SHARD_BYTES, in_dtype, write_export
 from megatron_lite.interop.layers import Inexpressible, Keys
 from megatron_lite.interop.names import weight_mappings
 from megatron_lite.model import Build, LanguageModel
+from megatron_lite.model.stack import SCORE_WEIGHT
 from megatron_lite.utils.errors import ConfigError
 from megatron_lite.utils.notices import notice
 
@@ -36,8 +38,11 @@ def export_model(
         )
     folding = Folding(config)
     config, stored = folding.plain, folding.fold(stored)
+    scores = config.score_head_size
+    backbone = config.with_keys(score_head_size=0) if scores else config
     try:
-        family, form = architecture_of(config), exported_form(config)
+        family, form = architecture_of(backbone), exported_form(backbone)
+        class_name = classifier_class(family.model_type) if scores else family.class_name
     except Inexpressible as error:
         raise ConfigError(
             f"{checkpoint.path} fits no class of transformers: {error}. "
@@ -49,6 +54,8 @@ def export_model(
             "with its epsilon set to the square of rms_norm_epsilon"
         )
     keys, specs, converted = family.their_keys(form), LanguageModel(Build(config)).specs, in_dtype(stored, dtype)
+    if scores:
+        keys |= {"architectures": [class_name]} | classifier_keys(checkpoint, scores)
 
     def weights(name: str) -> Tensor:
         """A router's selection bias stays in fp32, there as here: rounding it would choose other experts."""
@@ -56,16 +63,19 @@ def export_model(
 
     def tensors() -> Iterator[tuple[str, Tensor]]:
         for mapping in weight_mappings(family.table(form), form):
-            values = weights(mapping.ours) if mapping.ours in specs else torch.zeros(mapping.sharding.shape)
-            yield from mapping.to_theirs(values).items()
+            if not (scores and mapping.ours == "head.weight"):
+                values = weights(mapping.ours) if mapping.ours in specs else torch.zeros(mapping.sharding.shape)
+                yield from mapping.to_theirs(values).items()
+        if scores:
+            yield THEIR_SCORE_WEIGHT, weights(SCORE_WEIGHT)
 
-    compare = partial(compare_logits, folding.trained, folding.unfold(weights)) if check else None
-    write_export(checkpoint, out, keys, weights, tensors(), compare, shard_bytes)
+    compare = partial(compare_scores if scores else compare_logits, folding.trained, folding.unfold(weights))
+    write_export(checkpoint, out, keys, weights, tensors(), compare if check else None, shard_bytes)
     if setting := _misread_by_older_releases(keys):
         notice(f"{setting}, and then give other logits without an error. Load this export with transformers 5")
     if fault := _misread_by_llama_cpp(keys):
         notice(f"llama.cpp (as of b8646) {fault}, and then gives other tokens without an error")
-    return family.class_name
+    return class_name
 
 
 def _misread_by_older_releases(keys: Keys) -> str | None:

@@ -50,7 +50,7 @@ def write_export(
     del embedding
     with new_folder(out) as scratch:
         dtypes = {"dtype": dtype, "torch_dtype": dtype}  # the second is transformers 4's
-        write_json(scratch / "config.json", {**keys, **dtypes, **token_ids(tokenizer)})
+        write_json(scratch / "config.json", {**token_ids(tokenizer), **keys, **dtypes})
         for name, text in (texts or {}).items():
             (scratch / name).write_text(text, encoding="utf-8")
         if tokenizer is None:

@@ -106,7 +106,10 @@ class Monitor:
         if step % facts.args.logging.log_interval == 0:
             self._energy.add_up(fresh=False)
         sizes, flops = self._sizes, facts.flops_at(self._sizes.seq_length)
-        metrics = metrics | speed_metrics(seconds, sizes, flops, dist.get_world_size(), self._peak) | timers
+        tokens = round(sizes.samples * metrics.get("train/tokens_per_example", sizes.seq_length))
+        metrics = (
+            metrics | speed_metrics(seconds, sizes.samples, tokens, flops, dist.get_world_size(), self._peak) | timers
+        )
         if facts.args.batch.is_scheduled:
             metrics |= {"train/batch_size": sizes.samples, "train/seq_length": sizes.seq_length}
         if facts.args.batch.curriculum_learning:

@@ -6,7 +6,6 @@ from typing import NamedTuple
 import torch
 
 from megatron_lite.config.layout import LayoutConfig
-from megatron_lite.config.schedule import BatchSizes
 from megatron_lite.model import LanguageModel
 from megatron_lite.model.adaptation import frozen_flops
 
@@ -54,13 +53,15 @@ def device_peak_tflops(device: torch.device, dtype: torch.dtype) -> float | None
     return peak_tflops(torch.cuda.get_device_name(device)) if is_known else None
 
 
-def speed_metrics(seconds: float, sizes: BatchSizes, flops: Flops, ranks: int, peak: float | None) -> dict[str, float]:
-    tokens_per_rank = sizes.tokens / seconds / ranks
+def speed_metrics(
+    seconds: float, samples: int, tokens: int, flops: Flops, ranks: int, peak: float | None
+) -> dict[str, float]:
+    tokens_per_rank = tokens / seconds / ranks
     metrics = {
         "runtime/iteration_time": seconds,
         "runtime/steps_per_sec": 1 / seconds,
-        "runtime/samples_per_sec": sizes.samples / seconds,
-        "runtime/tokens_per_sec": sizes.tokens / seconds,
+        "runtime/samples_per_sec": samples / seconds,
+        "runtime/tokens_per_sec": tokens / seconds,
         "runtime/flops_per_sec_per_gpu": flops.hardware * tokens_per_rank,
     }
     if peak is not None:

@@ -21,7 +21,7 @@ _LAST_STEPS = 200
 
 
 def scaled_to_rate(times: TimeModel, work: Workload, tokens_per_sec_per_gpu: float) -> TimeModel:
-    seconds = work.sizes.tokens / (tokens_per_sec_per_gpu * work.world_size)
+    seconds = work.step_tokens / (tokens_per_sec_per_gpu * work.world_size)
     return _scaled(times, work, seconds, f"{tokens_per_sec_per_gpu:,g} tokens/s per rank, as given")
 
 
@@ -52,7 +52,7 @@ def scaled_to_logs(log_dir: Path) -> TimeModel:
     devices = f"{work.world_size} x {name or 'cpu'}"
     source = f"{log_dir}, whose last {len(steps)} steps took a median of {median:.3g} s on {devices}"
     if args.batch.is_scheduled:  # the plan is of the largest step, which takes longer in proportion to its FLOPs
-        flops = work.sizes.tokens * flops_per_token(work.statistics.whole, work.sizes.seq_length, work.layout).hardware
+        flops = work.step_tokens * flops_per_token(work.statistics.whole, work.sizes.seq_length, work.layout).hardware
         median = flops / work.world_size / statistics.median(line["runtime/flops_per_sec_per_gpu"] for line in steps)
     return _scaled(TimeModel(gpu), work, median, source)
 

@@ -120,14 +120,14 @@ def _add_overheads_of_a_cpu(work: Workload, stage: PipelineStage, moments: list[
         return small(sizes) / sum(sizes)
 
     costs = [work.statistics.block_cost(depth, work.layout) for depth in stage.depths]
-    of_activations = small_share([work.sizes.micro * size for cost in costs for size in cost.allocations])
+    of_activations = small_share([work.rows * size for cost in costs for size in cost.allocations])
     specs, value, zero = work.statistics.whole.specs.values(), work.value_bytes, work.zero["stage"]
     of_gradients = small_share([value * spec.sharding.numel / work.layout.tensor_size for spec in specs]) * (zero < 2)
     in_heap = [of_activations * kinds["activations"] + of_gradients * kinds["gradients"] for kinds in moments]
     in_heap[-1] *= zero == 0  # by the optimizer's step, ZeRO has moved the gradients into one large buffer
-    freed = _in_flight(work, stage) * small([work.sizes.micro * size for cost in costs for size in cost.discarded])
+    freed = _in_flight(work, stage) * small([work.rows * size for cost in costs for size in cost.discarded])
     if work.stream_bytes < limit:  # gloo copies what ranks exchange
-        freed += work.sizes.micro * sum(cost.sent + cost.exchanged for cost in costs)
+        freed += work.rows * sum(cost.sent + cost.exchanged for cost in costs)
     if zero == 3:  # each pass gathers the weights, and gloo copies them once more
         freed += 4 * small([value * stage.largest_block] * len(stage.depths))
     heap = (1 + HEAP_HOLES) * max(in_heap) + UNREUSED * freed
@@ -170,7 +170,7 @@ def _gradients(work: Workload, stage: PipelineStage, shard: float) -> _Gradients
 
 def _activations(work: Workload, stage: PipelineStage) -> tuple[float, float]:
     """What a micro-batch keeps for the backward pass, and the most that a block needs beyond that."""
-    layout, micro = work.layout, work.sizes.micro
+    layout, micro = work.layout, work.rows
     counts = work.kinds_of_blocks(stage)
     costs = {depth: work.statistics.block_cost(depth, layout) for depth in counts}
     kept = micro * sum(count * costs[depth].kept for depth, count in counts.items()) + work.stream_bytes

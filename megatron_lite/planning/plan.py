@@ -171,7 +171,7 @@ def _describe_layout(work: Workload) -> dict[str, Any]:
 
 def _describe_time(work: Workload, times: TimeModel, budget: Budget | None) -> dict[str, Any]:
     parts = times.step_time(work)
-    seconds, tokens = sum(parts), work.sizes.tokens / work.world_size
+    seconds, tokens = sum(parts), work.step_tokens / work.world_size
     flops = flops_per_token(work.statistics.whole, work.sizes.seq_length, work.layout)
     has_peak = times.gpu is not CPU or work.args.logging.peak_theoretical_tflops
     tokens_at_peak = tokens / times.peak_flops(work)

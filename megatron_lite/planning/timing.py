@@ -55,7 +55,7 @@ def traffic(work: Workload, stage: PipelineStage) -> Traffic:
     is_first, is_last = stage.number == 0, stage.number == layout.pipe_size - 1
 
     costs = [work.statistics.block_cost(depth, layout) for depth in stage.depths]
-    blocks = sizes.micro * sum(cost.sent for cost in costs)
+    blocks = work.rows * sum(cost.sent for cost in costs)
     heads = 1 + 3 * work.args.model.mtp_heads  # an extra one sends as an MLP does, and as the first head
     ends = (is_first + is_last * heads) * 2 * ring_share(layout.tensor_size) * work.whole_stream_bytes
     pipeline = sizes.accumulation * (2 - is_first - is_last) * work.stream_bytes
@@ -71,7 +71,7 @@ def traffic(work: Workload, stage: PipelineStage) -> Traffic:
     data *= ring_share(work.zero_ranks)
     data += ring_share(work.expert_copies) * stage.divided_experts * (wire * reductions + work.value_bytes)
     data += _matrix_traffic(work, stage)
-    rows = sizes.micro * sizes.accumulation
+    rows = work.rows * sizes.accumulation
     expert, context = rows * sum(cost.dispatched for cost in costs), rows * sum(cost.exchanged for cost in costs)
     return Traffic(sizes.accumulation * (blocks + ends), pipeline, data, expert, context)
 
@@ -156,7 +156,7 @@ class TimeModel:
 
     def _seconds(self, work: Workload, launches: tuple[Launch, ...]) -> float:
         """For one micro-batch."""
-        peak, micro = self.peak_flops(work), work.sizes.micro
+        peak, micro = self.peak_flops(work), work.rows
         rates: dict[Unit, float] = {
             "matmul": MATMUL_EFFICIENCY * peak,
             "float8": MATMUL_EFFICIENCY * peak * (FLOAT8_SPEEDUP if self.gpu.has_float8 else 1),
@@ -172,7 +172,7 @@ class TimeModel:
 
 
 def _head(work: Workload, stage: PipelineStage) -> tuple[Launch, ...]:
-    length, matmuls = work.tokens // work.sizes.micro, 2 + work.statistics.whole.layers[-1].weight.requires_grad
+    length, matmuls = work.tokens // work.rows, 2 + work.statistics.whole.layers[-1].weight.requires_grad
     logits = length * work.vocabulary_rows * work.value_bytes * (1 + work.args.model.mtp_heads)
     return Launch("matmul", matmuls * length * stage.head_flops, 0, 0), Launch(
         "vector", 0, _PASSES_OVER_LOGITS * logits, 0
@@ -186,5 +186,5 @@ def _optimizer(work: Workload, stage: PipelineStage) -> tuple[Launch, ...]:
     update = (
         2 * shard * (work.value_bytes + 2 * statistics.master_bytes + statistics.state_bytes + statistics.ema_bytes)
     )
-    flops = statistics.whole_matrices.flops * work.owned_share(stage) / work.sizes.micro  # a launch's are per sample
+    flops = statistics.whole_matrices.flops * work.owned_share(stage) / work.rows  # a launch's are per sample
     return Launch("vector", 0, 0, accumulation + update), *[Launch("matmul", flops, 0, 0)] * bool(flops)

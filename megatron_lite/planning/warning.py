@@ -79,7 +79,8 @@ def _far_too_high_a_guess(args: NeoXArgs, world_size: int) -> float:
     outputs = sum(math.prod(spec.shape[: 1 + spec.is_expert]) * spec.active_share for spec in specs)
     # Outside its matmuls, a reference kernel keeps a few bytes for each FLOP: every score, or every token's state.
     others = sum(each.flops_per_token(sizes.seq_length) - matmul_flops(each) for each in model.layers[1:-1])
-    return 1e9 + 32 * model.parameter_count + sizes.micro * sizes.seq_length * (40 * outputs + 8 * others)
+    rows = sizes.micro * args.loss.sequences_per_sample
+    return 1e9 + 32 * model.parameter_count + rows * sizes.seq_length * (40 * outputs + 8 * others)
 
 
 def _memory_of_a_rank(device: torch.device) -> int:

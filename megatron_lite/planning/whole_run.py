@@ -42,7 +42,9 @@ def describe_totals(work: Workload, budget: Budget) -> dict[str, Any]:
 def run_seconds(work: Workload, budget: Budget, times: TimeModel) -> float:
     """A step on shorter rows is taken to need time in proportion to its FLOPs."""
     costs, length = _step_flops(work, budget), work.sizes.seq_length
-    whole_row = length * flops_per_token(work.statistics.whole, length, work.layout).model
+    whole_row = (
+        work.args.loss.sequences_per_sample * length * flops_per_token(work.statistics.whole, length, work.layout).model
+    )
     seconds = {
         samples: sum(times.step_time(replace(work, sizes=work.sizes.resized(samples, length))))
         for samples in {size.samples for _, size, _ in costs}
@@ -55,5 +57,6 @@ def _step_flops(work: Workload, budget: Budget) -> list[tuple[int, StepSize, flo
     spans = budget.batches.between(0, budget.steps)
     lengths = sorted({size.seq_length for _, size in spans})
     costed = sorted({*lengths[:: len(lengths) // _LENGTHS_COSTED + 1], *lengths[-1:]})
-    flops = [flops_per_token(work.statistics.whole, length, work.layout).model for length in costed]
+    sequences = work.args.loss.sequences_per_sample
+    flops = [sequences * flops_per_token(work.statistics.whole, length, work.layout).model for length in costed]
     return [(steps, size, size.tokens * float(np.interp(size.seq_length, costed, flops))) for steps, size in spans]

@@ -198,9 +198,18 @@ class Workload:
         return self.statistics.dtype.itemsize
 
     @property
+    def rows(self) -> int:
+        """The sequences in a micro-batch, of which a pair has two. Each is taken to fill `seq_length`."""
+        return self.sizes.micro * self.args.loss.sequences_per_sample
+
+    @property
+    def step_tokens(self) -> int:
+        return self.sizes.tokens * self.args.loss.sequences_per_sample
+
+    @property
     def tokens(self) -> int:
         """In one context-parallel rank's part of a micro-batch."""
-        return self.sizes.micro * self.sizes.seq_length // self.layout.context_size
+        return self.rows * self.sizes.seq_length // self.layout.context_size
 
     @property
     def whole_stream_bytes(self) -> int:

@@ -18,6 +18,7 @@ from megatron_lite.parallel.tensor import TensorParallel
 from megatron_lite.training.compiling import compile_layers
 from megatron_lite.training.engine.deepspeed_config import obstacle_to_overlap
 from megatron_lite.training.engine.engine import Engine
+from megatron_lite.training.objectives.preference import COMPILED_LENGTHS
 from megatron_lite.utils.inert_keys import add_inert_keys
 from megatron_lite.utils.notices import notice
 
@@ -59,7 +60,8 @@ def assemble(args: NeoXArgs, sizes: BatchSizes, device: torch.device, timers: Ti
         )
     if args.kernels.compile:
         curriculum = args.batch.curriculum_learning
-        compile_layers(model, 1 + (curriculum.length_count if curriculum else 0))
+        lengths = COMPILED_LENGTHS if args.loss.examples else 1 + (curriculum.length_count if curriculum else 0)
+        compile_layers(model, lengths)
     if layout.zero_optimization.overlap_comm and (why := obstacle_to_overlap(args, dtype, sizes.dp_size, device)):
         add_inert_keys({"zero_optimization.overlap_comm": why})
     return Engine(args, model, mesh, sizes, device, dtype, timers), kernels

@@ -16,11 +16,19 @@ from megatron_lite.kernels.attention.packing import PackedSequences
 from megatron_lite.model import Context
 from megatron_lite.model.initialization import derived_seed
 from megatron_lite.training.objectives import Batch, Objective
+from megatron_lite.training.objectives.preference import PreferenceObjective
 
 
 class MicroBatch(NamedTuple):
     data: Batch
     context: Context
+
+    def with_rows(self, data: Batch) -> "MicroBatch":
+        shape, documents = (
+            (len(data.tokens), data.tokens.shape[1]),
+            None if self.context.documents is None else data.documents,
+        )
+        return MicroBatch(data, replace(self.context, shape=shape, documents=documents, packing=None))
 
 
 class LocalBatch(NamedTuple):
@@ -87,7 +95,8 @@ class BatchLoader:
         if self._end is not None:
             accumulation = min(accumulation, -(-(self._end - first_sample) // (micro * dp_size)))
         starts = (first_sample + (index * dp_size + self._dp_rank) * micro for index in range(accumulation))
-        batches = [self._micro_batch(start, length) for start in starts]
+        global_batch = range(first_sample, first_sample + micro * accumulation * dp_size)
+        batches = [self._micro_batch(start, length, global_batch) for start in starts]
         packings = [PackedSequences.of(each.documents) if self._loss.document_masking else None for each in batches]
         divisor = sum(self._objective.count(each) for each in batches)
         if self._device.type == "cuda":
@@ -96,7 +105,11 @@ class BatchLoader:
                 packings = [each and PackedSequences(each.offsets.pin_memory(), each.extent) for each in packings]
         return LocalBatch(batches, packings, divisor)
 
-    def _micro_batch(self, first_sample: int, length: int) -> Batch:
+    def _micro_batch(self, first_sample: int, length: int, global_batch: range) -> Batch:
+        if isinstance(self._objective, PreferenceObjective) and isinstance(self._stream, SampleStream):
+            return self._objective.read(
+                self._stream, range(first_sample, first_sample + self._sizes.micro), global_batch
+            )
         tokens, targets, documents = truncated(self._stream.rows(first_sample, self._sizes.micro), length)
         tokens = np.ascontiguousarray(tokens[:, :-1])
         mask_targets(tokens, targets, self._loss, self._eod_id)

@@ -10,6 +10,7 @@ from megatron_lite.config.args import PLUGIN_SECTIONS
 from megatron_lite.config.layers.patterns import keys_of, name_of
 from megatron_lite.config.limits import STEPS
 from megatron_lite.config.optimization import LossConfig
+from megatron_lite.config.preferences import PreferenceConfig
 from megatron_lite.config.stored import storable_config
 from megatron_lite.plugins.registry import registered
 from megatron_lite.training.progress import Budget
@@ -20,6 +21,7 @@ from megatron_lite.utils.redaction import redact_data
 
 _TRAINING_KEYS = (
     *LossConfig.model_fields,
+    *PreferenceConfig.model_fields,
     *("weight_decay", "no_weight_decay", "gradient_clipping", "hidden_dropout", "attention_dropout"),
     *("moe_aux_loss_weight", "moe_z_loss_weight", "moe_bias_update_rate", "moe_jitter_eps", "mtp_loss_weight"),
 )

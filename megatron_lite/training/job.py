@@ -22,6 +22,7 @@ from megatron_lite.training.changes import point_out_held_out_data, point_out_ot
 from megatron_lite.training.conversations import with_conversations
 from megatron_lite.training.objectives import Objective, build_objective
 from megatron_lite.training.optim.schedules import schedule_for
+from megatron_lite.training.preferences import record_reference, with_packed_examples
 from megatron_lite.training.progress import BatchHistory, Budget, Interval
 from megatron_lite.training.resume import Permissions, check_same_model, resumed_state
 from megatron_lite.training.state import ReadingOrder, TrainState
@@ -62,6 +63,9 @@ class Job:
             return config.is_save_step(step)
         return self._saves.is_due(step) or step in (config.extra_save_iters or ())
 
+    def is_validation_step(self, step: int) -> bool:
+        return step >= self.total_steps or (self.validations.is_due(step) if step else self.args.run.eval_at_start)
+
     @cached_property
     def _saves(self) -> Interval:
         return _interval(self.args, self.budget, self.args.checkpoint.checkpoint_factor or 0)
@@ -83,8 +87,10 @@ def open_job(args: NeoXArgs, world_size: int, start: Start | None) -> Job:
         vocab_size=args.model.vocab_size,
         seed=run.seed,
         validates=run.eval_iters > 0,
+        examples=args.loss.examples,
     )
-    args = with_conversations(args, corpus, tokenizer, world_size)
+    args = with_conversations(with_packed_examples(args), corpus, tokenizer, world_size)
+    objective = build_objective(args)
     budget_under, permissions = partial(budget_of, args, corpus), Permissions()
     described = redact_data(corpus.describe())
     held_out = {split: described[split] for split in ("valid", "test")}
@@ -98,6 +104,7 @@ def open_job(args: NeoXArgs, world_size: int, start: Start | None) -> Job:
         if run.eval_iters:
             point_out_held_out_data(args, start, state, held_out)
             point_out_other_sets(state, held_out)
+    record_reference(args, objective, start, state)
     state.world_size = world_size
     if run.eval_iters or state.held_out is None:
         state.held_out = held_out
@@ -118,7 +125,7 @@ def open_job(args: NeoXArgs, world_size: int, start: Start | None) -> Job:
             )
     if state.stream is not None and train.start != state.stream["start"]:
         state.mark_change()
-    if state.step < budget.steps:
+    if state.step < budget.steps and not args.loss.examples:  # those without a target are left out
         _check_some_target(args, train, samples, tokenizer.eod_id)
 
     validations = _interval(args, budget, run.eval_interval or "100%")
@@ -126,9 +133,7 @@ def open_job(args: NeoXArgs, world_size: int, start: Start | None) -> Job:
     valid = corpus.stream("valid", validated) if run.eval_iters else None
     test = corpus.stream("test", run.eval_iters * sizes.samples) if run.eval_iters else None
     sets = corpus.fixed_sets(args.loss.document_masking)
-    return Job(
-        args, tokenizer, build_objective(args), corpus, sizes, budget, validations, state, train, valid, test, sets
-    )
+    return Job(args, tokenizer, objective, corpus, sizes, budget, validations, state, train, valid, test, sets)
 
 
 def prepare(args: NeoXArgs, world_size: int) -> None:
@@ -190,7 +195,8 @@ def budget_of(args: NeoXArgs, corpus: Corpus | None, batches: BatchHistory) -> B
     if run.train_epochs is not None:
         assert corpus is not None and args.batch.seq_length is not None
         amount = Amount(int(run.train_epochs * corpus.epoch_samples()), "samples")
-        if args.data.pack_impl in ("packed", "pack_until_overflow", "best_fit"):  # their samples depend on seq_length
+        # These packings' samples depend on seq_length.
+        if args.data.pack_impl in ("packed", "pack_until_overflow", "best_fit") and not args.loss.examples:
             amount = Amount(amount.value * args.batch.seq_length, "tokens")
     elif run.chinchilla_multiple is not None:
         parameters = LanguageModel(Build(args.model.with_keys(mtp_heads=0))).active_parameter_count

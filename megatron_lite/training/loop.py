@@ -30,8 +30,8 @@ def _run(trainer: Trainer) -> Outcome:
     job, run, checkpoint = trainer.job, trainer.args.run, trainer.args.checkpoint
 
     def validate_if_due(step: int) -> None:
-        is_due = step >= job.total_steps or (job.validations.is_due(step) if step else run.eval_at_start)
-        if is_due:
+        if job.is_validation_step(step):
+            trainer.prepare_reference(step)
             trainer.validation.validate(step)
             trainer.tasks.evaluate(step)
 

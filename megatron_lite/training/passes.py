@@ -85,7 +85,10 @@ class Pass:
                 totals[name] = totals.get(name, 0) + values.float()
             return batch.tokens.new_zeros(())
 
-        self._engine.forward([MicroBatch(data, replace(each, loss=partial(add, data))) for data, each in micro_batches])
+        batches = [
+            each if each.data.for_prepass is None else each.with_rows(each.data.for_prepass) for each in micro_batches
+        ]
+        self._engine.forward([MicroBatch(data, replace(each, loss=partial(add, data))) for data, each in batches])
         for name in sorted(totals) if self._engine.mesh.dp.size > 1 else ():
             dist.all_reduce(totals[name], group=self._engine.mesh.dp.handle)
         return totals

@@ -18,6 +18,7 @@ from megatron_lite.training.optim.ema import EmaState
 from megatron_lite.training.optim.loss_scale import ScaleState
 from megatron_lite.training.optim.schedules import Schedule
 from megatron_lite.training.progress import BatchHistory, StepSize, scheduled_sizes
+from megatron_lite.training.reference_origin import ReferenceOrigin
 
 _NO_SCHEDULES = BatchConfig()
 
@@ -133,6 +134,8 @@ class TrainState(BaseModel):
     run_id: str = Field(default_factory=lambda: uuid.uuid4().hex[:16])
     parent: Parent | None = None
     """What a branch or a fine-tune began from."""
+    reference: ReferenceOrigin | None = None
+    """The first weights of a run that learns from preferences."""
     step: int = 0
     """Steps taken, skipped ones included."""
     schedule: Schedule

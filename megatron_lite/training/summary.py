@@ -21,6 +21,7 @@ from megatron_lite.training.engine.deepspeed_config import zero_stage
 from megatron_lite.training.engine.engine import Engine
 from megatron_lite.training.job import Job, stage_steps
 from megatron_lite.training.optim.assignment import Optimizers
+from megatron_lite.training.preferences import describe_examples
 from megatron_lite.training.run_identity import RunIdentity
 from megatron_lite.training.step_sizes import describe_sizes, dropped_tokens
 
@@ -62,6 +63,7 @@ def describe_run(job: Job, engine: Engine, kernels: KernelSelector, start: Start
         "data": job.train.describe()
         + "".join(f"; a new mix at step {step:,}" for step in stage_steps(args, job.state.order)),
         **({"packing": shares} if (shares := job.train.describe_packing()) else {}),
+        **describe_examples(args, job.objective, job.train, job.state),
         **({"validation": held_out} if (held_out := _describe_validation(job)) else {}),
         "batch": _describe_batch(job),
         "layout": ", ".join(layout),
@@ -91,6 +93,11 @@ def describe_run(job: Job, engine: Engine, kernels: KernelSelector, start: Start
 
 def _describe_batch(job: Job) -> str:
     sizes, budget = job.sizes, job.budget
+    if job.args.loss.examples and not job.args.batch.is_scheduled:
+        return (
+            f"{sizes.samples:,} examples per step ({sizes.micro} x {sizes.accumulation} accumulated x {sizes.dp_size} "
+            f"data parallel), with up to {sizes.seq_length:,} tokens in a sequence"
+        )
     if not job.args.batch.is_scheduled:
         return (
             f"{sizes.tokens:,} tokens per step ({sizes.micro} samples x {sizes.accumulation} accumulated x "
@@ -118,7 +125,8 @@ def _describe_validation(job: Job) -> str:
         each_time = job.args.run.eval_iters * job.sizes.samples
         passes = max(job.valid.passes) * each_time / job.valid.samples
         repeats = f"which repeats {passes:,.1f} times in each" if round(passes, 1) > 1 else "reading on each time"
-        parts.append(f"{each_time * job.sizes.seq_length:,} tokens from {job.valid.describe_data()}, {repeats}")
+        amount = f"{each_time:,} examples" if job.args.loss.examples else f"{each_time * job.sizes.seq_length:,} tokens"
+        parts.append(f"{amount} from {job.valid.describe_data()}, {repeats}")
     return "; ".join(parts)
 
 

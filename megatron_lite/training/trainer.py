@@ -11,7 +11,7 @@ from typing import NoReturn
 import torch
 from torch import Tensor
 
-from megatron_lite.checkpoint import EMA, CheckpointStore, Description, Start
+from megatron_lite.checkpoint import EMA, Checkpoint, CheckpointStore, Description, Start
 from megatron_lite.checkpoint.folder import step_name
 from megatron_lite.kernels import tuning
 from megatron_lite.monitoring import Monitor
@@ -23,11 +23,14 @@ from megatron_lite.training.evaluation.tasks import TaskEvaluation
 from megatron_lite.training.evaluation.validation import Validation
 from megatron_lite.training.guards import MAX_NOT_FINITE_AT_THE_END
 from megatron_lite.training.job import Job, stage_starts, stage_steps
+from megatron_lite.training.objectives.preference import PreferenceObjective
 from megatron_lite.training.optim.ema import EmaState, ema_coefficient
 from megatron_lite.training.optim.loss_scale import starting_scale
 from megatron_lite.training.optim.optimizers import Update
 from megatron_lite.training.passes import Pass
 from megatron_lite.training.probes import Probes
+from megatron_lite.training.reference_model import ReferenceModel
+from megatron_lite.training.reference_origin import ReferenceOrigin
 from megatron_lite.training.resume import state_source, stored_state
 from megatron_lite.training.sources import source_metrics
 from megatron_lite.training.state import TrainState
@@ -62,11 +65,27 @@ class Trainer:
         self._expert_load = ExpertLoad()
         self.validation = Validation(job, engine, monitor)
         self.tasks = TaskEvaluation(job, engine, monitor, stop_requested)
+        self._reference: ReferenceModel | None = None
+        if isinstance(job.objective, PreferenceObjective) and job.objective.uses_reference:
+            self._reference = ReferenceModel(job, job.objective, engine, monitor, stop_requested)
         self.stopped_by: str | None = None
         self._start_is_abandoned = False
         self._restore(start, job.state.model_copy(deep=True))
 
+    def prepare_reference(self, step: int) -> None:
+        """Before that step's batch, or the validation after it, is read."""
+        if self._reference is not None:
+            self._reference.prepare(self.state, step)
+
+    def take_weights_as_reference(self) -> None:
+        """For `verify`, which sets other weights before the first step."""
+        if self._reference is not None:
+            self.save()
+            self._store.wait()
+            self.state.reference = ReferenceOrigin.of(self.args, Checkpoint.open(self.args.checkpoint.save or ""))
+
     def train_step(self) -> None:
+        self.prepare_reference(self.state.step + 1)
         state, began = self.state, time.perf_counter()
         step = state.step + 1
         sizes = state.order.stride_of(step).sizes(self.job.sizes)
@@ -267,4 +286,5 @@ class Trainer:
             metrics["train/loss_scale"] = state.loss_scale.scale
         if taken := _OWN_METRICS.intersection(totals.metrics):
             raise ConfigError(f"a layer or the objective logs '{min(taken)}', which the trainer does too. Rename it")
-        return {f"train/{name}": value for name, value in totals.metrics.items()} | metrics
+        own = self.job.objective.final_metrics(totals.metrics)
+        return {f"train/{name}": value for name, value in own.items()} | metrics

@@ -29,6 +29,7 @@ from megatron_lite.parallel.sharding import Sharding
 from megatron_lite.plugins.registry import registered
 from megatron_lite.training.job import Job
 from megatron_lite.training.objectives import Batch, build_objective
+from megatron_lite.training.objectives.preference import PreferenceObjective
 from megatron_lite.training.optim.assignment import Optimizers
 from megatron_lite.training.optim.base import OptimizerStep, State
 
@@ -69,6 +70,10 @@ def named_layers(model: LanguageModel) -> dict[str, Any]:
 def reference_batches(job: Job, first_sample: int, sizes: BatchSizes, rows_each: int) -> list[Batch]:
     """A global batch in parts, masked without the trainer's help."""
     loss, batches, end = job.args.loss, [], first_sample + sizes.samples
+    if isinstance(job.objective, PreferenceObjective):  # a row for each sequence, however the run packs them
+        samples, each = range(first_sample, end), max(1, rows_each // loss.sequences_per_sample)
+        parts = (samples[first : first + each] for first in range(0, len(samples), each))
+        return [job.objective.read(job.train, part, samples, packs=False) for part in parts]
     for first in range(first_sample, end, rows_each):
         tokens, targets, documents = map(torch.tensor, job.train.rows(first, min(rows_each, end - first)))
         length = sizes.seq_length
@@ -107,7 +112,8 @@ class Reference:
         totals = self._prepass(batches) if self._objective.has_prepass else {}
         result, kept = Result(), defaultdict(list)
         for batch in batches:
-            first_token = (batch.first_sample - batches[0].first_sample) * batch.tokens.shape[1]
+            first_row = (batch.first_sample - batches[0].first_sample) * self._args.loss.sequences_per_sample
+            first_token = first_row * batch.tokens.shape[1]
             own = watched_part(watched, first_token, batch.tokens.numel())[1]
             mean_weight = token_weight * count * len(batch.tokens) / rows
             tokens = slice(first_token, first_token + batch.tokens.numel())
@@ -159,6 +165,8 @@ class Reference:
                 for buffer, values in self.model.statistics_by_buffer(name, context).items():
                     result.statistics[buffer] = values + result.statistics.get(buffer, 0)
                 streams[OUTPUT, name] = inputs[-1][kept].to(torch.float32, copy=True)
+                if isinstance(self._objective, PreferenceObjective) and self._objective.packs:
+                    streams[OUTPUT, name][batch.documents.flatten()[kept] > 0] = 0  # the run has no such padding
 
         loss, gradient = 0.0, None
         for name, layer in reversed(layers):
@@ -220,7 +228,7 @@ class Reference:
 
         assert self.model.head is not None
         self.model.eval()  # as in the run
-        for batch in batches:
+        for batch in (each.for_prepass or each for each in batches):
             context = replace(self._context(batch), loss=partial(keep, batch))
             self.model.head(self.model.transform(batch.tokens, context), context)
         self.model.train()

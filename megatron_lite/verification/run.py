@@ -133,8 +133,8 @@ def _without_dropout(args: NeoXArgs) -> NeoXArgs:
         return args
     notice("dropout's masks depend on the layout, so it is off against the reference, and on for the resumed run")
     lora = args.adaptation.lora and args.adaptation.lora.model_dump() | {"dropout": 0.0}
-    log_dir = f"{args.logging.log_dir}-without-dropout"
-    return args.with_keys(**keys, lora=lora, log_dir=log_dir)
+    log_dir, save = (f"{folder}-without-dropout" for folder in (args.logging.log_dir, args.checkpoint.save))
+    return args.with_keys(**keys, lora=lora, log_dir=log_dir, save=save)
 
 
 @contextmanager
@@ -171,6 +171,7 @@ def _set_weights(trainer: Trainer, args: NeoXArgs, base: Start | None, sizing: S
             shard.data.add_(noise[name][shard.slices].to(shard.data))
 
     engine.load(add_noise)
+    trainer.take_weights_as_reference()
 
 
 def _draw_noise(values: torch.Tensor, generator: torch.Generator) -> torch.Tensor:

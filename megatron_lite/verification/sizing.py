@@ -118,7 +118,8 @@ def _smaller_and_smaller(args: NeoXArgs, sizes: BatchSizes) -> Iterator[tuple[li
 
     unit, common = _length_unit(args), math.gcd(*args.batch.lengths)
     multiple = math.gcd(unit, sizes.micro * common)
-    for fewest_rows, shortest in ((2, 256), (1, 32)):
+    # A cut could leave an example no response, and KTO needs two examples.
+    for fewest_rows, shortest in ((2, sizes.seq_length),) if args.loss.examples else ((2, 256), (1, 32)):
         while (micro := sizes.micro // 2) >= fewest_rows and micro * math.gcd(common, sizes.seq_length) % multiple == 0:
             yield depths, (sizes := sizes._replace(micro=micro))
         while (length := sizes.seq_length // 2 // unit * unit) >= shortest:

@@ -25,6 +25,7 @@ from megatron_lite.model.auxiliary import CHOICES
 from megatron_lite.monitoring.metrics_file import METRICS_FILE, read_metrics
 from megatron_lite.parallel.sharding import Shard
 from megatron_lite.training.batches import MicroBatch
+from megatron_lite.training.objectives.preference import PreferenceObjective
 from megatron_lite.training.optim.ema import ema_coefficient
 from megatron_lite.training.optim.optimizers import Update
 from megatron_lite.training.totals import from_all_ranks
@@ -129,7 +130,7 @@ class StepCheck:
     def _watched(self) -> range:
         """Some tokens of the step's first micro-batches."""
         sizes = self._samples[1]
-        first_tokens = sizes.tokens // sizes.accumulation
+        first_tokens = sizes.tokens // sizes.accumulation * self._trainer.args.loss.sequences_per_sample
         return range(0, first_tokens, first_tokens // _WATCHED_TOKENS | 1)
 
     @contextmanager
@@ -233,14 +234,26 @@ class StepCheck:
         if stream is None:
             return []
         sizes, tp, mesh = self._samples[1], self._engine.model.tp, self._engine.mesh
-        numbers = torch.arange(sizes.dp_size * sizes.micro * sizes.seq_length)
-        numbers = numbers.view(sizes.dp_size, sizes.micro, mesh.cp.size, -1)[mesh.dp.rank, :, mesh.cp.rank]
+        objective, rows = self._trainer.job.objective, sizes.micro * self._trainer.args.loss.sequences_per_sample
+        if isinstance(objective, PreferenceObjective) and objective.packs:
+            return list(self._packed_stream_blocks(stream.detach(), rows, sizes.seq_length))
+        numbers = torch.arange(sizes.dp_size * rows * sizes.seq_length)
+        numbers = numbers.view(sizes.dp_size, rows, mesh.cp.size, -1)[mesh.dp.rank, :, mesh.cp.rank]
         run = math.gcd(numbers.shape[1], len(stream))  # tokens that are neighbours in the global batch too
         blocks = []
         for first, values in zip(tp.local_tokens(numbers.flatten())[::run].tolist(), stream.split(run), strict=True):
             before, own = watched_part(self._watched, first, run)
             blocks.append(Shard((before, 0), values.detach()[own]))
         return blocks
+
+    def _packed_stream_blocks(self, stream: Tensor, rows: int, length: int) -> Iterator[Shard]:
+        """The run has its sequences in one row, of which this rank holds a stretch. The reference pads each."""
+        tp, mesh = self._engine.model.tp, self._engine.mesh
+        offset = len(stream) * (mesh.cp.rank * tp.size + tp.rank if tp.sequence_parallel else mesh.cp.rank)
+        for row, (begin, end) in enumerate(self._batch[0].data.fields["spans"].tolist(), mesh.dp.rank * rows):
+            if (first := max(begin, offset)) < (last := min(end, offset + len(stream))):
+                before, own = watched_part(self._watched, row * length + first - begin, last - first)
+                yield Shard((before, 0), stream[first - offset : last - offset][own])
 
     def _compare(
         self, kind: str, name: str, whole: Tensor, own: list[Shard], divisor: float, results: list[Result]

@@ -126,6 +126,10 @@ class MoEConfig(FeedForwardKeys):
     def tensor_parallel_sizes(self) -> dict[str, int]:
         return {"an expert's width": self.expert_width, "the shared expert's width": self.moe_shared_ffn_hidden_size}
 
+    @property
+    def training_only(self) -> str | None:
+        return "the sinkhorn router" if self.moe_router_type == "sinkhorn" else None
+
     def notices(self, kernels: KernelConfig) -> Iterator[str]:
         if self.moe_router_type == "sinkhorn":
             yield (

@@ -43,6 +43,11 @@ class SublayerConfig(SharedKeys):
         """Whether its gradient is continuous. Across a kink, a rounding error changes the gradient a great deal."""
         return True
 
+    @property
+    def training_only(self) -> str | None:
+        """What, apart from dropout and jitter, makes it compute another function in training than in evaluation."""
+        return None
+
     def tensor_parallel_sizes(self) -> dict[str, int]:
         """The sizes that `model_parallel_size` must divide, by their description."""
         return {}

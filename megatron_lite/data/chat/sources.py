@@ -39,22 +39,23 @@ def open_if_conversations(inputs: Inputs, data: DataConfig, tokenizer: Tokenizer
     def parse(fields: Mapping[str, Any]) -> tuple[Conversation, ...]:
         return (conversation_of(fields, key, "prompt" if key == "completion" else None),)
 
-    return _open(inputs, data, tokenizer, vocab_size, parse, key, data.chat_loss)[0][0]
+    return open_conversations(inputs, data, tokenizer, vocab_size, parse, key, data.chat_loss)[0][0]
 
 
 def open_conversations(
-    given: str, data: DataConfig, tokenizer: Tokenizer, vocab_size: int, parse: Parser, key: Any, loss: ChatLoss
+    inputs: Inputs,
+    data: DataConfig,
+    tokenizer: Tokenizer,
+    vocab_size: int,
+    parse: Parser,
+    key: Any,
+    loss: ChatLoss,
+    encoder: ChatEncoder | None = None,
 ) -> tuple[list[Source], np.ndarray | None]:
     """A source for each conversation that `parse` makes of a row, and the first one's rewards if it has any.
 
-    `key` stands for `parse` in the cache.
+    `key` stands in the cache for `parse`, and for any `encoder` that takes the chat template's place.
     """
-    return _open(Inputs.find(given, data), data, tokenizer, vocab_size, parse, key, loss)
-
-
-def _open(
-    inputs: Inputs, data: DataConfig, tokenizer: Tokenizer, vocab_size: int, parse: Parser, key: Any, loss: ChatLoss
-) -> tuple[list[Source], np.ndarray | None]:
     name, cache = inputs.name, inputs.cache
     if data.pack_impl == "prepacked":
         raise DataError(f"{name} holds conversations, which are not packed yet. Remove pack_impl: prepacked.")
@@ -63,10 +64,10 @@ def _open(
         return [(Path(f"{stem}-{number}"), Path(f"{stem}-{number}-labels")) for number in range(count)]
 
     def build(stem: Path) -> None:
-        encoder, rewards = ChatEncoder(tokenizer, loss), Path(f"{stem}-rewards")
+        encode, rewards = encoder or ChatEncoder(tokenizer, loss), Path(f"{stem}-rewards")
         reading = Reading([None], tokenizer.vocab_size, tokenizer.eod_id, parse=parse)
         count = len(next(read_placed_records(inputs.paths, reading), ("", [None]))[1])
-        written = write_conversations(inputs.paths, reading, encoder, prefixes(stem, count), [rewards], name)
+        written = write_conversations(inputs.paths, reading, encode, prefixes(stem, count), [rewards], name)
         write_text_atomically(Path(f"{stem}.json"), json.dumps({"count": count, "has_rewards": rewards in written}))
 
     def load(stem: Path) -> tuple[list[list[TokenFile]], np.ndarray | None]:
@@ -85,5 +86,6 @@ def _open(
         )
         for tokens, labels in files
     ]
-    facts: dict[str, Any] = {"holds_conversations": True, "raw_files": inputs.raw_files, "inert_keys": _INERT_KEYS}
+    facts: dict[str, Any] = {"raw_files": inputs.raw_files}
+    facts |= {} if encoder else {"holds_conversations": True, "inert_keys": _INERT_KEYS}
     return [replace(source, **facts) for source in sources], rewards

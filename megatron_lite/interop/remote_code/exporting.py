@@ -11,10 +11,11 @@ from torch import Tensor
 from megatron_lite.checkpoint import Checkpoint
 from megatron_lite.checkpoint.model import Weights, stored_model
 from megatron_lite.config.model import ModelConfig
+from megatron_lite.interop.classifier import classifier_keys, compare_scores
 from megatron_lite.interop.comparison import compare_logits, import_transformers
 from megatron_lite.interop.folding import Folding
 from megatron_lite.interop.hf_output import in_dtype, write_export
-from megatron_lite.interop.remote_code.folder import CODE_FILE, MODEL_CLASS, PREFIX, their_keys
+from megatron_lite.interop.remote_code.folder import CLASSIFIER_CLASS, CODE_FILE, MODEL_CLASS, PREFIX, their_keys
 from megatron_lite.interop.remote_code.source import model_code
 from megatron_lite.model import Build, LanguageModel
 from megatron_lite.utils.errors import ConfigError
@@ -37,8 +38,10 @@ def export_with_code(checkpoint: Checkpoint, out: Path, dtype: torch.dtype | Non
 
     tensors = ((PREFIX + name, weights(name)) for name in specs)
     compare = partial(_compare, folding.trained, folding.unfold(weights)) if check else None
-    write_export(checkpoint, out, their_keys(config, code), weights, tensors, compare, texts={CODE_FILE: code.text})
-    return MODEL_CLASS
+    keys = their_keys(config, code)
+    keys |= classifier_keys(checkpoint, config.score_head_size) if config.score_head_size else {}
+    write_export(checkpoint, out, keys, weights, tensors, compare, texts={CODE_FILE: code.text})
+    return keys["architectures"][0]
 
 
 def _compare(config: ModelConfig, weights: Weights, folder: Path) -> None:
@@ -50,5 +53,7 @@ def _compare(config: ModelConfig, weights: Weights, folder: Path) -> None:
     try:
         exec(compile((folder / CODE_FILE).read_bytes(), module.__file__, "exec"), vars(module))
         compare_logits(config, weights, folder, model_class=getattr(module, MODEL_CLASS))
+        if config.score_head_size:
+            compare_scores(config, weights, folder, getattr(module, CLASSIFIER_CLASS))
     finally:
         del sys.modules[name]

@@ -15,6 +15,7 @@ from megatron_lite.interop.remote_code.source import Code
 FORMAT = 1
 MODEL_TYPE, CODE_FILE = "megatron_lite", "modeling_megatron_lite.py"
 CONFIG_CLASS, MODEL_CLASS = "MegatronLiteConfig", "MegatronLiteForCausalLM"
+CLASSIFIER_CLASS = "MegatronLiteForSequenceClassification"
 PREFIX = "model."
 """A tensor's name is this and its name in a checkpoint."""
 
@@ -22,11 +23,13 @@ PREFIX = "model."
 def their_keys(config: ModelConfig, code: Code) -> dict[str, Any]:
     module = CODE_FILE.removesuffix(".py")
     in_use = {*ModelConfig.model_fields, *(key for each in config.sublayers for key in type(each.config).model_fields)}
+    classes = {"AutoConfig": CONFIG_CLASS, "AutoModelForCausalLM": MODEL_CLASS}
+    classes |= {"AutoModelForSequenceClassification": CLASSIFIER_CLASS} if config.score_head_size else {}
     keys = {
         "model_type": MODEL_TYPE,
         "format_version": FORMAT,
-        "architectures": [MODEL_CLASS],
-        "auto_map": {"AutoConfig": f"{module}.{CONFIG_CLASS}", "AutoModelForCausalLM": f"{module}.{MODEL_CLASS}"},
+        "architectures": [CLASSIFIER_CLASS if config.score_head_size else MODEL_CLASS],
+        "auto_map": {auto: f"{module}.{name}" for auto, name in classes.items()},
         "vocab_size": config.vocab_size,
         "hidden_size": config.hidden_size,
         "num_hidden_layers": config.num_layers,

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from transformers import GenerationMixin, PretrainedConfig, PreTrainedModel
-from transformers.modeling_outputs import CausalLMOutputWithPast
+from transformers.modeling_outputs import CausalLMOutputWithPast, SequenceClassifierOutputWithPast
 from transformers.utils.versions import require_version
 
 from megatron_lite.config.layers.spec import LayerSpec, SublayerSpec
@@ -145,6 +145,30 @@ class MegatronLiteForCausalLM(PreTrainedModel, GenerationMixin):
             tensor = getattr(module, name)
             if not tensor.is_meta and not getattr(tensor, "_is_hf_initialized", False):
                 tensor.copy_(draw())
+
+
+class MegatronLiteForSequenceClassification(MegatronLiteForCausalLM):
+    """For a model with a score head, such as a reward model."""
+
+    def forward(  # type: ignore[override]
+        self, input_ids: Tensor, attention_mask: Tensor | None = None, labels: Tensor | None = None, **kwargs: Any
+    ) -> Any:
+        """The logits are the scores of each row's last token. Without a mask, `pad_token_id` marks the padding."""
+        head, pad = self.model.head, self.config.pad_token_id
+        assert head is not None and head.score is not None
+        context = Context((len(input_ids), input_ids.shape[1]), _documents(input_ids, attention_mask, None, 0))
+        vars(self.model.layout)["checkpoint_activations"] = self.gradient_checkpointing and self.training
+        x = self.model.transform(input_ids, context).unflatten(0, context.shape)
+        is_text = input_ids != (-1 if pad is None else pad) if attention_mask is None else attention_mask.bool()
+        last = (is_text * context.positions(x.device)).argmax(1)
+        logits = head.score(head.norm(x[torch.arange(len(x), device=x.device), last]))
+        loss = None if labels is None else self.loss_function(labels=labels, pooled_logits=logits, config=self.config)
+        output = SequenceClassifierOutputWithPast(loss=loss, logits=logits)
+        return output.to_tuple() if kwargs.get("return_dict") is False else output
+
+    @classmethod
+    def can_generate(cls) -> bool:
+        return False
 
 
 def _build(config: MegatronLiteConfig) -> Build[Any]:

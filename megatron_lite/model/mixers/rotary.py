@@ -8,13 +8,14 @@ from torch import Tensor, nn
 from megatron_lite.config.layers.attention import AttentionConfig, RopeScaling
 from megatron_lite.model.build import Build, Constant
 from megatron_lite.model.context import Context
-from megatron_lite.model.positions import geometric_frequencies
+from megatron_lite.model.positions import absolute_positions, geometric_frequencies
 
 
 class Rotary(nn.Module):
     """Rotates pairs among the first `width` channels of each head by an angle that grows with the position.
 
-    Only differences of position reach the scores, so nothing needs to restart where a document does.
+    Only differences of position reach the scores, so nothing needs to restart where a document does. A lone row
+    does restart them: it may hold a whole micro-batch, and fp32 rounds large angles coarsely.
     """
 
     def __init__(self, build: Build[AttentionConfig], width: int, head_size: int) -> None:
@@ -27,7 +28,9 @@ class Rotary(nn.Module):
 
     def forward(self, q: Tensor, k: Tensor, context: Context) -> tuple[Tensor, Tensor]:
         """q, k: [batch, length, heads, head size]."""
-        angles = context.positions(q.device)[:, None] * self.frequencies.values
+        is_one_packed_row = len(q) == 1 and context.documents is not None and context.state is None
+        positions = absolute_positions(context, q.device)[0] if is_one_packed_row else context.positions(q.device)
+        angles = positions[:, None] * self.frequencies.values
         cos, sin = angles.cos(), angles.sin()
         if self.magnitude != 1:
             cos, sin = cos * self.magnitude, sin * self.magnitude

@@ -66,7 +66,7 @@ class PipelineRunner:
         module = deepspeed.PipelineModule(layers, topology=topology, partition_method="uniform")
         self.engine = deepspeed.initialize(model=module, **engine_arguments)[0]
         self._timers = timers
-        self._shape: tuple[int, int] | None = None
+        self._shapes: set[tuple[int, int]] = set()
 
         def without_optimizer_step() -> Any:
             """The trainer looks at the gradients before it decides on the step."""
@@ -89,8 +89,9 @@ class PipelineRunner:
         self.engine._exec_optimizer_step()
 
     def _inputs(self, batch: list[MicroBatch]) -> Any:
-        if batch[0].context.shape != self._shape:  # stages tell each other a shape only once
-            self._shape = batch[0].context.shape
+        shapes = {micro_batch.context.shape for micro_batch in batch}
+        if shapes != self._shapes:  # stages tell each other a shape only once, unless it is dynamic
+            self._shapes, self.engine.dynamic_shape = shapes, len(shapes) > 1
             self.engine.reset_activation_shape()
         return zip((micro_batch.data.tokens for micro_batch in batch), repeat(None))
 

@@ -62,7 +62,8 @@ class Validation:
         job, per_text = self._job, self._job.args.evaluation.char_level_ppl
         samples = range(first_sample, first_sample + job.args.run.eval_iters * job.sizes.samples)
         measured = self._measure(name, step, stream, samples, job.objective, per_text)
-        metrics = {key: value for key, value in measured.totals.metrics.items() if key not in _ONLY_IN_TRAINING}
+        own = job.objective.final_metrics(measured.totals.metrics)
+        metrics = {key: value for key, value in own.items() if key not in _ONLY_IN_TRAINING}
         if "lm_loss" in metrics:
             metrics["lm_loss_ppl"] = _exp(metrics["lm_loss"])
             if per_text:

@@ -23,11 +23,14 @@ class Batch:
     """From `Objective.fields`."""
     totals: Mapping[str, Tensor] = field(default_factory=dict)
     """From `Objective.prepass`, summed over the global batch."""
+    for_prepass: "Batch | None" = None
+    """Other rows, which `Objective.prepass` is given in place of these."""
 
     def map(self, move: Callable[[Tensor], Tensor]) -> "Batch":
         tokens, targets, documents = map(move, (self.tokens, self.targets, self.documents))
         fields = {name: move(values) for name, values in self.fields.items()}
-        return replace(self, tokens=tokens, targets=targets, documents=documents, fields=fields)
+        others = self.for_prepass and self.for_prepass.map(move)
+        return replace(self, tokens=tokens, targets=targets, documents=documents, fields=fields, for_prepass=others)
 
 
 class Objective:
@@ -59,6 +62,10 @@ class Objective:
     def loss(self, output: ModelOutput, batch: Batch) -> Tensor:
         """Summed over the batch."""
         raise NotImplementedError
+
+    def final_metrics(self, metrics: dict[str, float]) -> dict[str, float]:
+        """From those of a step or an evaluation, to what is logged."""
+        return metrics
 
     @property
     def has_prepass(self) -> bool:

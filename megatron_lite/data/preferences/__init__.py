@@ -1,0 +1,1 @@
+"""Pairs for DPO and reward models, and rated completions for KTO."""
