@@ -5,7 +5,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
-from megatron_lite.config.conditions import never
+from megatron_lite.config.conditions import OnlyIf, never
 from megatron_lite.config.layers.shared import round_up
 from megatron_lite.config.periods import Point, Position, check_rising, parse_point
 from megatron_lite.config.section import ONE_OR_MANY, Positive, Section
@@ -15,23 +15,26 @@ _KEYS_OF_TYPE = {
     "fixed_root": {"total_curriculum_step", "difficulty_step", "root_degree"},
     "fixed_discrete": {"difficulty", "max_step"},
 }
+_GROWS = OnlyIf(lambda keys: keys.schedule_type != "fixed_discrete", "schedule_type is fixed_discrete")
+_BY_ROOT = OnlyIf(lambda keys: keys.schedule_type == "fixed_root", "schedule_type is not fixed_root")
+_IS_LISTED = OnlyIf(lambda keys: keys.schedule_type == "fixed_discrete", "schedule_type is not fixed_discrete")
 
 
 class CurriculumSchedule(Section):
-    total_curriculum_step: Point | None = None
-    """`fixed_linear` and `fixed_root`: the step that reaches `max_difficulty`, or `N samples` or `N tokens`."""
+    total_curriculum_step: Annotated[Point | None, _GROWS] = None
+    """The step that reaches `max_difficulty`, or `N samples` or `N tokens`."""
 
-    difficulty_step: Positive | None = None
-    """`fixed_linear` and `fixed_root`: lengths are rounded down to a multiple of this."""
+    difficulty_step: Annotated[Positive | None, _GROWS] = None
+    """Lengths are rounded down to a multiple of this."""
 
-    root_degree: Annotated[float, Field(ge=0.1)] | None = None
-    """`fixed_root`: the length grows with this root of the progress."""
+    root_degree: Annotated[Annotated[float, Field(ge=0.1)] | None, _BY_ROOT] = None
+    """The length grows with this root of the progress."""
 
-    difficulty: Annotated[tuple[Positive, ...], ONE_OR_MANY] = ()
-    """`fixed_discrete`: the lengths, in turn."""
+    difficulty: Annotated[tuple[Positive, ...], ONE_OR_MANY, _IS_LISTED] = ()
+    """The lengths, in turn."""
 
-    max_step: Annotated[tuple[Point, ...], ONE_OR_MANY] = ()
-    """`fixed_discrete`: the last step of each length but the last, or the `N samples` or `N tokens` that end it."""
+    max_step: Annotated[tuple[Point, ...], ONE_OR_MANY, _IS_LISTED] = ()
+    """The last step of each length but the last, or the `N samples` or `N tokens` that end it."""
 
 
 class Curriculum(Section):
@@ -61,7 +64,8 @@ class Curriculum(Section):
             return sum(position[unit] - (unit == "steps") >= end for end, unit in ends)
         assert keys.total_curriculum_step is not None and keys.difficulty_step is not None
         total, unit = parse_point(keys.total_curriculum_step)
-        progress = (position[unit] / total) ** (1.0 / (keys.root_degree or 1))
+        degree = keys.root_degree if self.schedule_type == "fixed_root" else None
+        progress = (position[unit] / total) ** (1.0 / (degree or 1))
         length = math.floor(progress * (self.max_difficulty - self.min_difficulty) + self.min_difficulty)
         return min(max(length - length % keys.difficulty_step, self._multiples.start), self.max_difficulty)
 
@@ -87,7 +91,7 @@ class Curriculum(Section):
     @property
     def _listed(self) -> tuple[int, ...]:
         """DeepSpeed stops following the list once it has reached `max_difficulty`, and starts from `min_difficulty`."""
-        listed = self.schedule_config.difficulty
+        listed = self.schedule_config.difficulty if self.schedule_type == "fixed_discrete" else ()
         if listed and self.min_difficulty == self.max_difficulty:
             return (self.max_difficulty,)
         return listed[: next((index + 1 for index, each in enumerate(listed) if each >= self.max_difficulty), None)]
@@ -98,13 +102,11 @@ class Curriculum(Section):
         given = {key for key, value in keys if value not in (None, ())}
         if missing := sorted(needed - given):
             raise ValueError(f"{self.schedule_type} needs {' and '.join(missing)} in schedule_config")
-        if unread := sorted(given - needed):
-            raise ValueError(f"{self.schedule_type} does not read {unread[0]}; remove it, or change schedule_type")
         if self.min_difficulty > self.max_difficulty:
             raise ValueError("min_difficulty is above max_difficulty; lower it")
         if keys.total_curriculum_step is not None and parse_point(keys.total_curriculum_step).value < 1:
             raise ValueError("total_curriculum_step must be 1 or more")
-        if keys.difficulty and len(keys.difficulty) != len(keys.max_step) + 1:
+        if self._listed and len(keys.difficulty) != len(keys.max_step) + 1:
             raise ValueError("difficulty needs one entry more than max_step, since the last length has no end")
         check_rising(keys.max_step)
         return self

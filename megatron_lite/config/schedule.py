@@ -202,10 +202,13 @@ class BatchConfig(Section):
         check_rising(points[1:] if points[:1] in ([0], [1]) else points)  # the start is the same in every unit
         return entries
 
-    @field_validator("curriculum_learning", mode="before")
+    @field_validator("curriculum_learning", mode="wrap")
     @classmethod
-    def _read_as_off(cls, keys: Any) -> Any:
-        return None if keys == {} or (isinstance(keys, dict) and keys.get("enabled") is False) else keys
+    def _read_as_off(cls, keys: Any, check: ValidatorFunctionWrapHandler) -> Any:
+        """A curriculum that is not enabled may lack its other keys."""
+        if keys == {} or (isinstance(keys, dict) and keys.get("enabled") is False):
+            return None
+        return curriculum if (curriculum := check(keys)) and curriculum.enabled else None
 
 
 class RunConfig(Section):

@@ -139,7 +139,7 @@ def test_every_layout_gives_the_same_run(tmp_path):
 @pytest.mark.slow
 @pytest.mark.wide
 def test_with_schedules_in_sixteen_bits(tmp_path):
-    same_run(tmp_path, {"bf16": BF16 | TP2 | RECOMPUTE, "fp16": FP16 | zero(2)}, 3e-2, **GROWING)
+    same_run(tmp_path, {"bf16": BF16 | TP2 | RECOMPUTE, "fp16": FP16 | zero(2)}, 3e-2, **GROWING, train_iters=3)
 
 
 @pytest.mark.slow

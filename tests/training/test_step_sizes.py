@@ -62,7 +62,9 @@ def read(monkeypatch):
     "keys",
     [
         curriculum("fixed_linear", 64, 2048, total_curriculum_step=2000, difficulty_step=8),
-        curriculum("fixed_linear", 10, 1001, total_curriculum_step=77, difficulty_step=16),
+        curriculum(
+            "fixed_linear", 10, 1001, total_curriculum_step=77, difficulty_step=16, root_degree=2, difficulty=[8]
+        ),
         curriculum("fixed_linear", 8, 4096, total_curriculum_step=1000, difficulty_step=64),
         curriculum("fixed_root", 8, 2048, total_curriculum_step=1500, difficulty_step=8, root_degree=2),
         curriculum("fixed_root", 100, 999, total_curriculum_step=300, difficulty_step=1, root_degree=3),
@@ -80,6 +82,14 @@ def test_lengths_are_those_of_deepspeed_as_neox_drives_it(keys):
     scheduler = CurriculumScheduler(keys["curriculum_learning"])
     expected = [min(2048, scheduler.update_difficulty(iteration + 1)) for iteration in range(2100)]
     assert [length for _, length in sizes_of(keys | {"seq_length": 2048}, 2100)] == expected
+
+
+def test_keys_that_ask_for_nothing():
+    for off in (False, {}, {"enabled": False}, GROWING["curriculum_learning"] | {"enabled": "false"}):
+        assert sizes_of({"curriculum_learning": off}, 1) == [(8, 16)]
+    keys = curriculum(total_curriculum_step=6, difficulty_step=4, root_degree=2)
+    assert "curriculum_learning.schedule_config.root_degree" in load_config([], TINY | keys).inert_keys()
+    assert sizes_of({"deepspeed_extra_args": keys}, 1) == [(8, 4)]
 
 
 def test_points_in_tokens_and_samples():
@@ -209,7 +219,6 @@ def test_a_new_schedule_still_passes_over_a_spike_that_lies_ahead():
         ({"batch_size_schedule": [5, 4]}, 1, r"list of \[STEP, GLOBAL_BATCH\] pairs"),
         ({"batch_size_schedule": [[5, 10**9]]}, 1, "too large"),
         (curriculum(total_curriculum_step=9), 1, "fixed_linear needs difficulty_step"),
-        (curriculum(total_curriculum_step=9, difficulty_step=2, root_degree=2), 1, "does not read root_degree"),
         (curriculum(total_curriculum_step=0, difficulty_step=2), 1, "1 or more"),
         (curriculum(last=10**7, total_curriculum_step=9, difficulty_step=2), 1, "lengths in a curriculum"),
         (curriculum("fixed_discrete", difficulty=[4, 8], max_step=[3, 6]), 1, "one entry more"),
@@ -266,6 +275,7 @@ def test_every_layout_and_a_move_between_them_give_the_same_run(tmp_path):
 @pytest.mark.wide
 def test_sixteen_bits_offload_and_experts(tmp_path):
     keys = COMMON | {
+        "train_iters": 3,
         "attention_config": ["global"] * 2,
         "moe_num_experts": 2,
         "moe_router_type": "topk",

@@ -23,7 +23,7 @@ ROWS = [
     row("curriculum_learning.curriculum_type", "seqlen", LENGTHS, ROOT, is_inert=True),
     row("curriculum_learning.min_difficulty", 6, LENGTHS, ROOT),
     row("curriculum_learning.max_difficulty", 4, LENGTHS, ROOT),
-    row("curriculum_learning.schedule_type", "fixed_linear", LENGTHS, ROOT, beside={f"{OWN}.root_degree": None}),
+    row("curriculum_learning.schedule_type", "fixed_linear", LENGTHS, ROOT),
     row(f"{OWN}.total_curriculum_step", 4, LENGTHS, ROOT),
     row(f"{OWN}.difficulty_step", 4, LENGTHS, ROOT),
     row(f"{OWN}.root_degree", 1, LENGTHS, ROOT),
