@@ -8,7 +8,9 @@ from pydantic import Field, model_validator
 from megatron_lite.config.conditions import OnlyIf, never
 from megatron_lite.config.layers.shared import round_up
 from megatron_lite.config.periods import Point, Position, check_rising, parse_point
-from megatron_lite.config.section import ONE_OR_MANY, Positive, Section
+from megatron_lite.config.section import ONE_OR_MANY, Section
+
+Length = Annotated[int, Field(gt=0, le=10**8)]
 
 _KEYS_OF_TYPE = {
     "fixed_linear": {"total_curriculum_step", "difficulty_step"},
@@ -24,13 +26,13 @@ class CurriculumSchedule(Section):
     total_curriculum_step: Annotated[Point | None, _GROWS] = None
     """The step that reaches `max_difficulty`, or `N samples` or `N tokens`."""
 
-    difficulty_step: Annotated[Positive | None, _GROWS] = None
+    difficulty_step: Annotated[Length | None, _GROWS] = None
     """Lengths are rounded down to a multiple of this."""
 
     root_degree: Annotated[Annotated[float, Field(ge=0.1)] | None, _BY_ROOT] = None
     """The length grows with this root of the progress."""
 
-    difficulty: Annotated[tuple[Positive, ...], ONE_OR_MANY, _IS_LISTED] = ()
+    difficulty: Annotated[tuple[Length, ...], ONE_OR_MANY, _IS_LISTED] = ()
     """The lengths, in turn."""
 
     max_step: Annotated[tuple[Point, ...], ONE_OR_MANY, _IS_LISTED] = ()
@@ -44,10 +46,10 @@ class Curriculum(Section):
     curriculum_type: Annotated[Literal["seqlen"], never("the sequence length is the only curriculum")] | None = None
     """`seqlen`."""
 
-    min_difficulty: Positive
+    min_difficulty: Length
     """The first length."""
 
-    max_difficulty: Positive
+    max_difficulty: Length
     """The last length. No length exceeds `seq_length`."""
 
     schedule_type: Literal["fixed_linear", "fixed_root", "fixed_discrete"]

@@ -44,7 +44,7 @@ LIMITS = (
     Limit(10**9, "passes, or multiples of 20 tokens per parameter", ("train_epochs", "chinchilla_multiple")),
     SAMPLES,
     Limit(10**8, "batches in a validation", ("eval_iters",)),
-    Limit(10**8, "tokens in a sample", ("seq_length", "curriculum_learning.max_difficulty")),
+    Limit(10**8, "tokens in a sample", ("seq_length",)),
     STEP_SAMPLES,
     STEP_TOKENS,
     LENGTHS,

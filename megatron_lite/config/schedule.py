@@ -206,7 +206,7 @@ class BatchConfig(Section):
     @classmethod
     def _read_as_off(cls, keys: Any, check: ValidatorFunctionWrapHandler) -> Any:
         """A curriculum that is not enabled may lack its other keys."""
-        if keys == {} or (isinstance(keys, dict) and keys.get("enabled") is False):
+        if keys in ({}, False) or (isinstance(keys, dict) and keys.get("enabled") is False):
             return None
         return curriculum if (curriculum := check(keys)) and curriculum.enabled else None
 

@@ -26,7 +26,6 @@ from megatron_lite.training.preferences import record_reference, with_packed_exa
 from megatron_lite.training.progress import BatchHistory, Budget, Interval
 from megatron_lite.training.resume import Permissions, check_same_model, resumed_state
 from megatron_lite.training.state import ReadingOrder, TrainState
-from megatron_lite.training.step_sizes import point_out_schedules
 from megatron_lite.utils.errors import ConfigError, DataError
 from megatron_lite.utils.notices import notice, say
 from megatron_lite.utils.redaction import redact_data
@@ -112,7 +111,6 @@ def open_job(args: NeoXArgs, world_size: int, start: Start | None) -> Job:
     with args.explaining():
         check_run_length(run, sizes, budget.steps)
     _check_steps_are_left(args, start, state.step, budget)
-    point_out_schedules(args, budget)
 
     samples = state.order.first_sample(max(budget.steps, state.step) + 1)
     with permissions.collecting():

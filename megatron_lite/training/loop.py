@@ -7,6 +7,7 @@ import torch
 
 from megatron_lite.config import NeoXArgs
 from megatron_lite.training.startup import open_trainer
+from megatron_lite.training.step_sizes import point_out_schedules
 from megatron_lite.training.trainer import Trainer
 from megatron_lite.utils.inert_keys import add_inert_keys
 from megatron_lite.utils.notices import notice
@@ -21,6 +22,7 @@ class Outcome(NamedTuple):
 def train(args: NeoXArgs, device: torch.device, stop_requested: Callable[[], str | None] = lambda: None) -> Outcome:
     add_inert_keys(args.inert_keys())
     with open_trainer(args, device, stop_requested) as trainer:
+        point_out_schedules(trainer.args, trainer.job.budget)
         outcome = _run(trainer)
         trainer.conclude(outcome.stopped_by)
         return outcome

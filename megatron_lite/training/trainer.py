@@ -63,6 +63,7 @@ class Trainer:
         self._sums = Sums(engine.mesh, engine.device)
         self._probes = Probes(job.args, engine, monitor)
         self._expert_load = ExpertLoad()
+        self._stage_steps = stage_steps(job.args, job.state.order)
         self.validation = Validation(job, engine, monitor)
         self.tasks = TaskEvaluation(job, engine, monitor, stop_requested)
         self._reference: ReferenceModel | None = None
@@ -91,8 +92,8 @@ class Trainer:
         sizes = state.order.stride_of(step).sizes(self.job.sizes)
         self._monitor.begin_step(step, sizes)
         samples = range(first := state.order.first_sample(step), first + sizes.samples)
-        if step in (stages := stage_steps(self.args, state.order)):
-            self._monitor.record_data_stage(step, stages.index(step) + 1)
+        if step in self._stage_steps:
+            self._monitor.record_data_stage(step, self._stage_steps.index(step) + 1)
         with self._monitor.timers("batch generator"):
             upcoming = state.order.first_sample(step + 1) if step < self.job.total_steps else None
             local = self._loader.load(samples.start, upcoming)

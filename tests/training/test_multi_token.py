@@ -116,9 +116,8 @@ def test_a_fine_tune_adds_and_drops_heads_and_a_resume_does_not(folder, tmp_path
 
 
 def test_another_objective_is_refused():
-    ml.register_objective("own", type("Own", (ml.Objective,), {"loss": lambda *_: 0}))
     with pytest.raises(ConfigError, match=r"(?s)mtp_heads.*only the next-token loss"):
-        load_config([], TINY | HEADS | {"train_impl": "own"})
+        load_config([], TINY | HEADS | {"train_impl": "dpo"})
 
 
 def same_run(folder, layouts, tolerance=1e-4, **more):

@@ -230,6 +230,7 @@ def test_a_new_schedule_still_passes_over_a_spike_that_lies_ahead():
             "(?s)curriculum_learning.*length of 5",
         ),
         (curriculum(total_curriculum_step=9, difficulty_step=3) | {"context_parallel_size": 2}, 2, "length of 9"),
+        (GROWING | {"train_impl": "dpo"}, 1, "(?s)curriculum_learning.*dpo judges whole responses"),
         (GROWING | {"float8_recipe": "rowwise"}, 1, "(?s)float8_recipe.*length of 4"),
     ],
     ids=lambda each: each[:20] if isinstance(each, str) else "",
