@@ -5,6 +5,7 @@ from typing import get_args
 import pytest
 import torch
 
+import megatron_lite as ml
 from megatron_lite.config import load_config
 from megatron_lite.config.layers.shared import InitMethod
 from megatron_lite.config.model import ModelConfig
@@ -99,3 +100,10 @@ def test_the_multipliers_mean_what_gpt_neox_says(keys, scale):
 def test_a_mistake_is_named(keys, words):
     with pytest.raises(ConfigError, match=words):
         LanguageModel(Build(load_config([], SMALL | keys).model))
+
+
+def test_a_plain_module_gets_its_rates_and_keeps_its_own_initial_values():
+    ml.register_block_type("plain", lambda build: torch.nn.Linear(build.config.hidden_size, 8))
+    plain, scaled = (declared(**WIDE | {"use_mup": on}, attention_config="plain") for on in (False, True))
+    assert scaled.specs["blocks.0.weight"].growth == (4, 1)
+    assert torch.equal(*(each.initial_values("blocks.0.weight", 0) for each in (plain, scaled)))

@@ -127,9 +127,11 @@ def _set_y_axis(axes: Axes, chart: Chart) -> None:
     if chart.name.startswith(("train/learning_rate", "runtime/")) and high > 0:
         axes.set_ylim(0, 1.05 * high)
     elif chart.log_y or 0 < low < high / 100:  # as would one spike
-        if high < 10 * low:  # with less than a decade there would be no tick, and noise would look like a trend
+        if high < 10 * low:  # at least a decade, or noise would look like a trend
             low, high = (low * high / 10) ** 0.5, (low * high * 10) ** 0.5
         axes.set_yscale("log")
+        if high < 100 * low:
+            axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
         axes.set_ylim(low / 1.2, high * 1.2)
         axes.yaxis.set_minor_locator(NullLocator())
     elif low < high:
