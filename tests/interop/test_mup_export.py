@@ -62,6 +62,18 @@ def test_a_stock_class_gives_the_same_logits(tmp_path, keys, model_type, is_tied
     torch.testing.assert_close(theirs(TOKENS).logits, expected, rtol=1e-4, atol=1e-4)
 
 
+@torch.no_grad()
+def test_a_reward_model_keeps_its_scores(tmp_path):
+    """The final norm, which takes the logits' factor of a tied model, also feeds the score head."""
+    exported(tmp_path, LLAMA | {"score_head_size": 1})
+    theirs, ours = (
+        hf.AutoModelForSequenceClassification.from_pretrained(tmp_path / "out"),
+        ml.load_model(tmp_path / "model"),
+    )
+    hidden = ours.head.norm(ours.transform(TOKENS[:1], ml.Context((1, TOKENS.shape[1]))))
+    torch.testing.assert_close(theirs(TOKENS[:1]).logits, ours.head.score(hidden[-1:]), rtol=1e-4, atol=1e-4)
+
+
 def test_rounding_the_folded_weights_does_not_fail_the_check(tmp_path):
     exported(tmp_path, {}, "--precision", "bfloat16")
     assert json.loads((tmp_path / "out/config.json").read_text())["dtype"] == "bfloat16"
@@ -70,7 +82,7 @@ def test_rounding_the_folded_weights_does_not_fail_the_check(tmp_path):
 @pytest.mark.parametrize(
     "keys",
     [
-        {"use_qk_layernorm": True, "score_head_size": 2},
+        {"use_qk_layernorm": True},
         pytest.param(
             {"norm": "non_parametric_layernorm", "qk_norm": "head", "pos_emb": "sinusoidal"}, marks=pytest.mark.wide
         ),
@@ -81,9 +93,6 @@ def test_rounding_the_folded_weights_does_not_fail_the_check(tmp_path):
 def test_remote_code_gives_the_same_logits_and_comes_back_without_mup(tmp_path, keys):
     expected = exported(tmp_path, keys, "--remote-code")  # its check runs the folder's code
     assert main(["import", str(tmp_path / "out"), str(tmp_path / "back")]) == 0
-    back, trained = (ml.load_model(tmp_path / name) for name in ("back", "model"))
+    back = ml.load_model(tmp_path / "back")
     assert not back.config.use_mup
     torch.testing.assert_close(back(TOKENS), expected, rtol=1e-4, atol=1e-4)
-    if trained.head.score is not None:
-        x = torch.randn(3, 32)
-        torch.testing.assert_close(*(each.head.score(each.head.norm(x)) for each in (back, trained)))

@@ -12,6 +12,7 @@ from megatron_lite.utils.errors import ConfigError, TrainingError
 from megatron_lite.verification.coordinates import judge_coordinates
 from megatron_lite.verification.coordinates.page import write_page
 from megatron_lite.verification.coordinates.verdict import Coordinates, Verdict
+from tests.preferences.cases import run_keys
 from tests.support import ROOT, series, write_config, write_corpus
 
 WIDE = pytest.mark.wide
@@ -48,6 +49,12 @@ def test_one_broken_rule_fails_it(tmp_path, monkeypatch, broken):
 def test_a_plugins_layer_needs_no_code_for_mup(tmp_path):
     ml.load_plugin(str(ROOT / "examples/min_gru.py"))
     assert verdict_on(tmp_path, **NARROW | {"attention_config": "min_gru"}).passes
+
+
+@WIDE
+def test_it_trains_the_configs_own_objective(tmp_path):
+    keys = run_keys(tmp_path, "dpo") | NARROW | {"load": tmp_path / "base", "finetune": True}
+    assert (verdict := verdict_on(tmp_path, **keys)).passes, verdict.text()
 
 
 def test_the_command_writes_a_page_and_nothing_else(tmp_path, capsys):

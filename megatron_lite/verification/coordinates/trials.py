@@ -21,7 +21,7 @@ from megatron_lite.verification.isolation import isolated
 from megatron_lite.verification.sizing import Sizing
 
 STEPS = 4
-_FEWEST_LAYERS, _MOST_ROWS, _MOST_TOKENS = 2, 4, 2048
+_FEWEST_LAYERS, _MOST_ROWS, _LONGEST = 2, 4, 2048
 _NARROWEST = 64
 _WARMUP = 25  # at the peak rate, activations can multiply with each step, which magnifies chance differences
 _BYTES_PER_PARAMETER = 16  # the weight, its gradient and two moments
@@ -73,8 +73,8 @@ def _shrunk(args: NeoXArgs) -> NeoXArgs:
     model = args.model
     firsts = {model.first_like(depth) for depth in range(model.num_layers)}
     by_need = sorted(range(model.num_layers), key=lambda depth: depth not in firsts)
-    length = min(_MOST_TOKENS, args.batch_sizes(1).seq_length)  # a shorter one would cut the answers off conversations
-    sizes = BatchSizes(min(_MOST_ROWS, _MOST_TOKENS // length), 1, 1, length)
+    length = min(_LONGEST, args.batch_sizes(1).seq_length)  # a shorter one would cut the answers off conversations
+    sizes = BatchSizes(_MOST_ROWS if length <= _LONGEST // 2 else 2, 1, 1, length)  # KTO needs 2
     return Sizing(sorted(by_need[: max(_FEWEST_LAYERS, len(firsts))]), sizes, sizes.micro, "cpu").apply(args)
 
 
