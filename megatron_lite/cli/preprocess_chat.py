@@ -30,7 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("tokenizer").add_argument
     add("--tokenizer-path", required=True, help="its file, folder or Hugging Face name, or CharLevelTokenizer")
     add("--chat-template", help="plain, a Jinja file, or a chat model's folder or name (default: the tokenizer's)")
-    add("--eod-token", help="the token that ends a document, if the tokenizer has no usual one")
+    add("--eod-token", help="the token that follows each conversation (default: the tokenizer's EOS)")
     add("--ftfy", action="store_true", help="repair mojibake with ftfy first")
 
     add = parser.add_argument_group("labels").add_argument
@@ -54,11 +54,13 @@ def run(arguments: argparse.Namespace) -> None:
     from megatron_lite.data.readers import Reading, find_inputs
     from megatron_lite.data.readers.fields import first_fields
     from megatron_lite.data.token_file import bin_and_idx
-    from megatron_lite.data.tokenizers import load_tokenizer
+    from megatron_lite.data.tokenizers import load_tokenizer, read_tokenizer
 
     inputs = [path for name in input_names(arguments) for path in find_inputs(name)]
     keys = list(dict.fromkeys(arguments.jsonl_keys or [conversation_key(first_fields(inputs)) or "messages"]))
-    tokenizer = load_tokenizer(_tokenizer_config(arguments))
+    config = _tokenizer_config(arguments)
+    own_end = read_tokenizer(config).settings.named.get("eos_token")  # GPT-NeoX takes it, even beside <|endoftext|>
+    tokenizer = load_tokenizer(config.model_copy(update={"eod_token": config.eod_token or own_end}))
     loss: ChatLoss = (
         "all" if arguments.no_mask or arguments.for_rm else "last_turn" if arguments.only_last else "assistant"
     )

@@ -2,6 +2,7 @@
 
 import io
 import json
+from itertools import product
 
 import pytest
 import torch
@@ -14,7 +15,7 @@ from megatron_lite.data.chat.encoding import ChatEncoder
 from megatron_lite.training.job import open_job
 from tests.chat.samples import CHATML, messages, sums, write_rows, write_tokenizer
 from tests.interop.models import run
-from tests.support import command, run_record, series, train_here, write_config
+from tests.support import command, run_record, series, train_here, train_on_ranks, write_config
 
 TALK = [messages("a", "x"), messages("b", "yy", "a", "z"), messages(("system", "s"), "a", "w")]
 
@@ -91,6 +92,22 @@ def test_transformers_chats_with_the_export(tuned, capsys):
 
 
 @pytest.mark.wide
+def test_the_layout_does_not_change_the_run(tmp_path):
+    keys = {"data_path": tmp_path / write_rows("a.jsonl", sums(60)), "chat_template": "plain", "seq_length": 96}
+    keys |= {"train_iters": 3, "eval_iters": 1, "valid_sets": {"held": tmp_path / write_rows("b.jsonl", sums(9))}}
+    layouts = {
+        "tensor": {"model_parallel_size": 2, "sequence_parallel": True},
+        "pipeline": {"pipe_parallel_size": 2, "checkpoint_activations": True},
+        "context": {"context_parallel_size": 2},
+        "zero": {"zero_optimization": {"stage": 3}},
+    }
+    alone = train_here(tmp_path, **keys)
+    train_on_ranks(2, tmp_path, {name: keys | layout for name, layout in layouts.items()})
+    for name, metric in product(layouts, ("train/lm_loss", "train/grad_norm", "validation/held/lm_loss")):
+        assert series(tmp_path / name, metric) == pytest.approx(series(alone, metric), rel=1e-4), name
+
+
+@pytest.mark.wide
 def test_smollm2_has_transformers_ids_and_first_loss(tmp_path, capsys):
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
     talks = [
@@ -115,5 +132,4 @@ def test_smollm2_has_transformers_ids_and_first_loss(tmp_path, capsys):
     command("train", "base/config.yml", *options)
     model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     loss, count = summed_loss(lambda ids: model(ids).logits, encoded)
-    print(series("logs"), loss / count)
     assert series("logs") == pytest.approx([loss / count], rel=1e-5)

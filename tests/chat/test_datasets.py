@@ -115,7 +115,7 @@ def test_the_forms_of_published_datasets_read_alike():
 
     rows = [*sums(3), *({"messages": [*messages("x"), call(each)]} for each in ({"a": 1}, {"b": "c"}))]
     expected = one_pass(write_rows("clean.jsonl", rows))
-    pq.write_table(pa.Table.from_pylist([row | {"tools": None} for row in rows]), "nulls.parquet")
+    pq.write_table(pa.Table.from_pylist([row | {"tools": None, "hash": b"\xff"} for row in rows]), "nulls.parquet")
 
     def each_message(change):
         return [{"messages": [change(m) if "content" in m else m for m in row["messages"]]} for row in rows]
@@ -131,7 +131,7 @@ def test_the_forms_of_published_datasets_read_alike():
         assert all(map(np.array_equal, one_pass(path), expected)), path
 
     turns = messages("a", "b", "c", "d")
-    targets = one_pass(write_rows("p.jsonl", [{"prompt": turns[:3], "completion": turns[3:]}])).targets
+    targets = one_pass(write_rows("p.jsonl", [{"prompt": json.dumps(turns[:3]), "completion": turns[3:]}])).targets
     assert targets[targets >= 0].tolist() == list(b"d\0")
 
 
@@ -144,7 +144,7 @@ def test_the_forms_of_published_datasets_read_alike():
         ({"messages": []}, "has no message"),
         ({"messages": "Hello"}, "not a list"),
         ({"text": "Hello"}, "no key 'messages'"),
-        ({"messages": messages("a", ("Assistant", "b"))}, "role 'Assistant', which templates know as 'assistant'"),
+        ({"messages": messages("a", ("Assitant", "b"))}, "role 'Assitant', which templates know as 'assistant'"),
         ({"messages": messages(("user", [{"type": "image"}]))}, "only text"),
         ({"messages": messages(("system", "s"), "a", "b")}, "refuses a conversation of system, user, assistant: No s"),
         ({"messages": messages(("tool", "s"), "a", "b")}, r"leaves out message 1 \(role tool\)"),

@@ -6,6 +6,9 @@ from megatron_lite.cli import deepy
 from tests.interop.models import run
 
 TASKS = ["cloze", "choice", "rolling", "writing"]
+TEMPLATE = (
+    "{% for m in messages %}{{ m.role[0] + m.content + eos_token }}{% endfor %}{{ 'a' if add_generation_prompt }}"
+)
 
 
 def figures(results):
@@ -26,6 +29,8 @@ def harness(trained, task_folder):
 
     model = HFLM(str(trained / "hf"), device="cpu", dtype="float32")
     manager = TaskManager(include_path=task_folder, include_defaults=False)
+
+    model.tokenizer.chat_template = TEMPLATE
 
     def evaluate(tasks, **options):
         with pytest.MonkeyPatch.context() as patch:
@@ -66,6 +71,14 @@ def test_few_shot_prompts_that_overflow_the_context_and_options_for_one_task(our
     assert found == pytest.approx(expected, rel=1e-4)
     by_key = ours(["cloze"], "--set", "eval_num_fewshot=3", "--limit", 5)
     assert by_key == pytest.approx({key: value for key, value in expected.items() if "cloze" in key}, rel=1e-4)
+
+
+def test_a_chat_template_is_applied_as_by_the_harness(ours, harness):
+    expected = harness(TASKS, num_fewshot=1, limit=3, apply_chat_template=True, fewshot_as_multiturn=True)
+    flags = ("--num-fewshot", 1, "--limit", 3)
+    assert ours(TASKS, *flags, "--chat", "--chat-template", TEMPLATE) == pytest.approx(expected, rel=1e-4)
+    assert ours(["cloze"], *flags)["cloze", "perplexity,none"] != pytest.approx(expected["cloze", "perplexity,none"])
+    assert "has no chat template" in ours(["cloze"], "--apply-chat-template", expect=2)
 
 
 def test_mistakes_are_named(ours, task_folder, tmp_path):

@@ -1,6 +1,7 @@
 """A conversation, and how the rows of published datasets are brought into the one form that templates read."""
 
 import json
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -13,6 +14,7 @@ Message = dict[str, Any]
 CONVERSATION_KEYS = ("messages", "conversations", "conversation")
 SHAREGPT_ROLES = {"human": "user", "gpt": "assistant", "observation": "tool"}
 
+_MESSAGES_AS_JSON = re.compile(r'\s*\[\s*\{\s*"(role|content|from)"\s*:')
 _DEEPEST = 50  # levels of nesting
 _EXAMPLE = '{"role": "user", "content": "..."}'
 
@@ -63,7 +65,7 @@ def _are_messages(value: Any) -> bool:
 
 
 def _messages(value: Any, key: str, role_of_text: str | None) -> list[Message]:
-    if role_of_text and isinstance(value, str):
+    if role_of_text and isinstance(value, str) and not _MESSAGES_AS_JSON.match(value):
         value = [{"role": role_of_text, "content": value}]
     if not (given := _structure(value, f"'{key}'", list)):
         raise BadRecord(f"'{key}' has no message")

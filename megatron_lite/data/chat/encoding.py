@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from difflib import get_close_matches
 
 import numpy as np
 
@@ -72,6 +73,7 @@ class ChatEncoder:
     def _check_roles(self, conversation: Conversation) -> None:
         """Many templates print any role, so a misspelt one would pass, and its turns would not be trained."""
         for number, message in enumerate(conversation.messages if self._role == "assistant" else (), 1):
-            role = message["role"].strip().lower()
-            if message["role"] != (meant := SHAREGPT_ROLES.get(role, role)) and meant in _USUAL_ROLES:
-                raise DataError(f"message {number} has the role {message['role']!r}, which templates know as '{meant}'")
+            if (role := message["role"]) in _USUAL_ROLES or self.template.names_role(role):
+                continue
+            if meant := get_close_matches(SHAREGPT_ROLES.get(role.lower(), role.lower()), _USUAL_ROLES, 1, 0.7):
+                raise DataError(f"message {number} has the role {role!r}, which templates know as '{meant[0]}'")

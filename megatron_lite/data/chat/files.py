@@ -23,8 +23,7 @@ class NeoXEncoder(ChatEncoder):
     """Then two follow, and only the last has a label: the score is read there."""
 
     def encode_one(self, conversation: Conversation) -> Labelled:
-        own, tokenizer = super().encode_one(conversation), self.template.tokenizer
-        end = tokenizer.special_tokens.get(tokenizer.settings.named.get("eos_token", ""), tokenizer.eod_id)
+        own, end = super().encode_one(conversation), self.template.tokenizer.eod_id
         ids = np.append(own.ids, np.full(1 + self.for_reward_model, end, np.int32))
         if self.for_reward_model:
             return Labelled(ids, np.where(np.arange(len(ids)) == len(ids) - 1, ids, NOT_LEARNED))

@@ -42,6 +42,9 @@ class ChatTemplate:
         """Whether `{% generation %}` says what the model writes."""
         return _HAS_MARKS.search(self._text_for(conversation)) is not None
 
+    def names_role(self, role: str) -> bool:
+        return any(f"{quote}{role}{quote}" in self._templates["default"] for quote in "'\"")
+
     def render(self, conversation: Conversation, prompt: bool = False, unfinished: bool = False) -> str:
         """With `prompt`, the text ends by opening the assistant's turn. An `unfinished` last turn is left open."""
         return self._render(conversation, add_generation_prompt=prompt, continue_final_message=unfinished)[0][0]

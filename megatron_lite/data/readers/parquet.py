@@ -80,17 +80,18 @@ def _records(batches: Iterable[Any], keys: list[str], schema: Any, name: str, re
 
 
 def _value(cell: Any, longest: int) -> Any:
+    """Or a BadRecord, which is an error only if the column is used."""
     elements = getattr(cell, "values", None)
     content = cell.as_buffer() if hasattr(cell, "as_buffer") else elements
     if content is not None and len(content) > longest:
-        raise BadRecord(f"a value is longer than {longest:,}, which is the limit for a record")
+        return BadRecord(f"a value is longer than {longest:,}, which is the limit for a record")
     if elements is not None and str(elements.type).startswith(("int", "uint")) and not elements.null_count:
         return elements.to_numpy(zero_copy_only=False)
     try:
         value = _without_absent_fields(cell.as_py())
         return value.decode() if isinstance(value, bytes) else value  # some writers store text as binary
     except UnicodeDecodeError:
-        raise BadRecord("the bytes are not UTF-8") from None
+        return BadRecord("the bytes are not UTF-8")
 
 
 def _without_absent_fields(value: Any) -> Any:
