@@ -1,7 +1,7 @@
 """The model's output for one micro-batch, as an objective sees it: the same under every layout."""
 
 from collections.abc import Callable
-from functools import cached_property
+from functools import cached_property, partial
 
 import torch
 from torch import Tensor, nn
@@ -49,15 +49,18 @@ class ModelOutput:
             raise AttributeError("the model has no score head. Give the objective a score_size")
         return self._rows(self._tp.gather_sequence(self._score(self._x))).float()
 
-    def log_probs(self, targets: Tensor) -> Tensor:
-        """[rows, length] in fp32: each target's log-probability, and 0 where it is negative."""
-        return self._rows(log_probs(self._linear_cross_entropy, *self._operands, self._own(targets)))
+    def log_probs(self, targets: Tensor, most_targets: int | None = None) -> Tensor:
+        """[rows, length] in fp32: each target's log-probability, and 0 where it is negative.
 
-    def cross_entropy(self, targets: Tensor, z_loss: float = 0.0) -> LossResult:
+        With `most_targets`, such as `Batch.target_count`, masked targets cost no matmul on a GPU either.
+        """
+        return self._rows(log_probs(self._kernel(most_targets), *self._operands, self._own(targets)))
+
+    def cross_entropy(self, targets: Tensor, z_loss: float = 0.0, most_targets: int | None = None) -> LossResult:
         """Its `loss` is summed over the targets. That saves `log_probs` one matmul in four."""
         # The kernel forms the gradient in the forward pass, so it is told the factor that is to come.
         weight = self._loss_weight * self._cp.size
-        result = self._linear_cross_entropy(*self._operands, self._own(targets), loss_weight=weight, z_loss=z_loss)
+        result = self._kernel(most_targets)(*self._operands, self._own(targets), loss_weight=weight, z_loss=z_loss)
         token_losses = self._rows(result.token_losses)
         self.row_losses = torch.stack([token_losses.sum(1), (targets >= 0).sum(1)])
         loss = self._cp.all_reduce(result.loss.double() / weight, used_alike=True)
@@ -80,6 +83,11 @@ class ModelOutput:
             raise ValueError(f"the objective has added '{name}' already. Add it once, or use two names")
         total = values.detach().sum(dtype=torch.float64)
         self.metrics[name] = total if count is None else torch.stack([total, count.sum(dtype=torch.float64)])
+
+    def _kernel(self, most_targets: int | None) -> Callable[..., LossResult]:
+        if most_targets is None or most_targets >= self._shape[0] * self._shape[1]:
+            return self._linear_cross_entropy
+        return partial(self._linear_cross_entropy, most_targets=most_targets)
 
     def _own(self, rows: Tensor) -> Tensor:
         """[rows, length] to this rank's [tokens]."""

@@ -114,4 +114,4 @@ class BatchLoader:
         tokens = np.ascontiguousarray(tokens[:, :-1])
         mask_targets(tokens, targets, self._loss, self._eod_id)
         batch = Batch(first_sample, torch.from_numpy(tokens), torch.from_numpy(targets), torch.from_numpy(documents))
-        return replace(batch, fields=self._objective.fields(batch))
+        return replace(batch, fields=self._objective.fields(batch), target_count=int((targets >= 0).sum()))

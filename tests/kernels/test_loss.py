@@ -1,6 +1,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.utils.flop_counter import FlopCounterMode
 
 from megatron_lite.kernels.comparison import errors_against_reference, relative_error
 from megatron_lite.kernels.linear_cross_entropy import chunked
@@ -23,6 +24,24 @@ def test_the_loss_is_pytorchs_cross_entropy_over_several_chunks(backend, monkeyp
         torch.autograd.grad(result.loss * 4, inputs), torch.autograd.grad(expected.sum(), inputs), strict=True
     )
     assert max(relative_error(*pair) for pair in gradients) < 1e-5
+
+
+def test_masked_targets_cost_no_matmul_and_no_wait_for_the_device():
+    arguments = cases.example(OPERATION)
+    hidden, weight, count = arguments["hidden"], arguments["weight"], int((arguments["targets"] >= 0).sum())
+    kernel, reference = (cases.backend_named(OPERATION, name).load() for name in ("chunked", "reference"))
+    for most in (count, count + 3):
+        errors = errors_against_reference(kernel, reference, arguments | {"most_targets": most})
+        assert max(errors.values()) < 1e-5
+    with pytest.raises(RuntimeError, match="more targets are unmasked"):
+        kernel(**arguments, most_targets=count - 1)
+
+    # The meta device has no values, so reading one would raise.
+    on_meta = [each.detach().to("meta") for each in (hidden, weight, arguments["targets"])]
+    in_place = {torch.ops.aten.addmm_: lambda out, left, right, **_: left.numel() * right[1]}
+    with FlopCounterMode(display=False, custom_mapping=in_place) as counter:
+        kernel(*on_meta, loss_weight=1.0, most_targets=count)
+    assert count < len(hidden) and counter.get_total_flops() == count * weight.numel()
 
 
 @pytest.mark.parametrize("backend", ["numba", "chunked"])

@@ -29,11 +29,12 @@ def linear_cross_entropy(
     z_loss: float = 0.0,
     vocabulary: VocabularyShard | None = None,
     token_weights: Tensor | None = None,
+    most_targets: int | None = None,
     backend: str,
 ) -> LossResult:
     if not torch.is_grad_enabled():  # `needs_input_grad` does not take the grad mode into account
         hidden, weight = hidden.detach(), weight.detach()
-    tokens, kept = len(targets), _unmasked(targets)
+    tokens, kept = len(targets), _unmasked(targets, most_targets)
     if kept is not None:
         hidden, targets = hidden.index_select(0, kept), targets[kept]
         token_weights = None if token_weights is None else token_weights[kept]
@@ -45,12 +46,16 @@ def linear_cross_entropy(
     return LossResult(loss, token_losses, logit_sum)
 
 
-def _unmasked(targets: Tensor) -> Tensor | None:
-    """The tokens that need logits, unless all do. On a GPU, finding them would stall the host."""
-    if not targets.is_cpu or torch.compiler.is_compiling():
+def _unmasked(targets: Tensor, most: int | None) -> Tensor | None:
+    """The tokens that need logits, unless all do. On a GPU, counting them here would stall the host."""
+    if torch.compiler.is_compiling() or (most is None and not targets.is_cpu):
         return None
-    kept = (targets >= 0).nonzero().flatten()
-    return kept if len(kept) < len(targets) else None
+    alignment = _ALIGNMENT if targets.is_cuda else 1
+    count = int((targets >= 0).sum()) if most is None else blocks(max(1, most), alignment) * alignment
+    if count >= len(targets):
+        return None
+    torch._assert_async((targets >= 0).sum() <= count, "more targets are unmasked than most_targets says")
+    return (targets < 0).to(torch.uint8).argsort(stable=True)[:count]
 
 
 class _ChunkedLoss(torch.autograd.Function):

@@ -37,11 +37,13 @@ def linear_cross_entropy(
     z_loss: float = 0.0,
     vocabulary: VocabularyShard | None = None,
     token_weights: Tensor | None = None,
+    most_targets: int | None = None,
 ) -> LossResult:
     """The output projection and its loss, with all logits in memory.
 
     hidden: [tokens, h]. weight: [vocabulary, h]. targets: [tokens], negative where masked.
     token_weights: [tokens] between -1 and 1, further factors on their losses.
+    most_targets: at most so many are unmasked. Knowing that on the host, a backend can skip the rest on a GPU too.
     With a split vocabulary, every rank gets the whole loss, and its own part of the gradient of `hidden`.
     """
     logits = widened(F.linear(hidden, weight))

@@ -25,6 +25,8 @@ class Batch:
     """From `Objective.prepass`, summed over the global batch."""
     for_prepass: "Batch | None" = None
     """Other rows, which `Objective.prepass` is given in place of these."""
+    target_count: int | None = None
+    """How many targets are not negative, counted on the host."""
 
     def map(self, move: Callable[[Tensor], Tensor]) -> "Batch":
         tokens, targets, documents = map(move, (self.tokens, self.targets, self.documents))

@@ -16,7 +16,7 @@ class LanguageModelLoss(Objective):
 
     def loss(self, output: ModelOutput, batch: Batch) -> Tensor:
         z_loss = self.config.loss.z_loss
-        result = output.cross_entropy(batch.targets, z_loss)
+        result = output.cross_entropy(batch.targets, z_loss, batch.target_count)
         output.add_metric("lm_loss", result.token_losses)
         if z_loss:
             output.add_metric("z_loss", result.loss - result.token_losses.sum())

@@ -72,7 +72,7 @@ class PreferenceObjective(Objective):
 
     def collate(self, sequences: list[Sequence], first_sample: int = 0, packs: bool = True) -> Batch:
         tokens, targets, documents, spans = map(torch.from_numpy, lay_out(sequences, self._format(sequences, packs)))
-        return Batch(first_sample, tokens, targets, documents, {"spans": spans})
+        return Batch(first_sample, tokens, targets, documents, {"spans": spans}, target_count=int((targets >= 0).sum()))
 
     def log_ratios(self, output: ModelOutput, batch: Batch) -> tuple[Tensor, Tensor]:
         """[sequences] each: log p(completion | prompt) less the reference's, and that log-probability itself."""
@@ -101,7 +101,8 @@ class PreferenceObjective(Objective):
 
 def sequence_log_probs(output: ModelOutput, batch: Batch) -> Tensor:
     """[sequences] in float64, since a margin is a small difference between long sums."""
-    log_probs, (firsts, ends) = output.log_probs(batch.targets).flatten(), batch.fields["spans"].T[..., None]
+    log_probs = output.log_probs(batch.targets, batch.target_count).flatten()
+    firsts, ends = batch.fields["spans"].T[..., None]
     positions = torch.arange(len(log_probs), device=log_probs.device)
     # A masked sum, since a GPU's scatter-add would add in any order.
     return log_probs.where((positions >= firsts) & (positions < ends), 0.0).sum(1, dtype=torch.float64)
