@@ -10,13 +10,17 @@ import transformers
 
 import megatron_lite as ml
 from megatron_lite.config import load_config
+from megatron_lite.config.data import TokenizerConfig
+from megatron_lite.data import load_tokenizer
 from megatron_lite.data.chat.conversation import conversation_of
 from megatron_lite.data.chat.encoding import ChatEncoder
+from megatron_lite.data.tokenizers.conversion import as_backend
 from megatron_lite.training.job import open_job
 from tests.chat.samples import CHATML, messages, sums, write_rows, write_tokenizer
 from tests.interop.models import run
 from tests.support import command, run_record, series, train_here, train_on_ranks, write_config
 
+SMALL_MIXERS = {}
 TALK = [messages("a", "x"), messages("b", "yy", "a", "z"), messages(("system", "s"), "a", "w")]
 
 
@@ -39,7 +43,8 @@ def test_packed_conversations_see_only_themselves(tmp_path, capsys):
     """With learned positions and every built-in mixer, and through `valid_sets` and `eval --data` too."""
     path = write_rows("chats.jsonl", rows := sums(12))
     mixers = ["global", "mamba", "mamba2", "mamba3", "gated_deltanet"]
-    keys = {"attention_config": mixers, "num_layers": 5, "pos_emb": "learned", "seq_length": 128, "hidden_size": 128}
+    keys = {"attention_config": mixers, "num_layers": 5, "pos_emb": "learned", "seq_length": 128}
+    keys |= SMALL_MIXERS
     keys |= {"data_path": path, "split": "1", "chat_template": "plain", "train_iters": 1, "eval_iters": 1}
     job = open_job(load_config(write_config(tmp_path, **keys)), 1, None)
     keys |= {"train_batch_size": job.corpus.epoch_samples(), "train_micro_batch_size_per_gpu": 1}
@@ -89,6 +94,23 @@ def test_transformers_chats_with_the_export(tuned, capsys):
     chat = transformers.pipeline("text-generation", "hf", device="cpu")
     for turns in TALK:
         assert chat(turns[:-1], do_sample=False, max_new_tokens=9)[0]["generated_text"] == turns
+
+
+def test_a_base_model_is_given_control_tokens(tmp_path, capsys):
+    """As docs/chat.md has it. The data are GPT-NeoX's token files, packed by best fit."""
+    backend = as_backend(load_tokenizer(TokenizerConfig(), demo=True), adds_bos=False)
+    backend.save("base.json")
+    backend.add_special_tokens(["<|start|>", "<|end|>"])
+    backend.save("chat.json")
+    keys = {"tokenizer_type": None, "train_iters": 1, "attention_config": None, "seq_length": 64}
+    train_here(tmp_path, "base", **keys, vocab_file="base.json", padded_vocab_size=256, save="base-model")
+    flags = ("--input", write_rows("a.jsonl", sums(20)), "--tokenizer-path", "chat.json", "--chat-template", CHATML)
+    run(capsys, "preprocess-chat", *flags, "--output-prefix", "a")
+    keys |= {"data_path": None, "split": None, "train_data_paths": "a_messages_document", "pack_impl": "best_fit"}
+    keys |= {"train_label_data_paths": "a_messages_label_document", "chat_template": CHATML}
+    logs = train_here(tmp_path, **keys, vocab_file="chat.json", load="base-model", finetune=True, save="saved")
+    assert ml.load_tokenizer("saved").stop_ids == (257, 0) and run_record(logs)["config"]["document_masking"]
+    assert len(series(logs)) == 1
 
 
 @pytest.mark.wide

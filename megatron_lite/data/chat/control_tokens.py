@@ -65,7 +65,9 @@ class ControlTokens:
     @cached_property
     def _in_disguise(self) -> tuple[Any, dict[int, int]]:
         """With the true id of each of its added tokens."""
-        backend = tokenizers.Tokenizer.from_str(json.dumps(json.loads(self._backend.to_str()) | {"added_tokens": []}))
+        backend: Any = tokenizers.Tokenizer.from_str(
+            json.dumps(json.loads(self._backend.to_str()) | {"added_tokens": []})
+        )
         spellings = {id_: self._swapped.get(each.content, each.content) for id_, each in self._added.items()}
         options = ("single_word", "lstrip", "rstrip", "normalized")
         backend.add_tokens(

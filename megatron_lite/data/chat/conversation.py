@@ -90,9 +90,8 @@ def _message(given: Any, name: str) -> Message:
 def _text(content: Any, role: str, name: str) -> str:
     if isinstance(content, str):
         return content
-    parts = content if isinstance(content, list) else [None]
-    if all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in parts):
-        return "".join(part["text"] for part in parts)
+    if isinstance(content, list) and all(isinstance(each, dict) and type(each.get("text")) is str for each in content):
+        return "".join(each["text"] for each in content)
     if role == "tool":  # a result may be any value
         return json.dumps(content, ensure_ascii=False)
     raise BadRecord(f"the 'content' of {name} is {content!r:.60}, and only text or a list of text parts can be read")

@@ -60,12 +60,12 @@ class ChatTemplate:
         """The tokens that end an assistant's turn: the last turn, and one that a user answers."""
         turns = [("user", "Hello"), ("assistant", _ANSWER), ("user", _QUESTION)]
         messages = [{"role": role, "content": content} for role, content in turns]
-        stops, ends = self.stop_tokens, []
+        ends: list[str] = []
         for length in (3, 2):
             after = self.render(Conversation(messages[:length])).partition(_ANSWER)[2].partition(_QUESTION)[0]
             tokens = self.control.pattern.findall(after)
             if self.control.pattern.match(after.lstrip()):
-                ends.append(next((token for token in tokens if token in (ends or stops)), tokens[0]))
+                ends.append(next((token for token in tokens if token in (ends or self.stop_tokens)), tokens[0]))
         if not ends:
             raise DataError(
                 f"The chat template ends a turn with {after.strip()[:40]!r}, which is not a special token of this "
