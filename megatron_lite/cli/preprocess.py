@@ -17,14 +17,9 @@ from megatron_lite.utils.notices import notice
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("input").add_argument
-    add_input_argument(add)
-    add(
-        "--jsonl-keys",
-        nargs="+",
-        metavar="KEY",
-        help="fields or columns to read, each into its own output (default: text, else content, else input_ids)",
+    add_input_arguments(
+        add, "fields or columns to read, each into its own output (default: text, else content, else input_ids)"
     )
-    add("--skip-bad-records", action="store_true", help="skip and count unusable records instead of stopping")
     add(
         "--bad-shard-tolerance",
         type=_number(float, 0, 1),
@@ -61,8 +56,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_output_arguments(parser)
 
 
-def add_input_argument(add: Callable[..., object]) -> None:
+def add_input_arguments(add: Callable[..., object], about_keys: str) -> None:
     add("--input", required=True, nargs="+", help="files, folders, globs or URLs, separated by commas or spaces")
+    add("--jsonl-keys", nargs="+", metavar="KEY", help=about_keys)
+    add("--skip-bad-records", action="store_true", help="skip and count unusable records instead of stopping")
 
 
 def input_names(arguments: argparse.Namespace) -> list[str]:

@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from megatron_lite.cli.preprocess import add_input_argument, add_output_arguments, input_names, sole_writer
+from megatron_lite.cli.preprocess import add_input_arguments, add_output_arguments, input_names, sole_writer
 from megatron_lite.config.data import ChatLoss, TokenizerConfig
 from megatron_lite.utils.errors import DataError, UserError
 from megatron_lite.utils.notices import notice
@@ -16,14 +16,9 @@ from megatron_lite.utils.notices import notice
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("input").add_argument
-    add_input_argument(add)
-    add(
-        "--jsonl-keys",
-        nargs="+",
-        metavar="KEY",
-        help="fields that hold lists of messages, each into its own outputs (default: messages, or conversation)",
+    add_input_arguments(
+        add, "fields that hold lists of messages, each into its own outputs (default: messages, or conversation)"
     )
-    add("--skip-bad-records", action="store_true", help="skip and count unusable records instead of stopping")
     add("--reward-key", metavar="KEY", help="a field with one number, for PREFIX_<key>_reward_document")
     add("--binary-reward", action="store_true", help="write 1 for a true or positive reward, and else -1")
 

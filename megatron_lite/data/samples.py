@@ -221,14 +221,10 @@ class Samples:
         if usable.any() and self._packing.pack_impl == "best_fit":
             usable &= (lengths <= longest) | (self._trained_tokens > 0)
         if not usable.any():
+            chops = self._packing.allow_chopped
+            rest = ": a cut would leave nothing to train on" if chops else ", or set allow_chopped: true"
             raise DataError(
-                f"Every document of {name} is longer than a sample ({longest} tokens). "
-                + "Raise seq_length"
-                + (
-                    ": a cut would leave nothing to train on."
-                    if self._packing.allow_chopped
-                    else ", or set allow_chopped: true."
-                )
+                f"Every document of {name} is longer than a sample ({longest} tokens). Raise seq_length{rest}."
             )
         return usable
 

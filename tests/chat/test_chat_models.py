@@ -20,7 +20,6 @@ from tests.chat.samples import CHATML, messages, sums, write_rows, write_tokeniz
 from tests.interop.models import run
 from tests.support import command, run_record, series, train_here, train_on_ranks, write_config
 
-SMALL_MIXERS = {}
 TALK = [messages("a", "x"), messages("b", "yy", "a", "z"), messages(("system", "s"), "a", "w")]
 
 
@@ -44,7 +43,8 @@ def test_packed_conversations_see_only_themselves(tmp_path, capsys):
     path = write_rows("chats.jsonl", rows := sums(12))
     mixers = ["global", "mamba", "mamba2", "mamba3", "gated_deltanet"]
     keys = {"attention_config": mixers, "num_layers": 5, "pos_emb": "learned", "seq_length": 128}
-    keys |= SMALL_MIXERS
+    keys |= {f"{name}_head_size": 8 for name in ("mamba2", "mamba3", "deltanet_key", "deltanet_value")}
+    keys |= {"mamba2_state_size": 16, "mamba3_state_size": 16, "deltanet_value_heads": 8}
     keys |= {"data_path": path, "split": "1", "chat_template": "plain", "train_iters": 1, "eval_iters": 1}
     job = open_job(load_config(write_config(tmp_path, **keys)), 1, None)
     keys |= {"train_batch_size": job.corpus.epoch_samples(), "train_micro_batch_size_per_gpu": 1}
