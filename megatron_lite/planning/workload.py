@@ -159,12 +159,8 @@ class Workload:
     @classmethod
     def of(cls, statistics: ModelStatistics, args: NeoXArgs, world_size: int) -> "Workload":
         sizes = args.batch.largest(args.batch_sizes(world_size))
-        return cls(
-            statistics,
-            args,
-            sizes,
-            engine_config(args, statistics.dtype, sizes, statistics.device)["zero_optimization"],
-        )
+        config = engine_config(args, statistics.dtype, sizes, statistics.device, statistics.whole)
+        return cls(statistics, args, sizes, config["zero_optimization"])
 
     def with_keys(self, keys: dict[str, Any]) -> "Workload":
         """The model is traced anew unless the keys are all of the layout or the batch."""

@@ -46,9 +46,9 @@ def obstacle_to_overlap(args: NeoXArgs, dtype: torch.dtype, dp_size: int, device
     return None
 
 
-def _bucket_size(args: NeoXArgs, overlaps: bool) -> int:
+def _bucket_size(args: NeoXArgs, whole: LanguageModel | None, overlaps: bool) -> int:
     """DeepSpeed's default is larger than many models. It is allocated whole, and reduced only when it is full."""
-    whole = adapt(LanguageModel(Build(args.model)), args.adaptation)
+    whole = whole or adapt(LanguageModel(Build(args.model)), args.adaptation)
     experts = sum(
         spec.sharding.numel
         for name, spec in whole.specs.items()
@@ -72,7 +72,10 @@ def _extra_args(args: NeoXArgs, dtype: torch.dtype) -> dict[str, Any]:
     return keys
 
 
-def engine_config(args: NeoXArgs, dtype: torch.dtype, sizes: BatchSizes, device: torch.device) -> dict[str, Any]:
+def engine_config(
+    args: NeoXArgs, dtype: torch.dtype, sizes: BatchSizes, device: torch.device, whole: LanguageModel | None = None
+) -> dict[str, Any]:
+    """`whole` is the undivided model, if the caller has built it already."""
     options, precision = args.layout.zero_optimization, args.precision
     stage, _ = zero_stage(args, dtype, sizes.dp_size)
     if stage > options.stage and sizes.dp_size * args.layout.context_size > 1:
@@ -87,7 +90,7 @@ def engine_config(args: NeoXArgs, dtype: torch.dtype, sizes: BatchSizes, device:
     if device.type == "cpu":  # buckets are allocated whole, and sizes meant for NVLink only waste memory here
         zero["reduce_bucket_size"] = min(options.reduce_bucket_size or 1 << 23, 1 << 23)
     elif options.reduce_bucket_size is None:
-        zero["reduce_bucket_size"] = _bucket_size(args, overlaps=zero.get("overlap_comm", stage == 3))
+        zero["reduce_bucket_size"] = _bucket_size(args, whole, overlaps=zero.get("overlap_comm", stage == 3))
 
     accumulate_in_fp32 = dtype != torch.float32 and precision.data_types.grad_accum_dtype == "fp32"
     if stage in (1, 2) and not options.offloads and not accumulate_in_fp32:
