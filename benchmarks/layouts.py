@@ -27,11 +27,11 @@ SIZES = [
 FUSION_KEYS = ("mamba_selective_scan_fusion", "mamba_causal_conv_fusion", "mamba_inner_func_fusion")
 
 
-def measure(ranks: int, assignments: list[str]) -> tuple[float, int]:
+def measure(config: str, ranks: int, assignments: list[str]) -> tuple[float, int]:
     """The median tokens/s after the first step, and the largest rank's peak memory."""
     with tempfile.TemporaryDirectory() as folder:
         overrides = [f"--set={each}" for each in (*assignments, f"log_dir={folder}")]
-        command = [sys.executable, "-m", "megatron_lite", "train", "mamba-160m", f"--nproc={ranks}", *overrides]
+        command = [sys.executable, "-m", "megatron_lite", "train", config, f"--nproc={ranks}", *overrides]
         result = subprocess.run(command, capture_output=True, text=True)
         if result.returncode:
             sys.exit(result.stderr)
@@ -47,7 +47,9 @@ def main() -> None:
     print("| TP | Kernels | Checkpointing | Tokens/s | Peak GB per rank |\n|---|---|---|---|---|")
     for ranks, fused, recompute in product((1, 2), (True, False), (False, True)):
         layout = [f"model_parallel_size={ranks}", f"checkpoint_activations={recompute}"]
-        speed, memory = measure(ranks, [*SIZES, *layout, *(f"{key}={fused}" for key in FUSION_KEYS), *overrides])
+        speed, memory = measure(
+            "mamba-160m", ranks, [*SIZES, *layout, *(f"{key}={fused}" for key in FUSION_KEYS), *overrides]
+        )
         cells = [
             ranks,
             "fused" if fused else "unfused",

@@ -23,7 +23,7 @@ _SUFFIXES = {"K": 1e3, "M": 1e6, "B": 1e9, "G": 1e9, "T": 1e12}
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_config_arguments(parser)
-    parser.add_argument("--world-size", type=world_size, metavar="N", help="ranks; by default TP x PP")
+    parser.add_argument("--world-size", type=world_size, metavar="N", help="ranks; by default TP x PP x CP x EP")
     parser.add_argument("--gpu", metavar="NAME", help="plan for this GPU, such as H100, and not for this machine")
     parser.add_argument("--memory", type=_gibibytes, metavar="GIB", help="the memory of each GPU, such as 80")
     speed = parser.add_mutually_exclusive_group()

@@ -49,6 +49,7 @@ LAYOUTS = {
     "sequence": {"model_parallel_size": 2, "sequence_parallel": True, "checkpoint_activations": True},
     "sequence-compiled": {"model_parallel_size": 2, "sequence_parallel": True} | COMPILED,
     "pipeline": {"pipe_parallel_size": 2},
+    "context": {"context_parallel_size": 2, "document_masking": True},
     "expert": {"expert_parallel_size": 2} | EXPERTS,
 }
 

@@ -16,6 +16,7 @@ OTHER_RUNS = {
     "fp32": MIXERS | {"precision": "fp32", "fp16": None},
     "tensor-parallel": MIXERS | {"model_parallel_size": 2, "qk_norm": "full"},
     "sequence-parallel": MIXERS | {"model_parallel_size": 2, "sequence_parallel": True, "qk_norm": "head"},
+    "context-parallel": MIXERS | {"context_parallel_size": 2},
     "mla": MLA,
     "alibi": ATTENTION | {"pos_emb": "alibi", "seq_length": 1024},
     "dropout-selective": ATTENTION | {"hidden_dropout": 0.1, "attention_dropout": 0.1, "checkpoint_selectively": True},

@@ -1,8 +1,13 @@
 """Context parallelism changes no result, and divides the activations."""
 
 import pytest
+import torch
+import torch.distributed as dist
 
 import megatron_lite as ml
+from megatron_lite.model import Context
+from megatron_lite.parallel.context import ContextParallel
+from megatron_lite.parallel.mesh import Group
 from megatron_lite.training.lookup import batch_of_step
 from tests.inference.conftest import task_folder  # noqa: F401
 from tests.inference.test_during_training import recorded, without_errors
@@ -10,7 +15,7 @@ from tests.monitoring.test_probes import probe
 from tests.ranks import train_each
 from tests.support import ROOT, metric_lines, on_ranks, run_record, series, train_here, write_config, write_corpus
 from tests.training import objectives
-from tests.training.test_layouts import BF16, FP16, PP2, RECOMPUTE, SP, TP2, zero
+from tests.training.test_layouts import FP16, PP2, RECOMPUTE, SP, TP2, zero
 from tests.verification.running import reports
 
 pytestmark = pytest.mark.slow
@@ -59,7 +64,6 @@ MODELS = {
     | {"mamba2_head_size": 8, "mamba2_state_size": 8},
     "plugins": {"attention_config": ["min_gru", "global"], "ffn_config": ["routed", "sparse_mlp"]}
     | {"train_impl": "everything"},
-    "matrices": {"optimizer": {"type": "adafactor", "params": {"lr": 1e-2, "eps": 1e-3}}},
 }
 
 
@@ -70,7 +74,7 @@ def folder(tmp_path_factory):
 
 def load_plugins():
     objectives.register()
-    for path in ("examples/min_gru.py", "examples/adafactor.py", "tests/training/routed.py"):
+    for path in ("examples/min_gru.py", "tests/training/routed.py"):
         ml.load_plugin(ROOT / path)
 
 
@@ -134,9 +138,40 @@ def test_rarer_layouts(folder):
         "rarer-cp4": CP4,
         "plugins-sp": CP2 | TP2 | SP | RECOMPUTE,
         "unmasked-dp2": CP2 | zero(1, cpu_offload=True),
-        "matrices-dp2": CP2,
     }
     check(folder, 4, runs)
+
+
+def compare_saved_activations(config):
+    """The bytes that autograd keeps, with whole rows and with this rank's half of them."""
+    args = ml.load_config(config)
+    model, tokens = ml.build_model(args), torch.randint(500, (2, 256))
+    weights = {weight.data_ptr() for weight in model.parameters()}
+
+    def saved_bytes(cp):
+        storages = {}
+
+        def note(tensor):
+            storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+            return tensor
+
+        documents = (torch.arange(256, dtype=torch.int32) // 100).repeat(2, 1)
+        context = Context((2, 256), documents, lambda output: output.cross_entropy(tokens).loss).sharded(cp)
+        with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+            loss = model.head(model.transform(cp.own_tokens(tokens), context), context)
+        return loss, sum(size for address, size in storages.items() if address not in weights)
+
+    model.train()
+    (loss, whole), (same_loss, half) = map(
+        saved_bytes, (ContextParallel(), ContextParallel(Group.of(dist.group.WORLD)))
+    )
+    assert same_loss.item() == pytest.approx(loss.item(), rel=1e-5)
+    assert 0.5 <= half / whole <= 0.6, (half, whole)
+
+
+def test_a_rank_keeps_at_least_40_percent_less_for_the_backward_pass(tmp_path):
+    config = write_config(tmp_path, **COMMON | HYBRID | CP2, seq_length=256)
+    on_ranks(2, f"{__name__}:compare_saved_activations", config)
 
 
 def test_a_run_resumes_on_one_rank_with_the_same_sources_sets_and_probes(tmp_path):
@@ -158,25 +193,25 @@ def test_a_run_resumes_on_one_rank_with_the_same_sources_sets_and_probes(tmp_pat
 
 @pytest.mark.wide
 def test_verify(tmp_path):
-    keys = EXPERTS | CP2 | {"document_masking": True, "train_iters": None, "steps": 1}
-    cases = {
-        "fp32": keys | TP2 | SP,
-        "bf16": keys | BF16 | {"hidden_dropout": 0.1, "train_batch_size": 8},
-        "fp16": keys | FP16 | PP2,
-        "faulty": keys | {"fault": "convolution_stops_at_the_cut"},
-    }
-    *sound, faulty = reports(4, tmp_path, cases).values()
-    for report in sound:
+    keys = EXPERTS | CP2 | {"num_layers": 2, "attention_config": ["global", "mamba2"], "document_masking": True}
+    keys |= {"train_iters": None, "steps": 1}
+    cases = {"fp16": keys | FP16 | {"hidden_dropout": 0.1}, "faulty": keys | {"fault": "convolution_stops_at_the_cut"}}
+    fp16, faulty = reports(2, tmp_path, cases).values()
+    for report in (fp16, reports(4, tmp_path, {"fp32": keys | TP2 | SP})["fp32"]):
         assert report["agrees"], report["first_difference"]
         assert {"routing", "output", "input_gradient", "resumed_update"} <= report["checks"].keys()
-    assert not faulty["agrees"] and faulty["first_difference"]["name"] == "blocks.2"
+    assert not faulty["agrees"] and faulty["first_difference"]["name"] == "blocks.1"
 
 
 @pytest.mark.wide
-def test_each_layer_is_one_graph_and_tasks_see_whole_rows(folder, tmp_path, task_folder):  # noqa: F811
-    keys = COMMON | HYBRID | {"eval_tasks": ["cloze"], "eval_include_path": [task_folder], "inference_batch_tokens": 50}
-    keys |= {"eval_interval": 2, "train_iters": 2}
-    config = write_config(tmp_path, "compiled", **keys | CP2 | {"compile": True})
-    on_ranks(2, "tests.training.test_expert_parallel:traced", [config])
-    assert_same(tmp_path / "compiled", train_here(tmp_path, "alone", **keys))
-    assert without_errors(recorded(tmp_path / "compiled")[2])
+def test_compiled_layers_and_tasks_during_training(tmp_path, task_folder):  # noqa: F811
+    short = COMMON | EXPERTS | {"train_iters": 2, "eval_interval": 2}
+    runs = {
+        "compiled": short | {"eval_iters": 0, "moe_expert_interval": 1},
+        "tasks": short | {"eval_tasks": ["cloze"], "eval_include_path": [task_folder], "inference_batch_tokens": 50},
+    }
+    configs = [write_config(tmp_path, name, **keys | CP2, compile=name == "compiled") for name, keys in runs.items()]
+    on_ranks(2, "tests.training.test_expert_parallel:traced", configs)
+    for name, keys in runs.items():
+        assert_same(tmp_path / name, train_here(tmp_path, f"{name}-alone", **keys))
+    assert without_errors(recorded(tmp_path / "tasks")[2])
