@@ -10,10 +10,17 @@ import sys
 
 from benchmarks.layouts import measure
 
-LONG, SHORT = 8192, 64
+LONG, SHORT = 4096, 64
+# At this width `train` hands freed tensors back to the system, so a CPU's resident memory is that of the live ones.
 SIZES = [
-    *("num_layers=8", "hidden_size=256", "num_attention_heads=4", "padded_vocab_size=512"),
-    *("mamba_inner_func_fusion=true", "mamba2_state_size=64", "document_masking=true", "checkpoint_activations=false"),
+    *("num_layers=4", "hidden_size=512", "num_attention_heads=4", "padded_vocab_size=512"),
+    *(
+        "ffn_config=mlp",
+        "ffn_hidden_size=1024",
+        "mamba2_state_size=64",
+        "document_masking=true",
+        "checkpoint_activations=false",
+    ),
     *("train_micro_batch_size_per_gpu=1", "gradient_accumulation_steps=1", "train_iters=2", "eval_iters=0"),
 ]
 MODELS = {

@@ -15,6 +15,8 @@ class SparseMLPConfig(ml.FFNConfig):
     sparsity_weight: Annotated[NonNegativeFloat, ml.SAME_FUNCTION] = 0.01
     """The factor on the mean activation. It is no part of the model's function, so a resume may change it."""
 
+    supports_context_parallel = True  # it acts on each token alone
+
     def tensor_parallel_sizes(self) -> dict[str, int]:
         return {"the sparse MLP's width": 4 * self.hidden_size}
 

@@ -72,6 +72,10 @@ class ContextParallel:
     def own_tokens(self, rows: Tensor) -> Tensor:
         return self.own_heads(rows, 1)
 
+    def copied(self, part: Tensor) -> Tensor:
+        """For a part of a projection whose other parts go to `to_heads`. A saved view would keep those twice."""
+        return part if self.size == 1 else part.contiguous()
+
     def tokens_before(self, x: Tensor, count: int) -> Tensor:
         """The `count` tokens before this rank's first, with zeros before the start of a row."""
         ends = x[:, -count:]

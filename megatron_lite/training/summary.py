@@ -40,6 +40,7 @@ def describe_run(job: Job, engine: Engine, kernels: KernelSelector, start: Start
         f"{dist.get_world_size()} x {device}",
         f"tensor {mesh.tp.size}{' with sequence parallelism' * engine.model.tp.sequence_parallel}",
         f"pipeline {mesh.pp.size}",
+        *[f"context {mesh.cp.size}"] * (mesh.cp.size > 1),
         f"data {mesh.dp.size}" + f" with expert {mesh.ep.size}" * (mesh.ep.size > 1),
         _describe_zero(args, engine),
         str(engine.dtype).removeprefix("torch."),

@@ -1,5 +1,7 @@
 """Context parallelism changes no result, and divides the activations."""
 
+import re
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -57,6 +59,7 @@ MODELS = {
         "mamba2_state_size": 8,
         "mamba2_chunk_size": 8,
         "pos_emb": "alibi",
+        "mtp_heads": 2,
     },
     "lora": {"pos_emb": "learned", "lora": {"rank": 2, "targets": ["mamba", "query", "projection", "mlp", "head"]}}
     | {"no_weight_tying": True},
@@ -106,9 +109,10 @@ def check(folder, ranks, runs):
     """`runs` maps a model's name and a layout's, joined by a hyphen, to that layout."""
     expected = {name: alone(folder, name.partition("-")[0]) for name in runs}
     configs = [write_config(folder, name, **COMMON | MODELS[expected[name].name] | runs[name]) for name in runs]
-    on_ranks(ranks, f"{__name__}:with_plugins", configs)
+    said = on_ranks(ranks, f"{__name__}:with_plugins", configs).stderr
     for name in runs:
         assert_same(folder / name, expected[name])
+    return said
 
 
 def test_the_runs_clip_and_their_documents_cross_the_cut(folder):
@@ -121,8 +125,9 @@ def test_the_runs_clip_and_their_documents_cross_the_cut(folder):
 
 def test_two_ranks(folder):
     runs = {"hybrid-cp2": CP2 | zero(1), "rarer-cp2": CP2 | RECOMPUTE, "lora-cp2": CP2 | zero(3), "plugins-cp2": CP2}
-    check(folder, 2, runs)
-    assert "data 1, ZeRO 1," in run_record(folder / "hybrid-cp2")["summary"]["layout"]
+    on_whole_rows = re.findall(r"'(\w+)' does not set supports_context_parallel", check(folder, 2, runs))
+    assert set(on_whole_rows) == {"min_gru", "routed"}
+    assert "context 2, data 1, ZeRO 1," in run_record(folder / "hybrid-cp2")["summary"]["layout"]
 
 
 def test_with_tensor_and_pipeline_parallelism(folder):
@@ -145,7 +150,7 @@ def test_rarer_layouts(folder):
 def compare_saved_activations(config):
     """The bytes that autograd keeps, with whole rows and with this rank's half of them."""
     args = ml.load_config(config)
-    model, tokens = ml.build_model(args), torch.randint(500, (2, 256))
+    model, tokens = ml.build_model(args), torch.arange(512).view(2, 256) * 7 % 500
     weights = {weight.data_ptr() for weight in model.parameters()}
 
     def saved_bytes(cp):
@@ -165,7 +170,7 @@ def compare_saved_activations(config):
     (loss, whole), (same_loss, half) = map(
         saved_bytes, (ContextParallel(), ContextParallel(Group.of(dist.group.WORLD)))
     )
-    assert same_loss.item() == pytest.approx(loss.item(), rel=1e-5)
+    assert same_loss.item() == pytest.approx(loss.item(), rel=1e-6)
     assert 0.5 <= half / whole <= 0.6, (half, whole)
 
 

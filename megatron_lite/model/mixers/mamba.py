@@ -43,10 +43,8 @@ class Mamba(Sublayer):
         select = build.kernels.select
         self.scan = select("selective_scan", fuse_all or config.mamba_selective_scan_fusion, state_size=state)
         as_one = fuse_all and not bias and not self.has_norms
-        self.is_split = self.tp.size * build.layout.context_size > 1
-        self.inner = (
-            select("mamba_inner", fused=True, reduce=self.is_split, state_size=state, **conv) if as_one else None
-        )
+        is_split = self.tp.size * build.layout.context_size > 1
+        self.inner = select("mamba_inner", fused=True, reduce=is_split, state_size=state, **conv) if as_one else None
         # Per state value: the decay (multiply and exponential), the update (three) and the read-out (two).
         self.scan_flops = 7 * inner * state
 
@@ -58,12 +56,12 @@ class Mamba(Sublayer):
             xz, own = cp.to_heads(xz.unflatten(-1, (2, -1)), axis=3).flatten(2), cp.own_heads
             conv = own(self.conv.weight), None if self.conv.bias is None else own(self.conv.bias)
             matrices = own(self.x_proj.weight, 1), own(self.dt_proj.weight), own(self.out_proj.weight, 1)
-            reduce = (lambda y: cp.all_reduce(self.tp.all_reduce(y))) if self.is_split else None
+            reduce = (lambda y: cp.all_reduce(self.tp.all_reduce(y))) if self.tp.size * cp.size > 1 else None
             y = self.inner(xz, *conv, *matrices, A, D, dt_bias, context.documents, reduce)
             return self.tp.reduce_from_region(cp.reduce_scatter(y).flatten(0, 1))
 
         u, z = xz.chunk(2, dim=-1)
-        u = self.conv(u, context)
+        u = self.conv(cp.copied(u), context)
         delta, B, C = self.x_proj(u).split(self.projected_sizes, dim=-1)
         if self.has_norms:
             delta, B, C = self.dt_norm(delta), self.B_norm(B), self.C_norm(C)

@@ -43,8 +43,9 @@ class Mamba3(Sublayer):
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
         inner, _, states, _, heads, _, _, angles = self.in_proj.local_parts
-        projected = self.in_proj.from_stream(x).unflatten(0, context.shape)
+        cp, projected = context.cp, self.in_proj.from_stream(x).unflatten(0, context.shape)
         z, x, BC, by_head, turns = projected.split([inner, inner, 2 * states, 3 * heads, angles], dim=-1)
+        BC, by_head, turns = map(cp.copied, (BC, by_head, turns))
         z, x = (each.unflatten(-1, (heads, self.head_size)) for each in (z, x))
         B, C = whole_groups(BC.unflatten(-1, (2, states)), self.groups, self.tp).unbind(2)
         dt, A, trapezoid = by_head.float().chunk(3, dim=-1)
@@ -52,7 +53,6 @@ class Mamba3(Sublayer):
         steps = F.softplus(dt + self.dt_bias)
         log_decay = -F.softplus(A).clamp_min(_SLOWEST_DECAY) * steps
         frequencies = math.pi * whole_groups(turns, 1, self.tp).squeeze(2).float().tanh()  # all heads share them
-        cp = context.cp
         y = self.scan(
             *map(cp.to_heads, (x, z, steps, log_decay, trapezoid.sigmoid())),
             *(cp.gather(frequencies), cp.to_heads(self.B_norm(B)), cp.to_heads(self.C_norm(C))),
