@@ -282,7 +282,7 @@ class NeoXArgs:
         if self.optimization.kahan_summation and not (
             self.precision.pure_bf16 and (optimizer is None or optimizer.family == "adam")
         ):
-            raise KeyProblem("it needs pure_bf16 and Adam", "kahan_summation")
+            raise KeyProblem("it needs pure_bf16 and Adam", "kahan_summation", "optimizer")
         if self.precision.pure_bf16 and self.layout.zero_optimization.offloads:
             raise KeyProblem("DeepSpeed offloads only an fp32 optimizer; keep one", "pure_bf16", "zero_optimization")
         if self.layout.expert_size > 1 and self.kernels.compile and self.layout.checkpoint_selectively:
