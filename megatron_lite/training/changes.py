@@ -8,6 +8,7 @@ from megatron_lite.checkpoint.requirements import describe_missing, point_out_ch
 from megatron_lite.config import NeoXArgs
 from megatron_lite.config.args import PLUGIN_SECTIONS
 from megatron_lite.config.layers.patterns import keys_of, name_of
+from megatron_lite.config.layers.registry import sublayer_types
 from megatron_lite.config.limits import STEPS
 from megatron_lite.config.optimization import LossConfig
 from megatron_lite.config.preferences import PreferenceConfig
@@ -22,8 +23,8 @@ from megatron_lite.utils.redaction import redact_data
 _TRAINING_KEYS = (
     *LossConfig.model_fields,
     *PreferenceConfig.model_fields,
-    *("weight_decay", "no_weight_decay", "gradient_clipping", "hidden_dropout", "attention_dropout"),
-    *("moe_aux_loss_weight", "moe_z_loss_weight", "moe_bias_update_rate", "moe_jitter_eps", "mtp_loss_weight"),
+    *("weight_decay", "no_weight_decay", "gradient_clipping", "hidden_dropout", "mtp_loss_weight"),
+    *dict.fromkeys(key for _, config in sublayer_types() for key in config.training_keys),
 )
 
 

@@ -29,8 +29,8 @@ from megatron_lite.training.engine.engine import Engine
 from megatron_lite.training.job import Job, validated_before
 from megatron_lite.training.objectives import Batch
 from megatron_lite.training.objectives.preference import PreferenceObjective, sequence_log_probs
-from megatron_lite.training.resume import state_source
 from megatron_lite.training.state import ReadingOrder, TrainState
+from megatron_lite.training.tensor_sources import state_source
 from megatron_lite.training.totals import from_all_ranks
 from megatron_lite.utils.errors import TrainingError
 from megatron_lite.utils.notices import say

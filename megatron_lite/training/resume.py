@@ -1,25 +1,18 @@
-"""Take over from a checkpoint: check that it fits the config, and read its state and tensors."""
+"""Take over from a checkpoint: check that it fits the config, and read the run's state."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from fnmatch import fnmatchcase
-from functools import partial
 from typing import Any
 
 from pydantic import ValidationError
 
-from megatron_lite.checkpoint import EMA, WEIGHT, Checkpoint, Start
-from megatron_lite.checkpoint.merging import adapter_rows, is_adapter, merged_weight
+from megatron_lite.checkpoint import Checkpoint, Start
 from megatron_lite.checkpoint.requirements import keys_added_to_layers, require_registered, stored_model_config
 from megatron_lite.config import NeoXArgs
 from megatron_lite.config.adaptation import AdaptationConfig
-from megatron_lite.config.model import ModelConfig
+from megatron_lite.config.layers.registry import sublayer_types
 from megatron_lite.config.schedule import ENDLESS_STYLES, BatchSizes, ScheduleConfig
 from megatron_lite.data.tokenizers import Tokenizer, continue_tokenizer
-from megatron_lite.model import LanguageModel
-from megatron_lite.model.future_heads import MTP_PREFIX
-from megatron_lite.model.stack import SCORE_WEIGHT
-from megatron_lite.parallel.sharding import Shard
 from megatron_lite.training.changes import (
     differences,
     point_out_changed_plugins,
@@ -27,19 +20,16 @@ from megatron_lite.training.changes import (
     point_out_new_batch,
     point_out_training_keys,
 )
-from megatron_lite.training.engine.engine import StateSource
 from megatron_lite.training.optim.schedules import Schedule, schedule_for, unchecked_schedule
 from megatron_lite.training.progress import BatchHistory, Budget
 from megatron_lite.training.state import TrainState
-from megatron_lite.training.upcycling import upcycled_depths, upcycled_values
+from megatron_lite.training.tensor_sources import is_drawn_anew
+from megatron_lite.training.upcycling import upcycled_depths
 from megatron_lite.utils.errors import CheckpointError, ConfigError, PermissionNeeded
 from megatron_lite.utils.notices import notice
 
-_FREE_WHEN_FINETUNING = {
-    *("rotary_emb_base", "rope_scaling", "sliding_window_width", "padded_vocab_size", "rms_norm_epsilon_placement"),
-    *("score_head_size", "moe_top_k", "moe_router_type", "moe_renormalize", "moe_routed_scale"),
-    *("moe_num_groups", "moe_top_groups", "moe_selection_bias"),
-}
+_FREE_WHEN_FINETUNING = {"padded_vocab_size", "rms_norm_epsilon_placement", "score_head_size"}
+_FREE_WHEN_FINETUNING |= {key for _, config in sublayer_types() for key in config.finetuning_keys}
 _SCHEDULE_FIELDS = ("style", "peak", "floor", "warmup", "length", "anneal", "cooldown", "plateau", "options")
 _SCHEDULE_KEYS = {*ScheduleConfig.model_fields, "train_iters", "train_tokens", "train_epochs", "chinchilla_multiple"}
 
@@ -99,7 +89,7 @@ def check_same_model(args: NeoXArgs, tokenizer: Tokenizer, start: Start) -> None
             f"Set padded_vocab_size: {before['padded_vocab_size']}."
         )
     stored = checkpoint.load_tokenizer()
-    new_embedding = start.weights_only and _is_drawn_anew("embedding.weight", args.model)
+    new_embedding = start.weights_only and is_drawn_anew("embedding.weight", args.model)
     if stored is not None and not (new_embedding and stored.fingerprint != tokenizer.fingerprint):
         continue_tokenizer(stored, tokenizer, checkpoint.path, new_stage=start.weights_only)
     # These two are no part of the function, but later checkpoints and exports carry them in place of the loaded ones.
@@ -246,72 +236,3 @@ def _complete_first_release_state(state: TrainState, checkpoint: Checkpoint) -> 
         state.before_spike.step, state.before_spike.spikes.in_a_row = state.step - spikes, 0
     if not state.order.batches.is_constant or (state.stream or {}).get("start") or checkpoint.config["no_load_optim"]:
         state.mark_change()
-
-
-def state_source(args: NeoXArgs, model: LanguageModel, start: Start | None, state: TrainState) -> StateSource:
-    """Where each tensor comes from: the checkpoint, the seed, or for a grown vocabulary both."""
-    seed = args.run.seed if args.run.init_seed is None else args.run.init_seed
-
-    def fill(name: str, kind: str, shards: list[Shard]) -> None:
-        stored = start.checkpoint if start and kind in start.checkpoint.kinds_of(name) else None
-        if kind == EMA:  # the trainer starts an average that has no updates yet
-            if start and state.ema and state.ema.updates:
-                for shard in shards:
-                    start.checkpoint.read_into(name, kind, shard)
-            return
-        if kind != WEIGHT:
-            _fill_optimizer_state(start.checkpoint if start and state.optimizer_updates else None, name, kind, shards)
-            return
-        if name not in model.specs:  # a plain buffer, which is stored only if it has changed
-            if stored and stored.shapes[name] != shards[0].data.shape:
-                notice(f"the buffer {name} has another shape in {stored.path}, so it starts anew")
-            elif stored and not (start and start.weights_only and _is_drawn_anew(name, args.model)):
-                stored.read_into(name, kind, shards[0])
-            return
-        if start and start.weights_only and not _is_drawn_anew(name, args.model):
-            values = upcycled_values(model, name, start.checkpoint, partial(model.initial_values, name, seed))
-            if values is not None:
-                for shard in shards:
-                    shard.data.copy_(values[shard.slices])
-                return
-        if start and start.weights_only and (is_adapter(name) or _is_drawn_anew(name, args.model)):
-            stored = None
-        elif start and name == SCORE_WEIGHT and start.checkpoint.shapes.get(name) != model.specs[name].sharding.shape:
-            stored = None  # a fine-tune has added it
-        elif start and not stored and not (start.weights_only and _may_be_new(name, model)):
-            raise CheckpointError(f"{start.checkpoint.path} holds no {name}. To draw it anew, see `reinitialize`.")
-
-        merges = (
-            stored and start and start.weights_only and adapter_rows(stored, name)
-        )  # a new stage begins from the sum
-        if stored and not merges and stored.shapes[name] == model.specs[name].sharding.shape:
-            for shard in shards:
-                stored.read_into(name, kind, shard)
-        else:
-            values = model.initial_values(name, seed)
-            if stored:
-                values[: stored.shapes[name][0]] = merged_weight(stored, name)
-            for shard in shards:
-                shard.data.copy_(values[shard.slices])
-
-    return fill
-
-
-def _fill_optimizer_state(checkpoint: Checkpoint | None, name: str, kind: str, shards: list[Shard]) -> None:
-    if checkpoint and kind not in checkpoint.kinds_of(name):
-        notice(f"{checkpoint.path} lacks some of the optimizer's {kind}, which starts at zero")
-        checkpoint = None
-    for shard in shards:
-        if checkpoint:
-            checkpoint.read_into(name, kind, shard)
-        else:
-            shard.data.zero_()
-
-
-def _may_be_new(name: str, model: LanguageModel) -> bool:
-    """In a fine-tune."""
-    return model.specs[name].is_buffer or name.startswith(MTP_PREFIX)
-
-
-def _is_drawn_anew(name: str, config: ModelConfig) -> bool:
-    return any(fnmatchcase(name, pattern) for pattern in config.reinitialize)

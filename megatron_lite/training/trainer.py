@@ -31,9 +31,10 @@ from megatron_lite.training.passes import Pass
 from megatron_lite.training.probes import Probes
 from megatron_lite.training.reference_model import ReferenceModel
 from megatron_lite.training.reference_origin import ReferenceOrigin
-from megatron_lite.training.resume import state_source, stored_state
+from megatron_lite.training.resume import stored_state
 from megatron_lite.training.sources import source_metrics
 from megatron_lite.training.state import TrainState
+from megatron_lite.training.tensor_sources import state_source
 from megatron_lite.training.totals import Sums, Totals, from_all_ranks
 from megatron_lite.utils.errors import ConfigError, DataError, TrainingError
 from megatron_lite.utils.notices import is_first_rank, notice

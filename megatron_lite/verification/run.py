@@ -23,8 +23,9 @@ from megatron_lite.model.initialization import initial_values
 from megatron_lite.monitoring.callbacks import callbacks_suspended
 from megatron_lite.parallel.sharding import Shard
 from megatron_lite.training.job import with_vocabulary
-from megatron_lite.training.resume import check_same_model, state_source
+from megatron_lite.training.resume import check_same_model
 from megatron_lite.training.startup import open_trainer
+from megatron_lite.training.tensor_sources import state_source
 from megatron_lite.training.totals import from_all_ranks
 from megatron_lite.training.trainer import Trainer
 from megatron_lite.utils.errors import UserError

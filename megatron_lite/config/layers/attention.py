@@ -116,6 +116,8 @@ class AttentionConfig(MixerConfig, PositionKey):
     norm_name = "attention_norm"
     lora_targets = ("query", "key", "value", "projection")
     masks_documents = supports_cuda_graphs = supports_context_parallel = has_sharded_dropout = True
+    finetuning_keys = ("rotary_emb_base", "rope_scaling", "sliding_window_width")
+    training_keys = ("attention_dropout",)
     prefers_flash_attn: ClassVar[bool] = False
 
     @property

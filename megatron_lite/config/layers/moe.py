@@ -75,6 +75,12 @@ class MoEConfig(FeedForwardKeys):
     ] = None
     """In training, multiply the router's input by uniform noise within this distance of 1."""
 
+    finetuning_keys = (
+        *("moe_top_k", "moe_router_type", "moe_renormalize", "moe_routed_scale"),
+        *("moe_num_groups", "moe_top_groups", "moe_selection_bias"),
+    )
+    training_keys = ("moe_aux_loss_weight", "moe_z_loss_weight", "moe_bias_update_rate", "moe_jitter_eps")
+
     @property
     def routed_experts(self) -> int:
         return self.moe_num_experts

@@ -27,6 +27,10 @@ class SublayerConfig(SharedKeys):
     """The attribute names of the sublayer and of its norm, and so their parameters' names in checkpoints."""
     lora_targets: ClassVar[tuple[str, ...]] = ()
     """The values of `lora.targets` that reach its matrices. By default the type's name."""
+    finetuning_keys: ClassVar[tuple[str, ...]] = ()
+    """They change the function but no weight's shape, so a fine-tune may change them."""
+    training_keys: ClassVar[tuple[str, ...]] = ()
+    """They change only how it trains, so a resume with other values gets a notice."""
     has_residual_dropout: ClassVar[bool] = True
     has_sharded_dropout: ClassVar[bool] = False
     """It draws random numbers for its own shard of a tensor, so each tensor-parallel rank needs other ones."""
