@@ -12,14 +12,17 @@ from megatron_lite.planning.plan import make_plan
 from megatron_lite.training.lookup import batch_of_step
 from megatron_lite.utils.errors import ConfigError
 from megatron_lite.utils.notices import forget_notices, notices_so_far
+from tests.chat.samples import sums
+from tests.preferences.cases import run_keys, write_rows
 from tests.support import TINY, run_record, series, train_here, train_on_ranks
 from tests.training.test_against_plain_loop import load, twin_in_transformers
 from tests.training.test_layouts import BF16, FP16, PP2, RECOMPUTE, SP, TP2, zero
-from tests.training.test_step_sizes import CP2, GROWING
+from tests.training.test_step_sizes import CP2, GROWING, curriculum
 from tests.verification.running import reports
 
 END, MASKED = 0, ord("s")
 HEADS = {"attention_config": None, "mtp_heads": 2, "mtp_loss_weight": 0.7, "masked_target_ids": [MASKED]}
+MUON = {"type": "Muon", "params": {"lr": 3e-3}}
 ONE_STEP = {"optimizer": {"type": "SGD", "params": {"lr": 1.0}}, "lr_decay_style": "constant", "warmup": 0}
 ONE_STEP |= {"gradient_clipping": 0, "weight_decay": 0, "train_iters": 1, "extra_save_iters": [0]}
 
@@ -143,7 +146,15 @@ def test_with_schedules_in_sixteen_bits(tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.wide
-def test_verify_covers_the_heads(tmp_path):
-    keys = HEADS | GROWING | {"num_layers": 1} | CP2
-    found = reports(2, tmp_path, {"sound": keys, "faulty": keys | {"fault": "future_targets_cross_documents"}})
-    assert found["sound"]["agrees"] and not found["faulty"]["agrees"]
+def test_verify_covers_the_heads_and_the_schedules_with_other_features(tmp_path):
+    keys = HEADS | GROWING | {"num_layers": 2}
+    talks = write_rows(tmp_path / "talks.jsonl", sums(100))
+    chat = curriculum(first=40, last=96, total_curriculum_step=9, difficulty_step=8) | {"seq_length": 96}
+    cases = {
+        "tuned": keys | CP2 | {"use_mup": True, "mup_base_hidden_size": 16, "optimizer": MUON, "ema_decay": 0.9},
+        "chat": keys | chat | PP2 | {"data_path": talks, "chat_template": "plain"},
+        "kto": run_keys(tmp_path, "kto", attention_config=None, num_layers=1, batch_size_schedule=[[9, 12]]),
+        "faulty": keys | {"fault": "future_targets_cross_documents", "steps": 3},
+    }
+    found = reports(2, tmp_path, cases)
+    assert [name for name, report in found.items() if not report["agrees"]] == ["faulty"]
