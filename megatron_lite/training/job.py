@@ -67,7 +67,7 @@ class Job:
 
     @cached_property
     def _saves(self) -> Interval:
-        return _interval(self.args, self.budget, self.args.checkpoint.checkpoint_factor or 0)
+        return _interval(self.args, self.budget, str(self.args.checkpoint.checkpoint_factor))
 
 
 def open_job(args: NeoXArgs, world_size: int, start: Start | None) -> Job:

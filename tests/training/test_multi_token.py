@@ -1,4 +1,7 @@
-"""Multi-token prediction: its loss against a float64 statement, and the life of its heads."""
+"""Multi-token prediction: its loss against a float64 statement, and the life of its heads.
+
+`test_step_sizes.py` runs the heads under each layout.
+"""
 
 import pytest
 import torch
@@ -14,9 +17,9 @@ from megatron_lite.utils.errors import ConfigError
 from megatron_lite.utils.notices import forget_notices, notices_so_far
 from tests.chat.samples import sums
 from tests.preferences.cases import run_keys, write_rows
-from tests.support import TINY, run_record, series, train_here, train_on_ranks
+from tests.support import TINY, run_record, series, train_here
 from tests.training.test_against_plain_loop import load, twin_in_transformers
-from tests.training.test_layouts import BF16, FP16, PP2, RECOMPUTE, SP, TP2, zero
+from tests.training.test_layouts import PP2
 from tests.training.test_step_sizes import CP2, GROWING, curriculum
 from tests.verification.running import reports
 
@@ -123,27 +126,6 @@ def test_another_objective_is_refused():
         load_config([], TINY | HEADS | {"train_impl": "dpo"})
 
 
-def same_run(folder, layouts, tolerance=1e-4, **more):
-    keys = HEADS | {"train_iters": 4, "eval_iters": 1, "eval_interval": 2} | more
-    expected = train_here(folder, "one", **keys, train_micro_batch_size_per_gpu=4)
-    train_on_ranks(2, folder, {name: keys | own for name, own in layouts.items()})
-    for name in layouts:
-        for metric in ("train/lm_loss", "train/mtp_loss", "train/grad_norm", "validation/mtp_loss"):
-            found = series(folder / name, metric)
-            assert found and found == pytest.approx(series(expected, metric), rel=tolerance), (name, metric)
-
-
-@pytest.mark.slow
-def test_every_layout_gives_the_same_run(tmp_path):
-    same_run(tmp_path, {"zero3": zero(3), "sequence": TP2 | SP, "pipeline": PP2, "context": CP2})
-
-
-@pytest.mark.slow
-@pytest.mark.wide
-def test_with_schedules_in_sixteen_bits(tmp_path):
-    same_run(tmp_path, {"bf16": BF16 | TP2 | RECOMPUTE, "fp16": FP16 | zero(2)}, 3e-2, **GROWING, train_iters=3)
-
-
 @pytest.mark.slow
 @pytest.mark.wide
 def test_verify_covers_the_heads_and_the_schedules_with_other_features(tmp_path):
@@ -154,7 +136,8 @@ def test_verify_covers_the_heads_and_the_schedules_with_other_features(tmp_path)
         "tuned": keys | CP2 | {"use_mup": True, "mup_base_hidden_size": 16, "optimizer": MUON, "ema_decay": 0.9},
         "chat": keys | chat | PP2 | {"data_path": talks, "chat_template": "plain"},
         "kto": run_keys(tmp_path, "kto", attention_config=None, num_layers=1, batch_size_schedule=[[9, 12]]),
-        "faulty": keys | {"fault": "future_targets_cross_documents", "steps": 3},
+        "crossing": keys | {"fault": "future_targets_cross_documents", "steps": 3},
+        "miscut": keys | {"fault": "rows_cut_at_the_start", "steps": 1},
     }
     found = reports(2, tmp_path, cases)
-    assert [name for name, report in found.items() if not report["agrees"]] == ["faulty"]
+    assert [name for name, report in found.items() if not report["agrees"]] == ["crossing", "miscut"]

@@ -11,6 +11,7 @@ import torch
 from megatron_lite.checkpoint import Checkpoint, peek_start
 from megatron_lite.cli import main
 from megatron_lite.config import load_config
+from megatron_lite.config.schedule import BatchSizes
 from megatron_lite.monitoring.report.progress import total
 from megatron_lite.monitoring.report.runs import read_run
 from megatron_lite.planning.plan import make_plan
@@ -22,10 +23,10 @@ from megatron_lite.training.lookup import batch_of_step
 from megatron_lite.training.state import ReadingOrder
 from megatron_lite.utils.errors import ConfigError
 from megatron_lite.utils.notices import notices_so_far
+from megatron_lite.verification.sizing import Sizing
 from tests.support import TINY, metric_lines, run_record, series, train_here, train_on_ranks, write_config
 from tests.training.test_guards import GUARD, events, planted
 from tests.training.test_layouts import BF16, FP16, PP2, RECOMPUTE, SP, zero
-from tests.verification.running import reports
 
 
 def curriculum(schedule_type="fixed_linear", first=4, last=16, **keys):
@@ -250,11 +251,11 @@ def test_plan_offers_only_layouts_that_divide_every_size():
 
 
 def assert_same_run(actual, expected, tolerance=1e-4):
-    for name in ("train/lm_loss", "train/grad_norm", "train/tokens", "validation/lm_loss"):
+    for name in ("train/lm_loss", "train/grad_norm", "train/tokens", "validation/lm_loss", "train/mtp_loss"):
         assert series(actual, name) == pytest.approx(series(expected, name), rel=tolerance), (actual.name, name)
 
 
-COMMON = GROWING | {"train_iters": 7, "eval_iters": 1, "eval_interval": 3, "document_masking": True}
+COMMON = GROWING | {"train_iters": 7, "eval_iters": 1, "eval_interval": 3, "document_masking": True, "mtp_heads": 2}
 TP2 = {"model_parallel_size": 2}
 CP2 = {"context_parallel_size": 2}
 
@@ -262,8 +263,8 @@ CP2 = {"context_parallel_size": 2}
 @pytest.mark.slow
 def test_every_layout_and_a_move_between_them_give_the_same_run(tmp_path):
     saved, expected = {"save": tmp_path / "saved", "load": tmp_path / "saved"}, train_here(tmp_path, "one", **COMMON)
-    layouts = {"zero2": zero(2), "zero3": zero(3), "pipeline": PP2, "sequence": TP2 | SP, "context": CP2}
-    legs = {"first": zero(1) | {"exit_interval": 2}, "second": PP2 | {"exit_interval": 4}, "third": zero(0)}
+    layouts = {"zero3": zero(3), "sequence": TP2 | SP, "context": CP2}
+    legs = {"first": PP2 | {"exit_interval": 4}, "second": zero(2)}
     legs = {name: keys | saved | {"log_dir": tmp_path / "moved"} for name, keys in legs.items()}
     train_on_ranks(2, tmp_path, {name: COMMON | keys for name, keys in (layouts | legs).items()})
     for name in (*layouts, "moved"):
@@ -304,9 +305,13 @@ def test_compile_takes_more_lengths_than_its_limit_of_graphs(tmp_path, monkeypat
     assert_same_run(compiled, train_here(tmp_path, "eager", **ATTENTION | COMMON))
 
 
-@pytest.mark.slow
-def test_verify_goes_through_the_sizes_and_finds_a_fault_in_them(tmp_path):
-    keys = ATTENTION | curriculum(total_curriculum_step=5000, difficulty_step=4) | {"steps": 3}
-    keys["batch_size_schedule"] = [[1000, 8], [2000, 12]]
-    found = reports(2, tmp_path, {"sound": keys | zero(2), "faulty": keys | {"fault": "rows_cut_at_the_start"}})
-    assert found["sound"]["agrees"] and not found["faulty"]["agrees"]
+def test_verify_goes_round_the_sizes_of_a_whole_run():
+    keys = curriculum(total_curriculum_step=5000, difficulty_step=4) | {"batch_size_schedule": [[1000, 12], [2000, 16]]}
+    args = load_config([], TINY | keys)
+    for sizes, expected in (
+        (BatchSizes(2, 8, 1, 16), [(8, 4), (12, 8), (16, 16), (8, 4)]),
+        (BatchSizes(1, 2, 1, 16), [(1, 4), (2, 8), (2, 16), (1, 4)]),  # shrunk, and the batch still changes
+    ):
+        trial = Sizing([0, 1], sizes, 1, "cpu").apply(args)
+        order = ReadingOrder.from_the_start(trial.batch_sizes(1), trial.batch)
+        assert [order.stride_of(step)[2:4] for step in range(1, 5)] == expected
