@@ -54,9 +54,9 @@ def layout_problem(layout: LayoutConfig, model: ModelConfig, batch: BatchConfig,
     tensor, pipe, stage = layout.tensor_size, layout.pipe_size, layout.zero_optimization.stage
     context, together = layout.context_size, layout.ranks_per_sample
     if world_size % together:
-        kinds, factor = (" x context", f" x {context}") if context > 1 else ("", "")
+        kinds, times = (" x context", f" x {context}") if context > 1 else ("", "")
         return KeyProblem(
-            f"tensor x pipeline{kinds} parallelism takes {tensor} x {pipe}{factor} ranks, and the job has {world_size}. "
+            f"tensor x pipeline{kinds} parallelism takes {tensor} x {pipe}{times} ranks, and the job has {world_size}. "
             f"Start a multiple of {together} (on one machine: --nproc {together}; in `plan`: --world-size)",
             *(TENSOR, PIPE, *[CONTEXT] * (context > 1)),
         )
