@@ -163,7 +163,9 @@ def run_trl(case: Case, settings: Settings) -> Result:
             config = trl.SFTConfig(**keys, packing=True, assistant_only_loss=True)
             trainer = trl.SFTTrainer(model, args=config, train_dataset=data, processing_class=tokenizer)
         with settings.applied():
-            times.append(trainer.train().metrics["train_runtime"])
+            began = time.perf_counter()
+            trainer.train()
+            times.append(time.perf_counter() - began)
     batches = [trainer.data_collator([row]) for row in trainer.train_dataset]
     masks = (each["completion_mask"] if case.objective == "dpo" else each["labels"] >= 0 for each in batches)
     return Result(sum(int(mask[:, 1:].sum()) for mask in masks), sum(times), peak_memory_bytes(CPU))

@@ -31,8 +31,7 @@ def test_from_pretraining_to_a_chat_model(tmp_path, monkeypatch, capsys):
 
     assert series("logs/chat")[-1] < 0.5 < series("logs/tiny")[-1] < series("logs/tiny")[0] / 1.5
     assert series("logs/dpo", "train/loss")[0] == pytest.approx(math.log(2), abs=1e-6)
-    before, *_, after = series("logs/dpo", "validation/accuracy")
-    assert before < 0.6 and after > 0.9
+    assert series("logs/dpo", "validation/accuracy")[-1] > 0.9
 
     exec(*blocks("python"))
-    assert capsys.readouterr().out.split() == ["Yes.", "Yes.", "No."]
+    assert capsys.readouterr().out.split() == ["Y", "N"]

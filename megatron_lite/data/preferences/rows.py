@@ -1,7 +1,9 @@
 """The rows of published preference datasets, as conversations or as plain text."""
 
+import json
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -27,13 +29,13 @@ def holds_text(value: Any) -> bool:
 
 def pair_of(fields: Mapping[str, Any]) -> tuple[Conversation, ...]:
     """The messages that both conversations begin with are the prompt."""
-    pair = [conversation_of(fields, key, PROMPT) for key in PAIR]
+    pair = [conversation_of(_decoded(fields), key, PROMPT) for key in PAIR]
     shared = min(_shared_length(*(each.messages for each in pair)), *map(_last_answer, pair))
     return tuple(replace(each, first_trained=max(each.first_trained, shared)) for each in pair)
 
 
 def rated_completion_of(fields: Mapping[str, Any]) -> tuple[Conversation, ...]:
-    conversation = conversation_of(fields, COMPLETION, PROMPT)
+    conversation = conversation_of(_decoded(fields), COMPLETION, PROMPT)
     first_trained = conversation.first_trained or _last_answer(conversation)
     return (replace(conversation, first_trained=first_trained, reward=_reward(fields)),)
 
@@ -66,6 +68,16 @@ class TextEncoder(ChatEncoder):
         ids = np.array([*self._before, *whole, *self._after], np.int32)
         first_trained = max(1, len(self._before) + _shared_length(prompt_ids, whole))
         return Labelled(ids, np.where(np.arange(len(ids)) < first_trained, np.int32(NOT_LEARNED), ids))
+
+
+def _decoded(fields: Mapping[str, Any]) -> dict[str, Any]:
+    """Messages in JSON text would be taken for one turn's words."""
+    decoded = dict(fields)
+    for key in (PROMPT, *PAIR, COMPLETION):
+        if isinstance(value := fields.get(key), str) and not holds_text(value):
+            with suppress(ValueError, RecursionError):
+                decoded[key] = json.loads(value)
+    return decoded
 
 
 def _as_turns(prompt: str, completion: str) -> Conversation:
