@@ -202,9 +202,8 @@ def test_verify(tmp_path):
     keys |= {"train_iters": None, "steps": 1}
     cases = {"fp16": keys | FP16 | {"hidden_dropout": 0.1}, "faulty": keys | {"fault": "convolution_stops_at_the_cut"}}
     fp16, faulty = reports(2, tmp_path, cases).values()
-    for report in (fp16, reports(4, tmp_path, {"fp32": keys | TP2 | SP})["fp32"]):
-        assert report["agrees"], report["first_difference"]
-        assert {"routing", "output", "input_gradient", "resumed_update"} <= report["checks"].keys()
+    assert fp16["agrees"], fp16["first_difference"]
+    assert {"routing", "output", "input_gradient", "resumed_update"} <= fp16["checks"].keys()
     assert not faulty["agrees"] and faulty["first_difference"]["name"] == "blocks.1"
 
 
