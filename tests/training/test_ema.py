@@ -1,4 +1,4 @@
-"""The running average of the weights, against the mean of each step's checkpoint."""
+"""The running average of the weights, against the mean of each step's checkpoint. test_muon.py has its layouts."""
 
 import json
 
@@ -18,8 +18,8 @@ from megatron_lite.utils.notices import forget_notices, notices_so_far
 from tests.inference.conftest import task_folder  # noqa: F401
 from tests.inference.test_during_training import recorded, without_errors
 from tests.interop.models import run as verb
-from tests.support import ROOT, TINY, series, train_here, train_on_ranks, write_config, write_corpus
-from tests.training.test_muon import BF16, EP2, PP2, TP2, zero
+from tests.support import ROOT, TINY, series, train_here, write_config, write_corpus
+from tests.training.test_muon import BF16, zero
 from tests.verification.running import reports
 
 RUN = {
@@ -202,26 +202,6 @@ def test_a_stored_sample_with_muon_and_an_average_resumes(tmp_path, monkeypatch)
     assert_is_mean(last, [first, last], [0.75] * 2)
     name = "blocks.0.mlp.up.weight:0:momentum"
     torch.testing.assert_close(last.read(name, "momentum"), unbroken.read(name, "momentum"), atol=1e-7, rtol=1e-3)
-
-
-@pytest.mark.slow
-def test_layouts_agree_and_resume_each_other(tmp_path):
-    keys = RUN | EXPERTS | VALIDATED
-    alone = run(tmp_path, **keys)
-    layouts = {"zero 3": zero(3), "pipeline": PP2, "tensor": TP2, "experts": EP2 | zero(2, cpu_offload=True)}
-    runs, before = {}, "run"
-    for step, (name, layout) in enumerate(layouts.items()):
-        load = {"load": tmp_path / f"{before}-saved/global_step{step}"} if step else {}
-        runs[name], before = keys | layout | load | {"save": tmp_path / f"{name}-saved"}, name
-    train_on_ranks(2, tmp_path, runs)
-    expected = saved(tmp_path, "run", 4)
-    for name in runs:
-        for metric in ("train/lm_loss", "validation_ema/lm_loss"):
-            found = series(tmp_path / name, metric)
-            assert found and found == pytest.approx(series(alone, metric)[-len(found) :], abs=1e-4)
-        for tensor in expected.shapes:
-            actual = saved(tmp_path, name, 4).read(tensor, EMA)
-            torch.testing.assert_close(actual, expected.read(tensor, EMA), atol=1e-4, rtol=0)
 
 
 @pytest.mark.wide

@@ -241,8 +241,12 @@ def train_and_count(configs):
         assert args.adaptation.lora or total == MATRICES * (2 if args.checkpoint.load else 4), "and no two the same"
 
 
-def check_layouts(folder, ranks, layouts, **common):
-    """One whose name says so resumes step 2 of the one before it, and one process resumes the last."""
+def check_layouts(folder, ranks, layouts):
+    """One whose name says so resumes step 2 of the one before it, and one process resumes the first.
+
+    They also keep a running average of the weights and of the router's bias, and validate it half way.
+    """
+    common = {"ema_decay": 0.75, "moe_bias_update_rate": 0.01, "eval_iters": 1, "eval_interval": 2, "split": "9,1,0"}
     run(folder, **common)
     runs = {}
     for (before, _), (name, keys) in itertools.pairwise([("alone", {}), *layouts.items()]):
@@ -253,9 +257,10 @@ def check_layouts(folder, ranks, layouts, **common):
 
     expected = Checkpoint.open(folder / "alone-saved")
     for name in (*runs, "resumed alone"):
-        actual, losses = Checkpoint.open(folder / f"{name}-saved"), series(folder / name)
-        is_exact = "force_precision" not in runs.get(name, {})
-        assert losses == pytest.approx(series(folder / "alone")[-len(losses) :], abs=1e-4 if is_exact else 0.05), name
+        actual, is_exact = Checkpoint.open(folder / f"{name}-saved"), "force_precision" not in runs.get(name, {})
+        for metric in ("train/lm_loss", "validation_ema/lm_loss"):
+            losses, alone = series(folder / name, metric), series(folder / "alone", metric)
+            assert losses == pytest.approx(alone[-len(losses) :], abs=1e-4 if is_exact else 0.05), (name, metric)
         assert actual.shapes == expected.shapes
         for tensor in expected.shapes if is_exact else ():
             for kind in expected.kinds_of(tensor):
