@@ -21,19 +21,21 @@ from pydoc_data.topics import topics
 from typing import Any, NamedTuple
 from unittest.mock import patch
 
+import numpy as np
 import torch
 
 from benchmarks.settings import Settings
 from benchmarks.timing import describe_machine
 from benchmarks.workers import lone_trainer
 from megatron_lite.allocator import huge_page_variables
-from megatron_lite.config import load_config
+from megatron_lite.config import NeoXArgs, load_config
+from megatron_lite.data.order import best_fit_order
 from megatron_lite.interop.hf_import import import_model
 from megatron_lite.monitoring.memory import peak_memory_bytes
 from megatron_lite.training.lookup import batch_of_step
 
 CPU = torch.device("cpu")
-LEARNING_RATE, PAIRS_PER_STEP = 1e-6, 4
+LEARNING_RATE, PAIRS_PER_STEP, FULL = 1e-6, 4, 0.98
 WORDS = {"user": 50, "assistant": 100}  # the medians of a turn; a word is about 1.5 tokens
 
 # TRL needs the generation tags to find the assistant's turns.
@@ -65,32 +67,43 @@ class Result(NamedTuple):
     peak_bytes: int
 
 
-def write_data(case: Case, count: int) -> None:
-    """The turns are stretches of Python's own manual, of log-normal lengths. No conversation has to be cut."""
+def write_data(case: Case, size: int) -> None:
+    """`size` rows' worth of conversations, or so many pairs.
+
+    The turns are stretches of Python's own manual, of log-normal lengths. No conversation has to be cut.
+    """
     from transformers import AutoTokenizer
 
     tokenizer, draw = AutoTokenizer.from_pretrained(case.model), random.Random(0)
     words = [word for topic in sorted(topics) for word in topics[topic].split() if word.isascii()]
 
     def turn(role: str) -> dict[str, str]:
-        size = math.ceil(WORDS[role] * case.length / 1024 * draw.lognormvariate(0, 0.7))
-        first = draw.randrange(len(words) - size)
-        return {"role": role, "content": " ".join(words[first : first + size])}
+        count = math.ceil(WORDS[role] * draw.lognormvariate(0, 0.7))
+        first = draw.randrange(len(words) - count)
+        return {"role": role, "content": " ".join(words[first : first + count])}
 
-    rows: list[dict[str, Any]] = []
-    while len(rows) < count:
+    def example() -> tuple[dict[str, Any], int]:
         if case.objective == "dpo":
             row = {"prompt": [turn("user")], "chosen": [turn("assistant")], "rejected": [turn("assistant")]}
             conversations = [row["prompt"] + row["chosen"], row["prompt"] + row["rejected"]]
         else:
             row = {"messages": [turn(role) for _ in range(draw.choice((1, 1, 2, 3))) for role in WORDS]}
             conversations = [row["messages"]]
-        encoded = tokenizer.apply_chat_template(conversations, chat_template=TEMPLATE)["input_ids"]
-        rows += [row] * (max(map(len, encoded)) <= case.length)
-    case.data.write_text("".join(json.dumps(row) + "\n" for row in rows))
+        tokens = max(map(len, tokenizer.apply_chat_template(conversations, chat_template=TEMPLATE)["input_ids"]))
+        return (row, tokens) if tokens <= case.length else example()
+
+    def fills_its_rows(lengths: np.ndarray) -> bool:
+        """As a large dataset does. A few conversations would else leave much padding, which only we compute on."""
+        order = best_fit_order(lengths, lengths > 0, case.length, np.random.RandomState(0))
+        return len(order.shuffle) == size and lengths.sum() >= FULL * size * case.length
+
+    rows: list[tuple[dict[str, Any], int]] = [example() for _ in range(size)]
+    while case.objective == "sft" and not fills_its_rows(lengths := np.array([tokens for _, tokens in rows])):
+        rows = [*rows, example()] if lengths.sum() < FULL * size * case.length else rows[1:]
+    case.data.write_text("".join(json.dumps(row) + "\n" for row, _ in rows))
 
 
-def our_config(case: Case, **others: Any) -> Any:
+def our_config(case: Case, **others: Any) -> NeoXArgs:
     keys = {
         "load": str(case.folder / "base"),
         "finetune": True,
@@ -178,9 +191,6 @@ def apart(work: Callable[[], Any]) -> Any:
 
 def compare(case: Case, settings: Settings) -> str:
     with patch.dict("os.environ", huge_page_variables(our_config(case))):
-        # One step of one layer compiles our kernels, which are then cached on disk.
-        once = {"num_layers": 1, "load": None, "finetune": None, "train_epochs": None, "train_iters": 1}
-        apart(partial(run_ours, case, **once))
         ours = apart(partial(run_ours, case))
     with settings.for_new_processes():
         theirs = apart(partial(run_trl, case, settings))
@@ -191,31 +201,40 @@ def compare(case: Case, settings: Settings) -> str:
         for cell in (f"{each.trained_tokens:,}", f"{rate:.1f}", f"{each.peak_bytes / 1e9:.2f}")
     ]
     ratios = f"{rates[0] / rates[1]:.2f}x", f"{ours.peak_bytes / theirs.peak_bytes:.0%}"
-    return f"| {' | '.join([case.objective, *cells, *ratios])} |"
+    title = (
+        f"DPO, micro-batch of {case.micro_batch}"
+        if case.objective == "dpo"
+        else f"Fine-tuning, rows of {case.length:,}"
+    )
+    return f"| {' | '.join([title, *cells, *ratios])} |"
 
 
 def main(argv: list[str] | None = None) -> None:
     offered = Settings.offered(CPU)
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M", help="one with ChatML's two tokens")
-    parser.add_argument("--objectives", nargs="+", choices=("sft", "dpo"), default=("sft", "dpo"))
-    parser.add_argument("--length", type=int, default=1024, help="of a row; the default is TRL's")
-    parser.add_argument("--conversations", type=int, default=12)
+    parser.add_argument("--lengths", nargs="*", type=int, default=(1024, 2048), help="of a row in fine-tuning")
+    parser.add_argument("--tokens", type=int, default=4096, help="of fine-tuning, for each length")
+    parser.add_argument("--pairs", nargs="*", type=int, choices=(1, 2, 4), default=(1,), help="in DPO's micro-batch")
     parser.add_argument("--steps", type=int, default=2, help=f"of DPO, each of {PAIRS_PER_STEP} pairs")
-    parser.add_argument("--pairs", type=int, choices=(1, 2, 4), default=1, help="in a micro-batch; TRL pads least at 1")
     parser.add_argument("--without", nargs="+", choices=offered.names, default=(), help="settings to keep from TRL")
     options = parser.parse_args(argv)
     settings = Settings(**{name: name not in options.without for name in offered.names})
 
-    print(f"{describe_machine(CPU)}. TRL runs with: {settings}\n")
-    print("| | Trained tokens | Per second | Peak GB | TRL's tokens | Per second | Peak GB | Speed | Memory |")
-    print("|---" * 9 + "|", flush=True)
-    with tempfile.TemporaryDirectory() as folder:
-        import_model(options.model, Path(folder, "base"), check=False)
-        for objective in options.objectives:
-            is_dpo = objective == "dpo"
-            case = Case(objective, options.model, Path(folder), options.length, options.pairs if is_dpo else 1)
-            write_data(case, options.steps * PAIRS_PER_STEP if is_dpo else options.conversations)
+    with tempfile.TemporaryDirectory() as name:
+        import_model(options.model, (folder := Path(name)) / "base", check=False)
+        cases = [(Case("sft", options.model, folder, each, 1), options.tokens // each) for each in options.lengths]
+        cases += [
+            (Case("dpo", options.model, folder, 1024, each), options.steps * PAIRS_PER_STEP) for each in options.pairs
+        ]
+        print(f"{describe_machine(CPU)}. TRL runs with: {settings}\n")
+        print("| | Trained tokens | Per second | Peak GB | TRL's tokens | Per second | Peak GB | Speed | Memory |")
+        print("|---" * 9 + "|", flush=True)
+        for number, (case, size) in enumerate(cases):
+            write_data(case, size)
+            if number == 0:  # a step of one layer compiles our kernels, which are then cached on disk
+                once = {"num_layers": 1, "load": None, "finetune": None, "train_epochs": None, "train_iters": 1}
+                apart(partial(run_ours, case, **once))
             print(compare(case, settings), flush=True)
 
 

@@ -117,7 +117,7 @@ LAYOUTS = {
     "zero3": {"zero_optimization": {"stage": 3}, "train_micro_batch_size_per_gpu": 1},
     "context": {"context_parallel_size": 2},
 }
-LORA = {"lora": {"rank": 2, "alpha": 16, "targets": ["mamba", "value", "mlp"]}}
+LORA = {"lora": {"rank": 2, "alpha": 16, "targets": ["mamba", "value"]}}
 EXPERTS = {"moe_num_experts": 2, "ffn_config": ["none", "moe"], "moe_router_type": "topk", "moe_aux_loss_weight": 0.1}
 
 

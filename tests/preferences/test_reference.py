@@ -2,20 +2,37 @@
 
 import math
 import shutil
+import subprocess
 from pathlib import Path
 from unittest.mock import patch
 
 import pytest
+import torch
 
+from megatron_lite.config import load_config
 from megatron_lite.data.cache import Cache
 from megatron_lite.data.preferences.reference_cache import ReferenceCache
+from megatron_lite.training import train
 from megatron_lite.training.reference_model import ReferenceModel
 from megatron_lite.utils.errors import CheckpointError, ConfigError
+from tests import forked
+from tests.keys.runs import as_only_rank
 from tests.preferences.cases import run_keys
-from tests.support import run_record, series, train_here
+from tests.support import run_record, series, train_here, write_config
 
 SMALL = {"attention_config": ["global"], "num_layers": 1, "train_batch_size": 4, "seq_length": 40}
 COMPUTING = "Computing the log-probabilities of the reference"
+KILLER = """
+import os, signal
+import megatron_lite as ml
+
+class Killer(ml.Callback):
+    def on_step(self, step, metrics):
+        if step == 3:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+ml.register_callback("killer", Killer)
+"""
 
 
 @pytest.fixture(scope="module")
@@ -31,11 +48,11 @@ def dpo(tmp_path, base, monkeypatch):
     monkeypatch.chdir(tmp_path)
     shutil.copytree(base, "base")
 
-    def train(name="run", numbers=range(80), **keys):
+    def losses(name="run", numbers=range(80), **keys):
         start = {"load": "base", "finetune": True, "save": f"{name}-saved", "data_cache_dir": f"{name}-cache"}
         return series(train_here(tmp_path, name, **run_keys(".", "dpo", numbers, **SMALL | start | keys)), "train/loss")
 
-    return train
+    return losses
 
 
 def test_a_resume_follows_the_curve_or_stops(dpo, capsys):
@@ -95,6 +112,36 @@ def test_a_start_that_was_killed_keeps_what_it_had_computed(dpo):
         assert dpo() == whole and len(calls) == 3 + 2
 
 
+def test_a_request_to_stop_ends_the_reference_pass(dpo, tmp_path):
+    whole = dpo("whole", train_iters=6)
+    keys = {"load": "base", "finetune": True, "save": "run-saved", "data_cache_dir": "run-cache", "train_iters": 6}
+    with as_only_rank():
+        args = load_config(write_config(tmp_path, **run_keys(".", "dpo", **SMALL | keys)))
+        assert train(args, torch.device("cpu"), lambda: "a signal").step == 1
+    assert sum(part.stat().st_size for part in Path("run-cache").glob("*.part")) == 3 * 8 * 16  # three steps' values
+    assert dpo(train_iters=6) == whole
+
+
+@pytest.mark.slow
+@pytest.mark.wide
+def test_a_killed_run_resumes_on_the_same_curve(dpo, tmp_path):
+    """With KTO under a growing batch, whose mismatches change with it, and with a running average beside the weights."""
+    keys = {"load": "base", "finetune": True, "save": "saved", "checkpoint_factor": 2, "background_save": False}
+    keys |= {"train_iters": 5, "batch_size_schedule": [[1, 2], [4, 4]], "ema_decay": 0.5, "eval_iters": 1}
+    keys = run_keys(".", "kto", **SMALL | keys)
+    whole = train_here(tmp_path, "whole", **keys | {"save": None, "data_cache_dir": "whole-cache"})
+    Path("killer.py").write_text(KILLER)
+    options = ("--plugin", "killer.py", "--set", "max_restarts=0", "--set", "data_cache_dir=lost-cache")
+    killed = subprocess.run(
+        [forked.executable(), "-m", "megatron_lite", "train", write_config(tmp_path, **keys), *options],
+        capture_output=True,
+    )
+    assert killed.returncode and len(series("run", "train/loss")) < 5 and Path("saved/global_step2").exists()
+    resumed = train_here(tmp_path, **keys)
+    for name in ("train/loss", "train/kl", "validation_ema/loss"):
+        assert series(resumed, name) == pytest.approx(series(whole, name), abs=1e-6) and series(whole, name)
+
+
 def test_a_rollback_reads_batches_that_were_not_planned(dpo, capsys):
     keys = {"train_iters": 4, "split": "1,0,0", "rollback_after_spikes": 1, "checkpoint_factor": 1}
     spikes = iter([False, False, True])
@@ -110,6 +157,7 @@ def test_a_run_of_another_objective_is_not_resumed(dpo):
         dpo(finetune=False)
 
 
+@pytest.mark.wide
 def test_what_disturbs_the_first_loss_is_named(dpo, capsys):
     experts = {"ffn_config": "moe", "moe_num_experts": 2, "moe_router_type": "sinkhorn", "load": None, "finetune": None}
     assert dpo(train_iters=1, hidden_dropout=0.2, **experts) != pytest.approx([math.log(2)], abs=1e-3)
