@@ -70,9 +70,9 @@ class Job:
         return _interval(self.args, self.budget, str(self.args.checkpoint.checkpoint_factor))
 
 
-def open_job(args: NeoXArgs, world_size: int, start: Start | None) -> Job:
-    """Opens the data, building any cache that is missing."""
-    tokenizer = load_tokenizer(args.tokenizer, demo=args.data.is_demo)
+def open_job(args: NeoXArgs, world_size: int, start: Start | None, tokenizer: Tokenizer | None = None) -> Job:
+    """Opens the data, building any cache that is missing. A given `tokenizer` takes the place of the config's."""
+    tokenizer = tokenizer or load_tokenizer(args.tokenizer, demo=args.data.is_demo)
     args = with_vocabulary(args, tokenizer)
     _check_names(args)
     if start is not None:

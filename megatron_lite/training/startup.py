@@ -17,6 +17,7 @@ from megatron_lite.checkpoint.ranks import Ranks
 from megatron_lite.config import NeoXArgs
 from megatron_lite.config.checkpoint_config import CONFIG_FILE
 from megatron_lite.config.precision import HalfPrecision
+from megatron_lite.data import Tokenizer
 from megatron_lite.monitoring import Monitor
 from megatron_lite.parallel.mesh import GROUP_TIMEOUT
 from megatron_lite.training.assembly import assemble
@@ -30,7 +31,9 @@ from megatron_lite.utils.phases import enter_phase
 
 
 @contextmanager
-def open_trainer(args: NeoXArgs, device: torch.device, stop_requested: Callable[[], str | None]) -> Iterator[Trainer]:
+def open_trainer(
+    args: NeoXArgs, device: torch.device, stop_requested: Callable[[], str | None], tokenizer: Tokenizer | None = None
+) -> Iterator[Trainer]:
     _point_out_settings(args)
     store = CheckpointStore(args.checkpoint, dist.new_group(backend="gloo", timeout=GROUP_TIMEOUT))
     with ExitStack() as locks, Monitor(args, device, store.take_events) as monitor, store:
@@ -38,7 +41,7 @@ def open_trainer(args: NeoXArgs, device: torch.device, stop_requested: Callable[
         start = store.find_start()
         if start is None:
             _point_out_unused_weights(args)
-        job = open_job(args, dist.get_world_size(), start)
+        job = open_job(args, dist.get_world_size(), start, tokenizer)
         enter_phase("waiting for the other ranks' data", bounded=False)
         run = Ranks(dist.group.WORLD).on_first(lambda: identify_run(job.args, start, job.state, locks))
         job.state.run_id, job.state.parent = run.run_id, run.parent

@@ -16,13 +16,13 @@ from megatron_lite.checkpoint import WEIGHT, Start, peek_start
 from megatron_lite.checkpoint.ranks import Ranks
 from megatron_lite.config import NeoXArgs
 from megatron_lite.config.schedule import ScheduleConfig
-from megatron_lite.data import load_tokenizer
+from megatron_lite.data import Tokenizer, load_tokenizer
 from megatron_lite.model import Build, LanguageModel
 from megatron_lite.model.adaptation import adapt
 from megatron_lite.model.initialization import initial_values
 from megatron_lite.monitoring.callbacks import callbacks_suspended
 from megatron_lite.parallel.sharding import Shard
-from megatron_lite.training.job import with_vocabulary
+from megatron_lite.training.job import open_job, with_vocabulary
 from megatron_lite.training.resume import check_same_model
 from megatron_lite.training.startup import open_trainer
 from megatron_lite.training.tensor_sources import state_source
@@ -41,6 +41,7 @@ from megatron_lite.verification.tolerances import judge, precision_of
 
 _WARMUP_STEPS = 10  # so the first updates use a tenth of the peak rate: far above rounding, and still tame
 _NOISE = 0.02
+_SAMPLES_MEASURED, _FEWEST_TARGETS = 32, 8
 
 
 def verify(args: NeoXArgs, device: torch.device, steps: int, as_json: bool) -> tuple[bool, str]:
@@ -61,12 +62,16 @@ def _check(args: NeoXArgs, device: torch.device, steps: int, ranks: Ranks, scrat
     elif args.checkpoint.load:
         notice(f"there is no checkpoint in {args.checkpoint.load}, so the run would start afresh, as verify does")
     sizing = ranks.on_first(lambda: choose_sizing(args, ranks.size, device))
+    if sizing.sizes.seq_length < args.batch.largest(args.batch_sizes(ranks.size)).seq_length:
+        shortest = ranks.on_first(lambda: _length_with_targets(_for_a_few_steps(args, steps, scratch), tokenizer))
+        if sizing.sizes.seq_length < shortest:
+            sizing = ranks.on_first(lambda: choose_sizing(args, ranks.size, device, shortest))
     if shrunk := sizing.changes(args, ranks.size):
         notice(f"so that the reference is quick and fits, verify lowers {changes_in_words(shrunk)}")
     trial = _for_a_few_steps(sizing.apply(args), steps, scratch)
     exact = _without_dropout(trial)
 
-    with _trainer(exact, device) as trainer:
+    with _trainer(exact, device, tokenizer) as trainer:
         _set_weights(trainer, args, base, sizing)
         precision = precision_of(args, trainer.engine.dtype, device)
         found, error = StepCheck(trainer, sizing).run(steps)
@@ -75,14 +80,14 @@ def _check(args: NeoXArgs, device: torch.device, steps: int, ranks: Ranks, scrat
             trainer.save()
             expected = go_on(trainer)
     if error is None and exact is not trial:
-        with _trainer(trial, device) as trainer:
+        with _trainer(trial, device, tokenizer) as trainer:
             _set_weights(trainer, args, base, sizing)
             train_until_update(trainer)
             trainer.save()
             expected = go_on(trainer)._replace(step=steps + 1)
     if expected is not None:
         say("resuming from the checkpoint")
-        with _trainer(trial.with_keys(load=trial.checkpoint.save), device) as trainer:
+        with _trainer(trial.with_keys(load=trial.checkpoint.save), device, tokenizer) as trainer:
             found += compare_continuations(expected, go_on(trainer))
 
     found = [each._replace(name=sizing.original_name(each.name)) for own in from_all_ranks(found) for each in own]
@@ -129,6 +134,13 @@ def _for_a_few_steps(args: NeoXArgs, steps: int, scratch: Path) -> NeoXArgs:
     return args.with_keys(**dict.fromkeys(unset) | keys | folders)
 
 
+def _length_with_targets(args: NeoXArgs, tokenizer: Tokenizer) -> int:
+    """At which half of the first samples still have their prompt and the start of its answer."""
+    rows = open_job(args, dist.get_world_size(), None, tokenizer).train.rows(0, _SAMPLES_MEASURED)
+    prompts = sorted(int(is_target.argmax()) for is_target in rows.targets >= 0 if is_target.any())
+    return prompts[len(prompts) // 2] + _FEWEST_TARGETS if prompts else 0
+
+
 def _without_dropout(args: NeoXArgs) -> NeoXArgs:
     if not ((keys := args.model.keys_without_dropout()) or args.adaptation.dropout):
         return args
@@ -139,9 +151,9 @@ def _without_dropout(args: NeoXArgs) -> NeoXArgs:
 
 
 @contextmanager
-def _trainer(args: NeoXArgs, device: torch.device) -> Iterator[Trainer]:
-    """It leaves neither GPU memory nor compiled code to the next one."""
-    with open_trainer(args, device, lambda: None) as trainer:
+def _trainer(args: NeoXArgs, device: torch.device, tokenizer: Tokenizer) -> Iterator[Trainer]:
+    """It leaves neither GPU memory nor compiled code to the next one. `tokenizer` has the base's chat template."""
+    with open_trainer(args, device, lambda: None, tokenizer) as trainer:
         yield trainer
     vars(trainer).clear()  # the caller's variable would keep the engine alive
     if device.type == "cuda":

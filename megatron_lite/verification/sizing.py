@@ -87,11 +87,11 @@ class Sizing:
         return ".".join(["blocks", str(self.depths[int(depth)]), *rest])
 
 
-def choose_sizing(args: NeoXArgs, world_size: int, device: torch.device) -> Sizing:
+def choose_sizing(args: NeoXArgs, world_size: int, device: torch.device, min_length: int = 0) -> Sizing:
     costs = _Costs(args, device)
     for place in dict.fromkeys((device.type, "cpu")):
         memory = torch.cuda.mem_get_info(device)[0] if place == "cuda" else psutil.virtual_memory().total
-        for depths, sizes in _smaller_and_smaller(args, args.batch.largest(args.batch_sizes(world_size))):
+        for depths, sizes in _smaller_and_smaller(args, args.batch.largest(args.batch_sizes(world_size)), min_length):
             room = _MEMORY_SHARE * memory - _BYTES_PER_PARAMETER * costs.parameters(depths)
             row = costs.bytes_of_a_row(sizes.seq_length)
             rows = int(min(room, max(row, _LARGEST_CPU_PASS) if place == "cpu" else room) // row)
@@ -105,7 +105,7 @@ def choose_sizing(args: NeoXArgs, world_size: int, device: torch.device) -> Sizi
     )
 
 
-def _smaller_and_smaller(args: NeoXArgs, sizes: BatchSizes) -> Iterator[tuple[list[int], BatchSizes]]:
+def _smaller_and_smaller(args: NeoXArgs, sizes: BatchSizes, min_length: int) -> Iterator[tuple[list[int], BatchSizes]]:
     """First goes what only repeats. The shapes that the kernels see change last."""
     kinds = list(zip(args.model.layers, _float8_layers(args), strict=True))
     firsts = {kinds.index(kind) for kind in kinds}
@@ -122,7 +122,7 @@ def _smaller_and_smaller(args: NeoXArgs, sizes: BatchSizes) -> Iterator[tuple[li
     for fewest_rows, shortest in ((2, sizes.seq_length),) if args.loss.examples else ((2, 256), (1, 32)):
         while (micro := sizes.micro // 2) >= fewest_rows and micro * math.gcd(common, sizes.seq_length) % multiple == 0:
             yield depths, (sizes := sizes._replace(micro=micro))
-        while (length := sizes.seq_length // 2 // unit * unit) >= shortest:
+        while (length := sizes.seq_length // 2 // unit * unit) >= max(shortest, min_length):
             yield depths, (sizes := sizes._replace(seq_length=length))
 
 

@@ -5,6 +5,7 @@ from typing import Any
 import psutil
 import torch
 
+from megatron_lite.checkpoint import peek_start
 from megatron_lite.config import NeoXArgs
 from megatron_lite.config.layout import LayoutConfig
 from megatron_lite.config.precision import PrecisionConfig
@@ -37,7 +38,11 @@ def trials_for(args: NeoXArgs, device: torch.device) -> dict[int, NeoXArgs]:
     for sublayer in args.model.sublayers:
         for message in sublayer.config.notices(args.kernels):
             notice(message)
-    small = _shrunk(with_vocabulary(small, load_tokenizer(args.tokenizer, demo=args.data.is_demo)))
+    tokenizer = load_tokenizer(args.tokenizer, demo=args.data.is_demo)
+    if not tokenizer.settings.templates and (start := peek_start(args.checkpoint)):  # the trials load nothing
+        stored = start.checkpoint.load_tokenizer() or tokenizer
+        small = small.with_keys(chat_template=stored.settings.templates.get("default"))
+    small = _shrunk(with_vocabulary(small, tokenizer))
 
     if widths := args.coordinates.coord_check_widths:
         found = [_first_valid(small, [width]) for width in widths]
