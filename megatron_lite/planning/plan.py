@@ -1,4 +1,4 @@
-"""The plan of a run, as plain data, from the config alone."""
+"""The plan of a run, as plain data, from the config and at most the first row of each dataset."""
 
 from collections import Counter
 from collections.abc import Iterator, Mapping
@@ -24,7 +24,9 @@ from megatron_lite.planning.timing import TimeModel, traffic
 from megatron_lite.planning.tracing import UntraceableLayer
 from megatron_lite.planning.whole_run import describe_totals, planned_budget, run_seconds
 from megatron_lite.planning.workload import ModelStatistics, Workload
+from megatron_lite.training.conversations import with_expected_masking
 from megatron_lite.training.job import with_vocabulary
+from megatron_lite.training.preferences import with_packed_examples
 from megatron_lite.training.progress import Budget
 from megatron_lite.utils.errors import ConfigError, UserError
 from megatron_lite.utils.notices import notice
@@ -53,7 +55,7 @@ def make_plan(
     `match` has the sizes, or the other models, for which to suggest a width and a depth.
     """
     world_size = world_size or args.launch.global_num_gpus or args.layout.fewest_ranks
-    args = _with_some_vocabulary(args)
+    args = with_expected_masking(with_packed_examples(_with_some_vocabulary(args)))
     times = None
     with _unless_untraceable():
         times = _time_model(args, gpu_name, memory_gib, measured)

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -14,8 +15,9 @@ from megatron_lite.data.chat.encoding import ChatEncoder
 from megatron_lite.data.chat.files import write_conversations
 from megatron_lite.data.chat.rewards import read_rewards
 from megatron_lite.data.inputs import Inputs, checked_source, origin_of_tokens
-from megatron_lite.data.readers import Reading, read_placed_records
+from megatron_lite.data.readers import Reading, find_inputs, read_placed_records
 from megatron_lite.data.readers.fields import first_fields
+from megatron_lite.data.readers.remote import is_url
 from megatron_lite.data.source import Source
 from megatron_lite.data.token_file import TokenFile
 from megatron_lite.data.tokenizers import Tokenizer
@@ -30,6 +32,13 @@ _INERT_KEYS = {
     "use_labels": "the labels of conversations follow from chat_loss",
     "token_dtype": "the data has no headerless token file",
 }
+
+
+def holds_conversations(given: str, data: DataConfig) -> bool:
+    """By its first row, with nothing tokenised. False for data that is not on this machine."""
+    with suppress(DataError):
+        return not is_url(given) and conversation_key(first_fields(find_inputs(given)), data.jsonl_key) is not None
+    return False
 
 
 def open_if_conversations(inputs: Inputs, data: DataConfig, tokenizer: Tokenizer, vocab_size: int) -> Source | None:
