@@ -102,5 +102,5 @@ def _conversations(keys: list[str], reward_key: str | None, binary: bool, fields
         if not isinstance(reward, int | float) or not abs(reward) < 1e38:
             found = f"is {reward!r:.40}" if reward_key in fields else "is missing"
             raise BadRecord(f"the reward '{reward_key}' {found}; it must be a number, true or false")
-        reward = (1.0 if reward > 0 else -1.0) if binary else float(reward)
+        reward = (1.0 if reward > 0 else -1.0) if binary or isinstance(reward, bool) else float(reward)
     return tuple(replace(conversation_of(fields, key, "prompt"), reward=reward) for key in keys)

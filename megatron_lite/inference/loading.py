@@ -40,6 +40,11 @@ def load(args: NeoXArgs) -> Loaded:
         set_chat_template(tokenizer, args.tokenizer.chat_template)
     if tokenizer.vocab_size > config.vocab_size:
         raise ConfigError(f"the tokenizer has more ids than the model in {checkpoint.path}. Name the one that it had")
+    if config.score_head_size:
+        notice(
+            f"{checkpoint.path} is a reward model. Its training changed the layers under the language-model head, so "
+            "text and losses from that head mean little. For its scores, export it"
+        )
 
     device = _device(args)
     set_tf32(args.precision.allow_tf32)

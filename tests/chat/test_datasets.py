@@ -167,6 +167,7 @@ def test_batch_marks_the_trained_spans(capsys):
 def test_preprocess_writes_neox_files(capsys):
     tokenizer = write_tokenizer("t")
     rows = [{"chosen": messages("a", "b", "c", "d"), "rejected": messages("a", "e"), "score": n - 0.5} for n in (0, 2)]
+    rows = [row | {"good": row["score"] > 0} for row in rows]
     write_rows("a.jsonl", [*rows, {"chosen": messages("a", "b"), "rejected": messages("a"), "score": 1}])
     common = ["preprocess-chat", "--input", "a.jsonl", "--tokenizer-path", "t", "--jsonl-keys", "chosen", "rejected"]
 
@@ -181,6 +182,8 @@ def test_preprocess_writes_neox_files(capsys):
     assert read_rewards(Path("sft_chosen_reward_document")).tolist() == [-0.5, 1.5]
     assert written("kto", "--only-last", "--reward-key", "score", "--binary-reward")[1] == ["d<|end|>"]
     assert np.fromfile("kto_rejected_reward_document.bin", np.int32).tolist() == [-1, 1]
+    written("flags", "--reward-key", "good")  # KTO leaves out a reward of 0
+    assert read_rewards(Path("flags_chosen_reward_document")).tolist() == [-1, 1]
 
     assert main([*common, "--output-prefix", "bad"]) == 2
     assert "a.jsonl, line 3: there is nothing to train on" in capsys.readouterr().err and not list(Path().glob("bad*"))

@@ -12,6 +12,7 @@ from megatron_lite.config import load_config
 from megatron_lite.training.job import open_job
 from megatron_lite.training.lookup import batch_of_step
 from megatron_lite.utils.errors import ConfigError, DataChanged, DataError
+from megatron_lite.utils.notices import notices_so_far
 from tests.preferences.cases import row, run_keys, said, write_rows
 from tests.support import run_record, series, train_here, write_config
 
@@ -189,7 +190,17 @@ def test_pairs_of_unequal_count(tmp_path, monkeypatch):
 def test_a_pair_is_planned_as_two_sequences(tmp_path, capsys):
     def planned(objective, micro):
         keys = {"train_impl": objective, "train_micro_batch_size_per_gpu": micro, "train_batch_size": micro}
+        keys["document_masking"] = True  # as pairs have it
         cli.main(["plan", str(write_config(tmp_path, **keys, attention_config="global")), "--json"])
         return json.loads(capsys.readouterr().out)["peak_memory_bytes"]
 
     assert planned("dpo", 64) == planned("normal", 128) > planned("normal", 64)
+
+
+def test_data_that_states_no_preference_gets_a_notice(tmp_path):
+    answers = [("ab", "ac"), ("ab", "ab"), ("x" * 70 + "a", "x" * 70 + "bb"), ("a" * 70, "b" * 70)]
+    pairs = [{"prompt": "Why?", "chosen": chosen, "rejected": rejected} for chosen, rejected in answers]
+    rated = [row("kto", 1), row("kto", 2)]
+    for objective, rows, words in (("dpo", pairs, "in 2 of the 4 pairs"), ("kto", rated, "KTO needs both kinds")):
+        open_job(load_config(config_for(tmp_path, objective, write_rows(tmp_path / "rows.jsonl", rows))), 1, None)
+        assert any(words in each for each in notices_so_far())

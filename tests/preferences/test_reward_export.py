@@ -5,9 +5,12 @@ import torch
 import transformers
 
 from megatron_lite.checkpoint import Checkpoint
+from megatron_lite.config import load_config
+from megatron_lite.inference.loading import load
 from megatron_lite.interop.hf_export import export_model
 from megatron_lite.interop.remote_code.exporting import export_with_code
 from megatron_lite.utils.errors import ConfigError
+from megatron_lite.utils.notices import notices_so_far
 from tests.preferences.cases import row, run_keys, write_rows
 from tests.support import series, train_here
 
@@ -22,6 +25,9 @@ def test_transformers_gives_the_logged_rewards(tmp_path, monkeypatch, keys):
     data["train_data_paths"] = run_keys(tmp_path, "rm")["data_path"]
     logs = train_here(tmp_path, **run_keys(tmp_path, "rm", **keys, **data, eval_iters=1, save=tmp_path / "saved"))
     checkpoint, out = Checkpoint.open(tmp_path / "saved"), tmp_path / "out"
+    (tmp_path / "use.yml").write_text(f"load: {tmp_path / 'saved'}")
+    load(load_config(tmp_path / "use.yml"))
+    assert any("is a reward model" in each for each in notices_so_far())
     if keys:
         assert export_model(checkpoint, out) == "LlamaForSequenceClassification"
     else:

@@ -84,11 +84,27 @@ def examples_of(members: list[Source], rewards: np.ndarray | None, seq_length: i
         )
     if len(usable) and is_empty.all():
         raise DataError(f"{first.name} has nothing to train on. Check its labels and rewards.")
+    if rewards is not None and len(kinds := np.unique(rewards[usable] > 0)) == 1:
+        kind = "desirable" if kinds[0] else "undesirable"
+        notice(f"every example that is read from {first.name} is {kind}, and KTO needs both kinds. Check its labels")
+    if len(members) == 2 and (alike := _alike(first, last, usable, seq_length + 1)):
+        notice(
+            f"in {len(alike):,} of the {len(usable):,} pairs of {first.name}, the chosen and the rejected sequence are "
+            f"the same as far as seq_length reaches, so they teach nothing and lower the accuracy. "
+            f"The first is document {alike[0]:,}, counted from 0"
+        )
     # Which examples are left out decides the order, so a resume must notice if that changes.
     digests = [xxhash.xxh3_128_hexdigest(each.tobytes()) for each in (usable, rewards) if each is not None]
     fingerprint = digest_of([each.fingerprint for each in members], digests, scores_the_end)
     unread = dict.fromkeys(("pack_impl", "chat_loss", "jsonl_key"), "train_impl decides how its examples are read")
     return replace(examples, has_targets=usable, fingerprint=fingerprint, inert_keys={**first.inert_keys, **unread})
+
+
+def _alike(chosen: Source, rejected: Source, usable: np.ndarray, length: int) -> list[int]:
+    """The pairs whose sequences are equal in their first `length` tokens."""
+    lengths = [np.minimum(each.file.lengths, length) for each in (chosen, rejected)]
+    candidates = np.flatnonzero(usable & (lengths[0] == lengths[1])).tolist()
+    return [each for each in candidates if np.array_equal(chosen.file[each][:length], rejected.file[each][:length])]
 
 
 def _tokens_to_first_target(source: Source) -> np.ndarray:
