@@ -29,8 +29,11 @@ _TRAINING_KEYS = (
 
 
 def differences(before: Mapping[str, Any], now: Mapping[str, Any], keys: Iterable[str]) -> str:
+    def shown(value: Any) -> Any:
+        return "unset" if value is None else value
+
     changed = (key for key in keys if before.get(key) != now.get(key))
-    return "; ".join(f"{key} was {before.get(key)} and is now {now.get(key)}" for key in changed)
+    return "; ".join(f"{key} was {shown(before.get(key))} and is now {shown(now.get(key))}" for key in changed)
 
 
 def point_out_new_batch(step: int, planned: Budget, budget: Budget) -> None:

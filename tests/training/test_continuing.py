@@ -40,7 +40,7 @@ def test_a_fine_tune_names_what_it_changes_in_the_model(tmp_path, base):
     text = said(tmp_path, **base | stale, finetune=True)
     assert "max_position_embeddings was 64 and is now 10" in text
     assert "rotary_emb_base was 10000" in text
-    assert "'factor': 4.0" in text.partition("rope_scaling was")[2].partition("and is now None")[0]
+    assert "'factor': 4.0" in text.partition("rope_scaling was")[2].rpartition("and is now unset")[0]
 
 
 def test_a_resume_names_other_settings_and_other_held_out_data(tmp_path, base):
