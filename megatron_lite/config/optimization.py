@@ -1,6 +1,6 @@
 """What is minimised, by which optimizer, and what guards the updates."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
@@ -82,6 +82,13 @@ class OptimizerConfig(Section):
     @property
     def keeps_ema(self) -> bool:
         return self.ema_decay is not None or self.ema_half_life is not None
+
+    @field_validator("ema_half_life", mode="before")
+    @classmethod
+    def _check_it_is_no_decay(cls, half_life: Any) -> Any:
+        if isinstance(half_life, float) and 0 < half_life < 1:
+            raise ValueError(f"for a decay per update, set ema_decay: {half_life}. A share of the run is written as 2%")
+        return half_life
 
     @model_validator(mode="after")
     def _check_one_decay(self) -> Self:

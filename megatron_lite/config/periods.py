@@ -4,9 +4,9 @@ import re
 from collections.abc import Mapping, Sequence
 from functools import cache
 from itertools import pairwise
-from typing import Annotated, Literal, NamedTuple, cast
+from typing import Annotated, Any, Literal, NamedTuple, cast
 
-from pydantic import AfterValidator
+from pydantic import AfterValidator, BeforeValidator
 
 _PERIOD = re.compile(r"([0-9][0-9_]*\.?[0-9]*(?:e\+?[0-9]{1,2})?) *(steps|samples|tokens|%)?", re.I)
 
@@ -26,6 +26,16 @@ def check_period(period: int | str) -> int | str:
     if not parsed or (parsed[2] is None and not float(parsed[1].replace("_", "")).is_integer()):
         raise ValueError("give a whole number of steps, or an amount such as '1e6 samples', '5e9 tokens' or '10%'")
     return period if parsed[2] else int(float(parsed[1].replace("_", "")))
+
+
+def _fraction_as_text(period: Any) -> Any:
+    """So that `check_period` refuses it, with the forms that a period can have."""
+    return str(period) if isinstance(period, float) and not period.is_integer() else period
+
+
+def describe_period(period: int | str) -> str:
+    """With its unit, which a number of steps lacks."""
+    return f"{period:,} steps" if isinstance(period, int) else period
 
 
 def parse_period(period: int | str) -> tuple[float, Unit | Literal["%"]]:
@@ -55,6 +65,6 @@ def check_rising(points: Sequence[int | str]) -> None:
             raise ValueError(f"{after} follows {before}; put them in order, each once")
 
 
-Period = Annotated[int | str, AfterValidator(check_period)]
+Period = Annotated[int | str, BeforeValidator(_fraction_as_text), AfterValidator(check_period)]
 Point = Annotated[Period, AfterValidator(check_point)]
 """A `Period` from the start of the run, at which the size of its steps changes."""

@@ -44,7 +44,8 @@ def _answer(plan: dict[str, Any]) -> Entries:
         yield "steps", f"{steps:,}, for {plan['tokens']:,} tokens and {plan['flops']:.3g} FLOPs{dropped}"
     if sizes := plan["step_sizes"]:
         first, last = (_STEP_SIZE.format_map(each) for each in (sizes[0], sizes[-1]))
-        yield "step sizes", first + f", {len(sizes) - 2:,} more" * (len(sizes) > 2) + f", {last}" * (len(sizes) > 1)
+        between = f", {len(sizes) - 2:,} more size(s)" * (len(sizes) > 2)
+        yield "step sizes", first + between + f", {last}" * (len(sizes) > 1)
     if time:
         if seconds := time["run_seconds"]:
             hours = f", {seconds * plan['world_size'] / 3600:,.0f} GPU hours" * (plan["device"] != "cpu")

@@ -9,9 +9,10 @@ from megatron_lite.monitoring.throughput import flops_per_token
 from megatron_lite.planning.timing import TimeModel
 from megatron_lite.planning.workload import Workload
 from megatron_lite.training.job import budget_of
+from megatron_lite.training.optim.ema import point_out_long_half_life
 from megatron_lite.training.progress import Budget, StepSize
 from megatron_lite.training.state import ReadingOrder
-from megatron_lite.training.step_sizes import dropped_tokens
+from megatron_lite.training.step_sizes import dropped_tokens, point_out_misfits
 
 _LENGTHS_COSTED = 65  # FLOPs per token are piecewise linear in the length, or nearly, so the others are interpolated
 
@@ -26,6 +27,8 @@ def planned_budget(work: Workload) -> Budget | None:
 
 
 def describe_totals(work: Workload, budget: Budget) -> dict[str, Any]:
+    point_out_misfits(work.args, budget)
+    point_out_long_half_life(work.args.optimization, budget)
     costs = _step_flops(work, budget)
     schedule = [
         {"from_step": size.after + 1, "batch_size": size.samples, "seq_length": size.seq_length} for _, size, _ in costs

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from datetime import datetime
 
 from megatron_lite.config.layers.patterns import name_of
+from megatron_lite.config.periods import describe_period
 from megatron_lite.surgery.inspection import Facts
 from megatron_lite.utils.units import format_bytes
 
@@ -30,8 +31,8 @@ def _checkpoint(facts: Facts) -> Entries:
     state = ", ".join(facts["optimizer_state"])
     yield "optimizer", f"{facts['optimizer']} ({state})" if state else "no state is saved"
     if ema := facts["ema"]:
-        key = "decay" if ema["decay"] else "half_life"
-        yield "average", f"of the weights over {ema['updates']:,} updates, with ema_{key} {ema[key]}; --ema uses it"
+        key = f"ema_decay {ema['decay']}" if ema["decay"] else f"ema_half_life {describe_period(ema['half_life'])}"
+        yield "average", f"of the weights over {ema['updates']:,} updates, with {key}; --ema uses it"
     yield "run", facts["run_id"] and f"{facts['run_id']}, at world size {facts['world_size']}"
     if parent := facts["parent"]:
         of_run = f" of run {parent['run_id']}" * bool(parent["run_id"])

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 
 from megatron_lite.config import NeoXArgs
+from megatron_lite.training.optim.ema import point_out_long_half_life
 from megatron_lite.training.startup import open_trainer
 from megatron_lite.training.step_sizes import point_out_schedules
 from megatron_lite.training.trainer import Trainer
@@ -23,6 +24,7 @@ def train(args: NeoXArgs, device: torch.device, stop_requested: Callable[[], str
     add_inert_keys(args.inert_keys())
     with open_trainer(args, device, stop_requested) as trainer:
         point_out_schedules(trainer.args, trainer.job.budget)
+        point_out_long_half_life(trainer.args.optimization, trainer.job.budget)
         outcome = _run(trainer)
         trainer.conclude(outcome.stopped_by)
         return outcome

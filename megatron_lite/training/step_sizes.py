@@ -36,11 +36,19 @@ def point_out_schedules(args: NeoXArgs, budget: Budget) -> None:
             f"{dropped:,} of the {read:,.0f} tokens that the run reads ({dropped / read:.1%}) are never trained on, "
             "and no budget or schedule in tokens counts them"
         )
+    point_out_misfits(args, budget)
+
+
+def point_out_misfits(args: NeoXArgs, budget: Budget) -> None:
+    """What is likely a mistake, which `plan` says too."""
+    if not (args.batch.is_scheduled and budget.steps):
+        return
     if (final := budget.batches.sizes[-1]).after >= budget.steps:
         notice(
             f"the run ends at step {budget.steps:,}, before batch_size_schedule or curriculum_learning reaches "
             f"{final.samples:,} x {final.seq_length:,} tokens at step {final.after + 1:,}"
         )
+    spans = budget.batches.between(0, budget.steps)
     if args.kernels.compile and (lengths := len({size.seq_length for _, size in spans})) > _MANY_GRAPHS:
         notice(
             f"compile builds the layers anew for each of the curriculum's {lengths:,} lengths. "

@@ -11,6 +11,7 @@ import torch.distributed as dist
 from megatron_lite.checkpoint import Start
 from megatron_lite.config import NeoXArgs
 from megatron_lite.config.model import ModelConfig
+from megatron_lite.config.periods import describe_period
 from megatron_lite.kernels import KernelSelector
 from megatron_lite.model import Build, LanguageModel
 from megatron_lite.model.adaptation import adapt, trained_count
@@ -148,9 +149,9 @@ def _describe_optimizers(optimizers: Optimizers, whole: LanguageModel) -> str:
 
 
 def _describe_ema(args: NeoXArgs) -> str:
-    config = args.optimization
-    decay = f"ema_decay {config.ema_decay}" if config.ema_decay else f"ema_half_life {config.ema_half_life}"
-    return f"a running average of the weights, with {decay}"
+    decay, half_life = args.optimization.ema_decay, args.optimization.ema_half_life
+    key = f"ema_half_life {describe_period(half_life)}" if half_life else f"ema_decay {decay}"
+    return f"a running average of the weights, with {key}"
 
 
 def _describe_zero(args: NeoXArgs, engine: Engine) -> str:

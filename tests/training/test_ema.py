@@ -11,7 +11,7 @@ import megatron_lite as ml
 from megatron_lite.checkpoint import EMA, WEIGHT, Checkpoint
 from megatron_lite.inference.tasks import flat_metrics
 from megatron_lite.planning.memory import peak_memory
-from megatron_lite.planning.plan import _checkpoint_bytes
+from megatron_lite.planning.plan import _checkpoint_bytes, make_plan
 from megatron_lite.planning.workload import ModelStatistics, Workload
 from megatron_lite.training.trainer import Trainer
 from megatron_lite.utils.notices import forget_notices, notices_so_far
@@ -180,6 +180,8 @@ def test_plan_counts_it(trunk):
     [
         ({"ema_half_life": 5}, "keep one"),
         ({"ema_decay": None, "ema_half_life": "0 tokens"}, "above 0"),
+        ({"ema_decay": None, "ema_half_life": 0.999}, "set ema_decay: 0.999"),
+        ({"ema_decay": None, "ema_half_life": 2.5}, "whole number of steps, or an amount"),
         ({"ema_decay": 1}, "less than 1"),
         ({"ema_decay": None, "use_ema": True, "eval_tasks": "cloze"}, "keeps no average"),
     ],
@@ -187,6 +189,24 @@ def test_plan_counts_it(trunk):
 def test_mistakes_are_named(tmp_path, keys, message):
     with pytest.raises(ml.UserError, match=message):
         ml.load_config(write_config(tmp_path, **RUN | keys)).check_trainable(1)
+
+
+@pytest.mark.parametrize(
+    ("keys", "expected"),
+    [
+        ({"ema_half_life": 1e9}, "ema_half_life gives the running average a half-life of 1,000,000,000 steps"),
+        (
+            {"ema_decay": 0.999},
+            "ema_decay gives the running average a half-life of 693 steps, and the whole run has 600",
+        ),
+        ({"ema_decay": 0.998}, None),
+        ({"ema_half_life": "1000 tokens"}, None),
+    ],
+)
+def test_plan_points_out_a_half_life_that_outlasts_the_run(keys, expected):
+    make_plan(ml.load_config([], TINY | {"train_iters": 600} | keys))
+    said = "".join(each for each in notices_so_far() if "half-life" in each)
+    assert expected in said if expected else not said
 
 
 def test_a_stored_sample_with_muon_and_an_average_resumes(tmp_path, monkeypatch):

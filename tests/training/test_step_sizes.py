@@ -241,6 +241,11 @@ def test_what_cannot_run_is_refused_before_any_process(keys, ranks, message):
         load_config([], TINY | keys).check_trainable(ranks)
 
 
+def test_plan_points_out_a_size_that_is_never_reached():
+    make_plan(load_config([], TINY | {"train_iters": 9, "batch_size_schedule": [[1, 4], [2e9, 8]]}))
+    assert "reaches 8 x 16 tokens at step 2,000,000,000" in "".join(notices_so_far())
+
+
 def test_plan_offers_only_layouts_that_divide_every_size():
     keys = curriculum(first=6, total_curriculum_step=6, difficulty_step=2) | {"batch_size_schedule": [[1, 6], [4, 24]]}
     args = load_config([], TINY | keys | {"train_batch_size": None, "train_micro_batch_size_per_gpu": None})
