@@ -58,13 +58,14 @@ class Sizing:
             **args.model.keys_for_layers(self.depths),
             "max_position_embeddings": args.model.max_position_embeddings,
             "seq_length": self.sizes.seq_length,
-            "allow_chopped": args.data.allow_chopped or self.sizes.seq_length != args.batch.seq_length,
             "train_micro_batch_size_per_gpu": self.sizes.micro,
             "gradient_accumulation_steps": self.sizes.accumulation,
             "train_batch_size": None,
             "batch_size": None,
             **cycling_keys(args, self.sizes, _length_unit(args)),
         }
+        if not args.data.allow_chopped and self.sizes.seq_length != args.batch.seq_length:
+            keys["allow_chopped"] = True
         if len(self.depths) < args.model.num_layers and any(in_float8 := _float8_layers(args)):
             keys["float8_filter"] = [
                 f"blocks.{new}.{name}" for new, old in enumerate(self.depths) for name in in_float8[old]

@@ -29,6 +29,13 @@ def test_accumulation_goes_first(tmp_path):
     assert sized(tmp_path, 1, train_batch_size=2 << 20)[0] == {"gradient_accumulation_steps": [1 << 20, 2]}
 
 
+def test_allow_chopped_changes_only_where_shorter_rows_need_it(tmp_path):
+    large = LARGE | {"attention_config": [[["mamba"], "all"]]}
+    assert not sized(tmp_path, 1, **large)[2].is_set("allow_chopped")  # or a notice would say that it has no effect
+    assert sized(tmp_path, 1, **large, allow_chopped=False)[2].data.allow_chopped
+    assert not sized(tmp_path, 1, allow_chopped=False)[2].data.allow_chopped
+
+
 def test_every_layer_type_and_stage_is_kept(tmp_path):
     blocks = [[["mamba"], 30], [["global"], 9], [["mamba2"], 1]]
     layout = {"pipe_parallel_size": 4, "model_parallel_size": 2, "sequence_parallel": True, "pos_emb": "learned"}
