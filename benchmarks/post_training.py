@@ -144,7 +144,7 @@ def run_trl(case: Case, settings: Settings) -> Result:
     transformers.logging.set_verbosity_error()
     tokenizer = transformers.AutoTokenizer.from_pretrained(case.model, chat_template=TEMPLATE, eos_token="<|im_end|>")
     model = transformers.AutoModelForCausalLM.from_pretrained(case.model, dtype=torch.float32)
-    keys = {
+    keys: dict[str, Any] = {
         "output_dir": str(case.folder / "trl"),
         "max_length": case.length,
         "per_device_train_batch_size": case.micro_batch,

@@ -18,7 +18,7 @@ def answer(agrees: bool) -> list[dict[str, str]]:
     return [{"role": "assistant", "content": "Y" if agrees else "N"}]
 
 
-def pair(word: str) -> dict[str, object]:
+def pair(word: str) -> dict[str, list[dict[str, str]]]:
     return {"prompt": question(word), "chosen": answer(word.isdigit()), "rejected": answer(not word.isdigit())}
 
 

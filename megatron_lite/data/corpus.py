@@ -64,8 +64,8 @@ class Corpus:
 
     def fixed_sets(self, masked: bool = False) -> dict[str, FixedSet]:
         """`masked` says that the documents of a row do not see each other."""
-        tokens = self._data.valid_tokens
-        return {name: FixedSet(source, self._packing, tokens, masked) for name, source in self._sets.items()}
+        tokens, packing = self._data.valid_tokens, replace(self._packing, pack_impl=self._data.pack_impl)
+        return {name: FixedSet(source, packing, tokens, masked) for name, source in self._sets.items()}
 
     def needs_masking(self, split: Split = "train") -> bool:
         """Whether rows join conversations, or other documents that were packed to be read apart."""

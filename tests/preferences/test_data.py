@@ -69,6 +69,12 @@ def test_a_bad_row_is_named(tmp_path, objective, fields, message):
         open_job(load_config(config_for(tmp_path, objective, data)), 1, None)
 
 
+def test_a_faulty_first_row_is_not_blamed_on_the_template(tmp_path):
+    data = write_rows(tmp_path / "rows.jsonl", [{"prompt": "a", "chosen": None, "rejected": "b"}])
+    with pytest.raises(DataError, match=r"rows\.jsonl, line 1: 'chosen' is None"):
+        open_job(load_config(config_for(tmp_path, "dpo", data, chat_template=None)), 1, None)
+
+
 def test_long_examples_are_cut_or_left_out(tmp_path):
     rows = [
         {"prompt": "a", "chosen": "bc", "rejected": "d"},

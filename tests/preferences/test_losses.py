@@ -134,14 +134,16 @@ def test_layouts_go_on_from_one_process_with_no_cache(tmp_path, variants):
     """Each resumes at step 1, so it must put the reference's weights in place of its own, and take them out again."""
     runs, expected = {}, {}
     for objective, others in variants.items():
-        keys = run_keys(tmp_path, objective, eval_iters=1, **others)
+        base = tmp_path / f"{objective}-base"
+        train_here(tmp_path, "base", **others | {"lora": None}, train_iters=1, seq_length=40, save=base)
+        keys = run_keys(tmp_path, objective, eval_iters=1, load=base, finetune=True, **others)
         whole = curves(
             train_here(tmp_path, objective, **keys, save=tmp_path / f"{objective}-saved", extra_save_iters=[1])
         )
         for layout, own in LAYOUTS.items():
             name = f"{objective}-{layout}"
             start = {"load": tmp_path / f"{objective}-saved/global_step1", "data_cache_dir": tmp_path / f"{name}-cache"}
-            runs[name] = keys | own | start
+            runs[name] = keys | own | start | {"finetune": False}
             expected[name] = {key: values[key.startswith("train/") :] for key, values in whole.items()}
     train_on_ranks(2, tmp_path, runs)
     for name, values in expected.items():

@@ -125,7 +125,7 @@ def test_a_request_to_stop_ends_the_reference_pass(dpo, tmp_path):
 @pytest.mark.slow
 @pytest.mark.wide
 def test_a_killed_run_resumes_on_the_same_curve(dpo, tmp_path):
-    """With KTO under a growing batch, whose mismatches change with it, and with a running average beside the weights."""
+    """KTO, whose mismatches change with a growing batch, and with a running average beside the weights."""
     keys = {"load": "base", "finetune": True, "save": "saved", "checkpoint_factor": 2, "background_save": False}
     keys |= {"train_iters": 5, "batch_size_schedule": [[1, 2], [4, 4]], "ema_decay": 0.5, "eval_iters": 1}
     keys = run_keys(".", "kto", **SMALL | keys)

@@ -52,15 +52,18 @@ class ExampleOpener:
                 f"For token files, set {keys}."
             )
         first = first_fields(inputs.paths)
-        has_prompt, encoder = first.get(rows.PROMPT) is not None, None
-        parse = rows.pair_of if is_pair else rows.rated_completion_of
-        if rows.holds_text(first.get(answers[0])):
-            if has_prompt and (self.tokenizer.settings.templates or not rows.holds_text(first[rows.PROMPT])):
-                notice(f"the strings of {inputs.name} are read as turns of a conversation, under the chat template")
-            else:
-                notice(f"the strings of {inputs.name} are read as plain text, with no chat template")
-                parse = rows.pair_of_texts if is_pair else rows.rated_text_of
+        parse, encoder = rows.pair_of if is_pair else rows.rated_completion_of, None
+        if not any(rows.holds_messages(first.get(key)) for key in (rows.PROMPT, *answers)):
+            if first.get(rows.PROMPT) is not None and self.tokenizer.settings.templates:
+                reading = "turns of a conversation, under the chat template"
+            else:  # also if the first row is faulty, which reading it then reports
+                reading, parse = (
+                    "plain text, with no chat template",
+                    rows.pair_of_texts if is_pair else rows.rated_text_of,
+                )
                 encoder = rows.TextEncoder(self.tokenizer, self.data)
+            if answers[0] in first:
+                notice(f"the strings of {inputs.name} are read as {reading}")
         key = [parse.__name__, _VERSION, encoder and [self.data.prepend_bos, self.data.append_eod]]
         members, rewards = open_conversations(
             inputs, self.data, self.tokenizer, self.vocab_size, parse, key, "assistant", encoder

@@ -26,8 +26,8 @@ class ReferenceCache:
             description_of(stem).stat()
             return stem
 
-        doing, about = "Starting a cache of reference log-probabilities", {"source": reference}
-        self._stem = cache.fetch("reference", [_FORMAT, key], described, lambda stem: None, doing, about)
+        doing = f"Caching the log-probabilities of {reference}"
+        self._stem = cache.fetch("reference", [_FORMAT, key], described, lambda stem: None, doing)
 
     def read(self) -> dict[int, float]:
         values: dict[int, float] = {}

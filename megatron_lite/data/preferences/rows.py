@@ -19,12 +19,13 @@ from megatron_lite.data.tokenizers import Tokenizer
 
 PROMPT, PAIR, COMPLETION, LABEL = "prompt", ("chosen", "rejected"), "completion", "label"
 
+_JSON_MESSAGES = re.compile(r'\s*\[\s*\{\s*"(role|content|from|value)"')
 _LABELS: dict[Any, float] = {True: 1.0, False: -1.0, -1: -1.0, "true": 1.0, "false": -1.0, "1": 1.0, "0": -1.0}
 
 
-def holds_text(value: Any) -> bool:
-    """As opposed to messages, which a table may hold as JSON text."""
-    return isinstance(value, str) and not re.match(r'\s*\[\s*\{\s*"(role|content|from|value)"', value)
+def holds_messages(value: Any) -> bool:
+    """A table may hold them as JSON text."""
+    return isinstance(value, list) or (isinstance(value, str) and _JSON_MESSAGES.match(value) is not None)
 
 
 def pair_of(fields: Mapping[str, Any]) -> tuple[Conversation, ...]:
@@ -74,7 +75,7 @@ def _decoded(fields: Mapping[str, Any]) -> dict[str, Any]:
     """Messages in JSON text would be taken for one turn's words."""
     decoded = dict(fields)
     for key in (PROMPT, *PAIR, COMPLETION):
-        if isinstance(value := fields.get(key), str) and not holds_text(value):
+        if isinstance(value := fields.get(key), str) and holds_messages(value):
             with suppress(ValueError, RecursionError):
                 decoded[key] = json.loads(value)
     return decoded
@@ -90,7 +91,7 @@ def _text(fields: Mapping[str, Any], key: str) -> str:
     if isinstance(text := fields[key], BadRecord):
         raise text
     if not (isinstance(text, str) and is_unicode(text)):
-        raise BadRecord(f"'{key}' is {text!a:.40}, where the file's first row has text")
+        raise BadRecord(f"'{key}' is {text!a:.40}, and not text like the rest of this dataset")
     return text
 
 
