@@ -83,7 +83,7 @@ def layout_problem(layout: LayoutConfig, model: ModelConfig, batch: BatchConfig,
     for micro, length in ((eval_sizes.micro, sizes.seq_length), *((sizes.micro, each) for each in batch.lengths)):
         if (refusal := length_problem(layout, micro, length)) and length < sizes.seq_length:
             return KeyProblem(
-                f"{refusal}, at the curriculum's length of {length}", refusal.keys[0], "curriculum_learning"
+                f"{refusal}, and the curriculum allows a length of {length}", refusal.keys[0], "curriculum_learning"
             )
         if refusal:
             return refusal

@@ -211,8 +211,6 @@ def _interval(args: NeoXArgs, budget: Budget, period: int | str) -> Interval:
 
 def _check_steps_are_left(args: NeoXArgs, start: Start | None, step: int, budget: Budget) -> None:
     config, key = args.checkpoint, args.run.budget_keys[0]
-    if start is None and args.adaptation.freezes:
-        notice(f"the run trains only {args.adaptation.what_is_trained()}, of a model with RANDOM weights; see `load`")
     if args.run.train_iters == 0:
         if start is None and config.load is not None and config.load != config.save:
             raise ConfigError(

@@ -34,8 +34,6 @@ def record_reference(args: NeoXArgs, objective: Objective, start: Start | None, 
             f"{args.loss.train_impl}. To begin a new stage with its weights as the reference, set finetune: true and "
             "another `save`."
         )
-    if start is None:
-        notice("the model and its reference begin from RANDOM weights; see `load` and `finetune`")
     noise = [key for key, value in args.model.keys_without_dropout().items() if value == 0]
     noise += filter(None, dict.fromkeys(each.config.training_only for each in args.model.sublayers))
     if noise:

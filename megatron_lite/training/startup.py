@@ -22,6 +22,8 @@ from megatron_lite.monitoring import Monitor
 from megatron_lite.parallel.mesh import GROUP_TIMEOUT
 from megatron_lite.training.assembly import assemble
 from megatron_lite.training.job import Job, open_job
+from megatron_lite.training.objectives import Objective
+from megatron_lite.training.objectives.preference import PreferenceObjective
 from megatron_lite.training.run_identity import identify_run
 from megatron_lite.training.summary import describe_run
 from megatron_lite.training.trainer import Trainer
@@ -32,16 +34,21 @@ from megatron_lite.utils.phases import enter_phase
 
 @contextmanager
 def open_trainer(
-    args: NeoXArgs, device: torch.device, stop_requested: Callable[[], str | None], tokenizer: Tokenizer | None = None
+    args: NeoXArgs,
+    device: torch.device,
+    stop_requested: Callable[[], str | None],
+    tokenizer: Tokenizer | None = None,
+    is_trial: bool = False,
 ) -> Iterator[Trainer]:
+    """In a trial, such as `verify`'s, the caller decides on the first weights."""
     _point_out_settings(args)
     store = CheckpointStore(args.checkpoint, dist.new_group(backend="gloo", timeout=GROUP_TIMEOUT))
     with ExitStack() as locks, Monitor(args, device, store.take_events) as monitor, store:
         locks.callback(take_inert_keys)  # a start that fails leaves none to the next run in this process
         start = store.find_start()
-        if start is None:
-            _point_out_unused_weights(args)
         job = open_job(args, dist.get_world_size(), start, tokenizer)
+        if start is None and not is_trial:
+            _point_out_random_weights(args, job.objective)
         enter_phase("waiting for the other ranks' data", bounded=False)
         run = Ranks(dist.group.WORLD).on_first(lambda: identify_run(job.args, start, job.state, locks))
         job.state.run_id, job.state.parent = run.run_id, run.parent
@@ -96,8 +103,12 @@ def _point_out_settings(args: NeoXArgs) -> None:
             notice(f"document_masking works in '{mixer.name}' layers only if they stop at context.documents")
 
 
-def _point_out_unused_weights(args: NeoXArgs) -> None:
-    """The config of an imported or averaged model also serves to train that architecture anew, so this is no error."""
+def _point_out_random_weights(args: NeoXArgs, objective: Objective) -> None:
+    if args.adaptation.freezes:
+        notice(f"the run trains only {args.adaptation.what_is_trained()}, of a model with RANDOM weights; see `load`")
+    if isinstance(objective, PreferenceObjective) and objective.uses_reference:
+        notice("the model and its reference begin from RANDOM weights; see `load` and `finetune`")
+    # The config of an imported or averaged model also serves to train that architecture anew, so this is no error.
     origin = Path(args.origin_of("hidden_size") or "")
     if origin.name.startswith(CONFIG_FILE) and steps_in(origin.parent):
         options = shlex.join(["--set", f"load={origin.parent}", "--set", "finetune=true"])

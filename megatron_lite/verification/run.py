@@ -153,7 +153,7 @@ def _without_dropout(args: NeoXArgs) -> NeoXArgs:
 @contextmanager
 def _trainer(args: NeoXArgs, device: torch.device, tokenizer: Tokenizer) -> Iterator[Trainer]:
     """It leaves neither GPU memory nor compiled code to the next one. `tokenizer` has the base's chat template."""
-    with open_trainer(args, device, lambda: None, tokenizer) as trainer:
+    with open_trainer(args, device, lambda: None, tokenizer, is_trial=True) as trainer:
         yield trainer
     vars(trainer).clear()  # the caller's variable would keep the engine alive
     if device.type == "cuda":

@@ -69,4 +69,6 @@ def test_starts_that_cannot_be_meant_are_refused(tmp_path, base):
         with pytest.raises(UserError, match=words):
             job_of(tmp_path, **base | keys, save=tmp_path / "new")
     assert job_of(tmp_path, **base | {"load": nowhere}, save=nowhere, no_load_optim=True).state.step == 0
-    assert "RANDOM weights" in said(tmp_path, **base | {"load": None}, train_only_embeddings=True)
+    forget_notices()
+    train_here(tmp_path, "frozen", **base | {"load": None}, train_only_embeddings=True, exit_interval=1)
+    assert any("RANDOM weights" in each for each in notices_so_far())

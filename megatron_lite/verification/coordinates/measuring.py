@@ -33,7 +33,7 @@ def measure(args: NeoXArgs, device: torch.device, repeat: int) -> dict[str, Coor
         stack.enter_context(callbacks_suspended())
         args = args.with_keys(log_dir=scratch, init_seed=seed)
         with _quietly():
-            trainer = stack.enter_context(open_trainer(args, device, lambda: None))
+            trainer = stack.enter_context(open_trainer(args, device, lambda: None, is_trial=True))
         job, model = trainer.job, trainer.engine.model
         tokens = torch.tensor(job.train.rows(0, job.sizes.micro).tokens[:, :-1][:, :_WATCHED_LENGTH], device=device)
         first = _activations(model, tokens)
