@@ -27,7 +27,7 @@ LOSS = metric("train/loss")
 ROWS = [
     *rows(LOSS, {"dpo_beta": 0.5, "dpo_reference_free": True}, PAIRS | {"eval_iters": 0}),
     *rows(LOSS, {"kto_beta": 0.5, "kto_desirable_weight": 2, "kto_undesirable_weight": 2}, RATED | {"eval_iters": 0}),
-    row("dataset_impl", "pairwise", examples("train"), PAIRS, is_inert=True),
+    row("dataset_impl", "pairwise", LOSS, PAIRS | {"eval_iters": 0}, is_inert=True),
     *(
         each
         for split in SPLITS
