@@ -43,7 +43,7 @@ class Curriculum(Section):
     enabled: bool = True
     """With false, the other keys are not read."""
 
-    curriculum_type: Annotated[Literal["seqlen"], never("the sequence length is the only curriculum")] | None = None
+    curriculum_type: Annotated[Literal["seqlen"] | None, never("the sequence length is the only curriculum")] = None
     """`seqlen`."""
 
     min_difficulty: Length

@@ -20,7 +20,7 @@ ROWS = [
     row("mtp_loss_weight", 1.0, metric("train/grad_norm"), {"mtp_heads": 1}),
     row("batch_size_schedule", [[2, 8]], metric("train/tokens")),
     row("curriculum_learning.enabled", False, LENGTHS, ROOT),
-    row("curriculum_learning.curriculum_type", "seqlen", LENGTHS, ROOT, is_inert=True),
+    row("curriculum_learning.curriculum_type", "seqlen", metric("train/lm_loss"), ROOT, is_inert=True),
     row("curriculum_learning.min_difficulty", 6, LENGTHS, ROOT),
     row("curriculum_learning.max_difficulty", 4, LENGTHS, ROOT),
     row("curriculum_learning.schedule_type", "fixed_linear", LENGTHS, ROOT),
