@@ -14,7 +14,7 @@ from tests.launch.jobs import TINY_RUN
 def launched(monkeypatch, tmp_path):
     """The config and the number of ranks of each launch."""
     calls = []
-    monkeypatch.setattr(megatron_lite.launch, "launch", lambda load, nproc, **_: calls.append((load(), nproc)))
+    monkeypatch.setattr(megatron_lite.launch, "launch", lambda load, nproc, *_, **__: calls.append((load(), nproc)))
     monkeypatch.chdir(tmp_path)
     (tmp_path / "configs").mkdir()
     (tmp_path / "configs" / "run.yml").write_text(json.dumps(TINY_RUN | {"wandb_group": "from the file"}))

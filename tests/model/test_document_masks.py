@@ -11,6 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from megatron_lite.config.model import ModelConfig
 from megatron_lite.config.optimization import LossConfig
 from megatron_lite.config.schedule import BatchSizes
+from megatron_lite.data.samples import Rows
 from megatron_lite.kernels import KernelSelector
 from megatron_lite.kernels.attention import sdpa
 from megatron_lite.model import Build, LanguageModel
@@ -28,7 +29,7 @@ def micro_batches(device):
     def rows(start, count):
         tokens = np.random.RandomState(start).randint(97, size=(count, 97))
         documents = [np.arange(len(row), dtype=np.int32).repeat(row) for row in LENGTHS[start // count]]
-        return tokens, tokens[:, 1:].copy(), np.stack(documents)
+        return Rows(tokens, tokens[:, 1:].copy(), np.stack(documents))
 
     objective = Objective(SimpleNamespace(loss=LossConfig(document_masking=True)))
     loader = BatchLoader(SimpleNamespace(rows=rows), BatchSizes(2, 3, 1, 96), objective, 0, 0, torch.device(device))

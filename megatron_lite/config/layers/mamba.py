@@ -89,7 +89,7 @@ class Mamba2Config(StateSpaceConfig):
     """Groups of heads, each with its own B and C and its own statistics in the gated norm."""
 
     mamba2_chunk_size: Annotated[Positive, SAME_FUNCTION] = 256
-    """The most tokens in a chunk of the scan. It changes speed and memory, not the function. Numba always takes 64."""
+    """The most tokens in a chunk of the scan. It changes speed and memory, not the function."""
 
     @property
     def heads(self) -> int:

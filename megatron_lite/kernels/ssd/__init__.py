@@ -6,6 +6,7 @@ from megatron_lite.kernels.backend import (
     Backend,
     Example,
     Operation,
+    Request,
     late,
     not_compiled,
     numba_backend,
@@ -32,13 +33,17 @@ def _example(draw: Example) -> dict[str, Any]:
     }
 
 
+def _allows_its_chunks(request: Request) -> str | None:
+    return "works in chunks of 64 tokens" if request.need("chunk_size", 64) < 64 else None
+
+
 OPERATION = Operation(
     "ssd",
     reference.ssd,
     (
         vendor_backend("mamba_ssm", "mamba_ssm", "mamba-ssm", late("ssd.vendor", "ssd"), not_compiled),
         triton_backend(late("ssd.fused", "ssd")),
-        numba_backend(late("ssd.tiled", "ssd")),
+        numba_backend(late("ssd.tiled", "ssd"), _allows_its_chunks),
         Backend("chunked", late("ssd.chunked", "ssd"), plain=True),
     ),
     _example,

@@ -67,7 +67,7 @@ def assign_owners(sizes: Mapping[Key, int], holders: Mapping[Key, Sequence[int]]
     owned: list[list[Key]] = [[] for _ in range(ranks)]
     loads, share, left_over = [0] * ranks, sum(sizes.values()) / ranks, []
     for key in sorted(sizes, key=lambda key: -sizes[key]):
-        rank = min(holders[key], key=loads.__getitem__)
+        rank = min(holders[key], key=lambda each: loads[each])
         if loads[rank] + sizes[key] <= share:
             owned[rank].append(key)
             loads[rank] += sizes[key]
