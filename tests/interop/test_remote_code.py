@@ -17,6 +17,7 @@ from safetensors.torch import load_file, save_file
 import megatron_lite as ml
 from megatron_lite.cli import main
 from megatron_lite.config.layers.registry import FFN_TYPES, MIXER_TYPES
+from megatron_lite.interop.folding import Folding
 from megatron_lite.interop.remote_code import bundle
 from megatron_lite.interop.remote_code.folder import CODE_FILE, their_keys
 from megatron_lite.interop.remote_code.source import model_code
@@ -279,16 +280,19 @@ def test_every_key_that_changes_the_model_travels(monkeypatch):
     tokens, modules = TOKENS[:, :12], {}
     for keys in configs.values():
         ours = built(keys)
-        code = model_code(ours.config)
+        folding = Folding(ours.config)
+        code = model_code(folding.plain)
         if code.text not in modules:
             module = modules[code.text] = ModuleType(f"exported_{len(modules)}")
             monkeypatch.setitem(sys.modules, module.__name__, module)
             exec(code.text, vars(module))
         module = modules[code.text]
-        config = module.MegatronLiteConfig(**json.loads(json.dumps(their_keys(ours.config, code))))
+        config = module.MegatronLiteConfig(**json.loads(json.dumps(their_keys(folding.plain, code))))
         theirs = module.MegatronLiteForCausalLM(config).eval()
-        theirs.model.load_state_dict(ours.state_dict())
+        weights = folding.fold(ours.state_dict().__getitem__)
         with torch.no_grad():
+            for name, weight in theirs.model.named_parameters():
+                weight.copy_(weights(name))
             prompt = theirs(tokens[:, :-1])
             logits = torch.cat([prompt.logits, theirs(tokens[:, -1:], cache=prompt.cache).logits], 1)
             torch.testing.assert_close(logits, ours(tokens), atol=1e-4, rtol=1e-4, msg=str(keys))
