@@ -103,7 +103,6 @@ def run_case(name: str, options: argparse.Namespace) -> None:
     for _ in range(options.repeats):  # in turns, so that a slow spell of the machine hits all alike
         rates.append(matmul_rate(device, usual_dtype(device), 3))
         for label, entry in entries.items():
-            entry.worker.step()  # as in a run, a timed step follows another; a virtual machine takes idle memory away
             times[label].append(seconds(entry.worker.step, torch.device("cpu")))
 
     model = LanguageModel(Build(load_config(case.config, case.keys).model))
