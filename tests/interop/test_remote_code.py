@@ -290,9 +290,9 @@ def test_every_key_that_changes_the_model_travels(monkeypatch):
         config = module.MegatronLiteConfig(**json.loads(json.dumps(their_keys(folding.plain, code))))
         theirs = module.MegatronLiteForCausalLM(config).eval()
         weights = folding.fold(ours.state_dict().__getitem__)
+        tied = {} if folding.plain.no_weight_tying else {"head.weight": weights("embedding.weight")}
+        theirs.model.load_state_dict({name: weights(name) for name in ours.state_dict()} | tied)
         with torch.no_grad():
-            for name, weight in theirs.model.named_parameters():
-                weight.copy_(weights(name))
             prompt = theirs(tokens[:, :-1])
             logits = torch.cat([prompt.logits, theirs(tokens[:, -1:], cache=prompt.cache).logits], 1)
             torch.testing.assert_close(logits, ours(tokens), atol=1e-4, rtol=1e-4, msg=str(keys))
