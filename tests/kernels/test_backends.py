@@ -10,7 +10,7 @@ from megatron_lite.kernels.comparison import TOLERANCES, relative_error
 from tests.kernels import cases
 
 ON_GPU = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
-MARKS = {"cpu": [], "interpreter": [pytest.mark.slow], "cuda": ON_GPU}
+MARKS = {"cpu": [], "interpreter": [pytest.mark.slow, pytest.mark.wide], "cuda": ON_GPU}
 TRITON_PLACES = [pytest.param(place, marks=MARKS[place]) for place in ("interpreter", "cuda")]
 CHUNKED_SCANS = ("ssd", "trapezoidal_scan", "gated_delta_rule")
 

@@ -57,6 +57,7 @@ def test_ranks_are_set_up_and_ctrl_c_stops_them_at_one_step(workspace):
     assert "Traceback" not in workspace.output
 
 
+@pytest.mark.wide
 def test_each_kind_of_accident_is_shown_once_and_restarted(workspace):
     workspace.configure(max_restarts=4, save="saved", watchdog_timeout=3, train_iters=12)
     faults = "crash:1:3 kill:0:5 freeze:1:7 hang:0:9 cache:1:11"
