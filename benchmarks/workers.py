@@ -12,16 +12,13 @@ from typing import Any
 from unittest.mock import patch
 
 import torch
-import torch.distributed as dist
 
 from benchmarks.peers import PeerTrainer, has_experts
 from benchmarks.settings import Settings
 from benchmarks.timing import Job, interleaved_medians, seconds
 from megatron_lite.allocator import huge_page_variables
 from megatron_lite.config import NeoXArgs, load_config
-from megatron_lite.launch.environment import prepare_environment
-from megatron_lite.launch.identity import Identity
-from megatron_lite.launch.process_group import join_group, leave_group
+from megatron_lite.launch.alone import as_only_rank
 from megatron_lite.monitoring.memory import peak_memory_bytes
 from megatron_lite.training.startup import open_trainer
 from megatron_lite.training.trainer import Trainer
@@ -88,11 +85,8 @@ def fastest_variant(
 @contextmanager
 def lone_trainer(args: NeoXArgs) -> Iterator[Trainer]:
     """The real trainer, as the only rank of a job. Its step includes the batch, the optimizer and the logs."""
-    alone = Identity(0, 1, 0, 1)
-    prepare_environment(alone, args.launch.env)
-    with open_trainer(args, join_group(args.launch, alone, dist.HashStore()), lambda: None) as trainer:
+    with as_only_rank(args) as device, open_trainer(args, device, lambda: None) as trainer:
         yield trainer
-    leave_group()
 
 
 @contextmanager

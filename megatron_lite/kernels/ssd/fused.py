@@ -5,10 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from megatron_lite.kernels.ssd.inputs import check_inputs
 from megatron_lite.kernels.tensors import (
     blocks,
     check_decoding_state,
-    check_shapes,
     document_numbers,
     fp32_parameter,
     with_dense_rows,
@@ -47,17 +47,7 @@ def _launchers() -> Any:
 def _for_kernel(
     x: Tensor, dt: Tensor, A: Tensor, B: Tensor, C: Tensor, D: Tensor, dt_bias: Tensor | None, documents: Tensor | None
 ) -> Any:
-    (batch, length, heads, head_size), (groups, state_size) = x.shape, B.shape[2:]
-    check_shapes(
-        x=(x, (batch, length, heads - heads % groups, head_size)),
-        dt=(dt, (batch, length, heads)),
-        A=(A, dt.shape if dt_bias is None else (heads,)),
-        B=(B, (batch, length, groups, state_size)),
-        C=(C, B.shape),
-        D=(D, (heads,)),
-        dt_bias=(dt_bias, (heads,)),
-        documents=(documents, (batch, length)),
-    )
+    check_inputs(x, dt, A, B, C, D, dt_bias, documents)
     A, D, dt_bias = fp32_parameter(A), fp32_parameter(D), None if dt_bias is None else fp32_parameter(dt_bias)
     x, B, C = map(with_dense_tokens, (x, B, C))
     return _launchers().Inputs(x, with_dense_rows(dt), A, B, C, D, dt_bias, document_numbers(documents, x))

@@ -11,9 +11,10 @@ from megatron_lite.kernels.simd.functions import LOG2_E
 from megatron_lite.kernels.simd.launch import Scratch
 from megatron_lite.kernels.simd.vectors import LANES
 from megatron_lite.kernels.ssd import chunked, numba_kernels
+from megatron_lite.kernels.ssd.inputs import check_inputs
 from megatron_lite.kernels.ssd.numba_kernels import CHUNK, VECTORS
 from megatron_lite.kernels.ssd.reference import discretize
-from megatron_lite.kernels.tensors import blocks, check_shapes, document_numbers, document_starts, with_dense_rows
+from megatron_lite.kernels.tensors import blocks, document_numbers, document_starts, with_dense_rows
 
 
 def ssd(
@@ -67,16 +68,8 @@ def _outputs(x: Tensor, steps: Tensor, log_decay: Tensor, B: Tensor, *_: Any) ->
 def _forward(
     x: Tensor, steps: Tensor, log_decay: Tensor, B: Tensor, C: Tensor, D: Tensor, documents: Tensor | None
 ) -> tuple[Tensor, Tensor]:
-    (batch, length, heads, head_size), (groups, state_size) = x.shape, B.shape[2:]
-    check_shapes(
-        x=(x, (batch, length, heads - heads % groups, head_size)),
-        dt=(steps, (batch, length, heads)),
-        A=(log_decay, steps.shape),
-        B=(B, (batch, length, groups, state_size)),
-        C=(C, B.shape),
-        D=(D, (heads,)),
-        documents=(documents, (batch, length)),
-    )
+    check_inputs(x, steps, log_decay, B, C, D, None, documents)
+    (batch, _, heads, head_size), groups = x.shape, B.shape[2]
     y, states = _outputs(x, steps, log_decay, B)
     B_columns, C_rows = _by_chunks(B).mT.contiguous(), _by_chunks(C)
     with torch.autocast("cpu", enabled=False):
